@@ -4,24 +4,46 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
+    from memsafe._budget import find_batch_size, tensor_budget
+    from memsafe._diagnose.explainer import explain
+    from memsafe._diagnose.guard import check_main_guard
+    from memsafe._diagnose.monitor import Monitor
     from memsafe._loader import DataLoader, SafeDataLoader
     from memsafe._notices import MemoryLimitError, MemsafeWarning
     from memsafe._recommend import recommend
     from memsafe._shared_list import SharedList
     from memsafe._system import snapshot
 
-__version__ = "0.1.0"
-__all__ = ["DataLoader", "MemoryLimitError", "MemsafeWarning", "SafeDataLoader", "SharedList", "recommend", "snapshot"]
+__version__ = "0.2.0"
+__all__ = [
+    "DataLoader",
+    "MemoryLimitError",
+    "MemsafeWarning",
+    "Monitor",
+    "SafeDataLoader",
+    "SharedList",
+    "check_main_guard",
+    "explain",
+    "find_batch_size",
+    "recommend",
+    "snapshot",
+    "tensor_budget",
+]
 
 # Imported on first use, so that `import memsafe` does not pay for torch.
 _HOMES = {
     "DataLoader": "_loader",
     "MemoryLimitError": "_notices",
     "MemsafeWarning": "_notices",
+    "Monitor": "_diagnose.monitor",
     "SafeDataLoader": "_loader",
     "SharedList": "_shared_list",
+    "check_main_guard": "_diagnose.guard",
+    "explain": "_diagnose.explainer",
+    "find_batch_size": "_budget",
     "recommend": "_recommend",
     "snapshot": "_system",
+    "tensor_budget": "_budget",
 }
 
 if not _TYPE_CHECKING:

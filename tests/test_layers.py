@@ -7,8 +7,10 @@ import pytest
 
 from tests.scripts import ROOT
 
-LAYERS = ["_text", "_notices", "_system", "_plan", "_engine", "_shared_list", "_loader", "_recommend", "__init__"]
-WITHOUT_TORCH = LAYERS[: LAYERS.index("_engine")]
+WITHOUT_TORCH = ["__version__", "_text", "_notices", "_system", "_plan", "_diagnose"]
+WITH_TORCH = ["_engine", "_shared_list", "_loader", "_recommend", "_budget", "_integrations"]
+LAYERS = [*WITHOUT_TORCH, *WITH_TORCH, "_cli", "__main__", "__init__"]
+TOUCH_PRIVATE_NAMES = ("_engine/torch_private.py", "_budget/torch_private.py")
 SOURCES = {path.relative_to(ROOT / "memsafe").as_posix(): path for path in (ROOT / "memsafe").rglob("*.py")}
 
 
@@ -29,6 +31,6 @@ def test_a_module_keeps_to_its_layer(name):
             assert LAYERS.index(rest[0]) <= LAYERS.index(layer), imported
         if package == "torch":
             assert layer not in WITHOUT_TORCH
-            assert name == "_engine/torch_private.py" or not any(part.startswith("_") for part in rest), imported
+            assert name in TOUCH_PRIVATE_NAMES or not any(part.startswith("_") for part in rest), imported
     assert layer == "_system" or "sys.platform" not in source
-    assert name == "_engine/torch_private.py" or not re.search(r"\btorch\._[a-zA-Z]", source)
+    assert name in TOUCH_PRIVATE_NAMES or not re.search(r"\btorch\._[a-zA-Z]", source)

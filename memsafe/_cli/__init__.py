@@ -1,0 +1,50 @@
+"""The `memsafe` command. Each subcommand is a module with `configure(parser)` and `execute(arguments) -> exit code`."""
+
+import argparse
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from memsafe import __version__
+from memsafe._cli.output import BAD_USAGE, FINDINGS, UsageError
+
+_SUBCOMMANDS = {
+    "run": "run an unedited script with every DataLoader made safe",
+    "doctor": "show this machine's memory limits, and what to change",
+    "explain": "give the cause and the fix of an error in a log",
+    "check": "find code that starts workers without a __main__ guard",
+    "monitor": "watch the memory and the GPUs of a running program",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="memsafe", description="PyTorch data loading that stays within memory.")
+    parser.add_argument("--version", action="version", version=f"memsafe {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in _SUBCOMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if words[:1] == [name]:  # Only the chosen one is imported, so that each starts quickly.
+            module = import_module(f"memsafe._cli.{name}")
+            module.configure(subparser)
+            subparser.set_defaults(execute=module.execute)
+    arguments = parser.parse_args(words)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Users' file names and logs may hold characters that a Windows code page lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        code: int = arguments.execute(arguments)
+        sys.stdout.flush()
+    except UsageError as error:
+        print(f"memsafe {words[0]}: {error}", file=sys.stderr)
+        return BAD_USAGE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FINDINGS
+    return code
