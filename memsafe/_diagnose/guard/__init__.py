@@ -1,0 +1,12 @@
+"""The guard checker: finds code that would start workers while a spawned worker imports the script.
+
+It reads the script as that worker would run it, with stand-ins in place of values, and never runs any of it.
+
+`findings` is the entry and `fix` adds the guard. Below them, `statements` and `expressions` walk the syntax tree,
+`objects` gives the stand-ins of `values` their behaviour, `library` knows the code that is not read, and `world`
+holds the state of one reading.
+"""
+
+from memsafe._diagnose.guard.findings import Finding, check_main_guard
+
+__all__ = ["Finding", "check_main_guard"]

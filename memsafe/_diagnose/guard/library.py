@@ -1,0 +1,148 @@
+"""Calls into code that is not read: loaders, trainers and wrappers, which are known by their names."""
+
+import re
+
+from memsafe._diagnose.guard import command_line, processes, standard
+from memsafe._diagnose.guard.objects import call, contents, own_attribute, reachable, start_loader, start_loaders
+from memsafe._diagnose.guard.values import (
+    NONE,
+    UNKNOWN,
+    Arguments,
+    Class,
+    Const,
+    Container,
+    External,
+    Function,
+    Instance,
+    Lazy,
+    Member,
+    Value,
+    last_name,
+    sequence,
+)
+from memsafe._diagnose.guard.world import World
+
+# Classes that take `num_workers` and default to none. Other names count only if the call passes it.
+_LOADER_CLASS = re.compile(r"DataLoader$|^WebLoader$")
+_LOADER_MAKER = re.compile(r"loader|datamodule$|^Lightning\w*Data", re.IGNORECASE)
+_CONSUMER = re.compile(
+    r"^(fit|train|eval|evaluate|validate|test|predict|infer|inference|run|tune|fine_tune|finetune|calibrate)(_|$)"
+    r"|^(lr_find|range_test|scale_batch_size|update_bn|first)$"
+)
+_PROGRESS_BARS = {"tqdm", "tqdm_notebook", "track", "progress_bar", "progressbar", "alive_it"}
+_PASS_THROUGH = {"prepare", "prepare_data_loader", "setup_dataloaders"}
+_RUNNERS = {"run", "Fire", "optimize", "timeit", "launch", "runcall"}
+_FITTING_HOOKS = ("train_dataloader", "val_dataloader")
+# The methods that a trainer calls for its loaders: Lightning's, then those of the Hugging Face Trainer.
+_HOOKS = {
+    "fit": _FITTING_HOOKS,
+    "lr_find": _FITTING_HOOKS,
+    "scale_batch_size": _FITTING_HOOKS,
+    "validate": ("val_dataloader",),
+    "test": ("test_dataloader",),
+    "predict": ("predict_dataloader", "get_test_dataloader"),
+    "train": ("get_train_dataloader",),
+    "evaluate": ("get_eval_dataloader",),
+}
+
+
+def call_library(world: World, callee: Value, arguments: Arguments) -> Value:
+    if isinstance(callee, External):
+        known = standard.call_function(world, callee.name, arguments)
+    else:
+        known = _call_method(world, callee.owner, callee.name, arguments) if isinstance(callee, Member) else None
+    return known or processes.call_function(world, callee, arguments) or _call_by_name(world, callee, arguments)
+
+
+def _call_method(world: World, owner: Value, name: str, arguments: Arguments) -> Value | None:
+    if isinstance(owner, Const):
+        return standard.call_text_method(owner, name, arguments)
+    if isinstance(owner, Container):
+        return standard.call_container_method(world, owner, name, arguments)
+    if name == "__next__":
+        return standard.call_function(world, "next", Arguments([owner]))
+    if not isinstance(owner, Instance):
+        return None
+    if name == "__init__" and isinstance(owner.maker, Class):
+        bases = [base for base in owner.maker.ancestors if isinstance(base, External)]
+        _initialise(world, owner, next(filter(_is_loader_class, bases), bases[0] if bases else UNKNOWN), arguments)
+        return NONE
+    if name in ("__iter__", "_get_iterator") and owner.is_loader:
+        start_loader(world, owner)
+        return UNKNOWN
+    if name == "save_hyperparameters":
+        world.write(owner.cells, "hparams", Instance(UNKNOWN, dict(world.scope.cells)))
+        return NONE
+    if name == "start" and last_name(owner.maker) == "Thread":
+        given = contents(world, owner.cells.get("args", sequence([])))
+        return call(world, owner.cells.get("target", UNKNOWN), Arguments(given.elements()))
+    if name.endswith("dataloader") or (owner.is_loader and name in _WEBDATASET_STAGES):
+        return Instance(Member(owner, name), held=[owner])
+    processes.call_method(world, owner, name)
+    return command_line.call_parser_method(world, owner, name, arguments)
+
+
+_WEBDATASET_STAGES = {"unbatched", "batched", "shuffle", "with_epoch", "with_length", "repeat", "slice", "map"}
+
+
+def _call_by_name(world: World, callee: Value, arguments: Arguments) -> Value:
+    name, first = last_name(callee), arguments.get(0, "iterable")
+    if isinstance(callee, External) and name in ("__init__", "__iter__"):  # As in `DataLoader.__init__(self, ...)`.
+        return _call_method(world, first, name, arguments.without_first()) or UNKNOWN
+    if name in _PROGRESS_BARS:
+        return Lazy(lambda: contents(world, first))
+    if name in _PASS_THROUGH or callee == External("memsafe.wrap"):
+        return first if len(arguments.positional) == 1 else sequence(arguments.positional)
+    if name == "ArgumentParser":
+        return command_line.new_parser(callee, arguments)
+    if name in _RUNNERS and isinstance(first, Function):
+        return call(world, first)
+    if _CONSUMER.search(name):
+        _consume(world, name, [callee.owner, *arguments.all()] if isinstance(callee, Member) else arguments.all())
+        return UNKNOWN
+    result = Instance(callee)
+    _initialise(world, result, callee, arguments)
+    return result
+
+
+def _is_loader_class(maker: Value) -> bool:
+    return bool(_LOADER_CLASS.search(last_name(maker)))
+
+
+def _initialise(world: World, instance: Instance, maker: Value, arguments: Arguments) -> None:
+    """Keywords become attributes, as they do in namespaces, dataclasses, configurations and loaders."""
+    keywords = dict(arguments.keywords)
+    if (
+        isinstance(instance.maker, External)
+        and arguments.positional
+        and isinstance(mapping := arguments.get(0), Container)
+    ):
+        # As `EasyDict({...})` and `OmegaConf.create({...})` do.
+        keywords |= {key: value for key, value in mapping.cells.items() if isinstance(key, str)}
+    if _is_loader_class(maker):
+        instance.is_loader = True
+        is_monai = isinstance(maker, External) and maker.name.startswith("monai.")
+        keywords["num_workers"] = arguments.get(
+            1 if is_monai else 5, "num_workers", UNKNOWN if arguments.is_open else Const(0)
+        )
+        keywords["multiprocessing_context"] = arguments.get(11, "multiprocessing_context", NONE)
+        if keywords.get("use_thread_workers") == Const(True):
+            keywords["num_workers"] = Const(0)
+    elif "dataloader_num_workers" in keywords and maker is not UNKNOWN:  # The Hugging Face Trainer's arguments.
+        instance.held.append(Instance(maker, {"num_workers": keywords["dataloader_num_workers"]}, is_loader=True))
+    elif "num_workers" in keywords and _LOADER_MAKER.search(last_name(maker)):
+        instance.is_loader = True
+    if isinstance(maker, External | Member) or not isinstance(instance.maker, Class):
+        instance.held += arguments.all()
+    for name, value in keywords.items():
+        world.write(instance.cells, name, value)
+
+
+def _consume(world: World, verb: str, values: list[Value]) -> None:
+    """What `trainer.fit` and the like do: iterate over the loaders that they are given or can ask for."""
+    start_loaders(world, values)
+    for each in reachable(values):
+        hooks = [hook for name in _HOOKS.get(verb, ()) if (hook := own_attribute(world, each, name))]
+        if hooks and (setup := own_attribute(world, each, "setup")):
+            call(world, setup, Arguments([Const("fit" if _HOOKS[verb] is _FITTING_HOOKS else verb)]))
+        start_loaders(world, [call(world, hook) for hook in hooks])
