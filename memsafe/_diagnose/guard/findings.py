@@ -14,16 +14,10 @@ from memsafe._diagnose.guard.world import Platform, Scope, Start, World
 
 GUARD = 'if __name__ == "__main__":'
 _IGNORE = re.compile(r"#.*\bmemsafe:\s*ignore\b")
-
-
-def _platform(label: str, sys_platform: str, os_name: str, system: str) -> Platform:
-    return Platform(label, {f"sys.{'platform'}": sys_platform, "os.name": os_name, "platform.system()": system})
-
-
 _PLATFORMS = (
-    _platform("Windows", "win32", "nt", "Windows"),
-    _platform("macOS", "darwin", "posix", "Darwin"),
-    _platform("Linux from Python 3.14", "linux", "posix", "Linux"),
+    Platform("Windows", "win32", "nt", "Windows"),
+    Platform("macOS", "darwin", "posix", "Darwin"),
+    Platform("Linux from Python 3.14", "linux", "posix", "Linux"),
 )
 
 
@@ -57,6 +51,8 @@ def check_file(path: Path) -> list[Finding]:
 
 
 def check_source(source: sources.Source) -> list[Finding]:
+    if source.path.name == "__main__.py":
+        return []  # Workers do not import a package's entry point.
     lines = source.text.split("\n")
     findings = []
     for line, by_platform in sorted(_starts_by_line(source).items()):
@@ -69,7 +65,8 @@ def check_source(source: sources.Source) -> list[Finding]:
 
 def _starts_by_line(source: sources.Source) -> dict[int, dict[str, Start]]:
     found: dict[int, dict[str, Start]] = {}
-    starts, depends_on_platform = [], True
+    starts: list[Start] = []
+    depends_on_platform = True
     for platform in _PLATFORMS:
         if depends_on_platform:
             starts, depends_on_platform = _fatal_starts(source, platform)

@@ -7,19 +7,21 @@ from collections.abc import Callable
 from memsafe._diagnose.guard.objects import call
 from memsafe._diagnose.guard.values import (
     ANY_KEY,
-    NONE,
     UNKNOWN,
     Arguments,
     Cells,
     Class,
+    Const,
     Container,
     Function,
     Instance,
     Lazy,
+    Member,
     Value,
     either,
     last_name,
     many,
+    may_be_number,
     sequence,
 )
 from memsafe._diagnose.guard.world import Scope, World
@@ -48,6 +50,9 @@ def define(
     def read(local: Scope) -> Scope:
         if world.may_enter(node):
             with world.frame(node):
+                if world.is_last_entry(node):  # It stands for all deeper ones, so its counters may be anything.
+                    counters = {name: value for name, value in local.cells.items() if may_be_number(value)}
+                    local.cells.update({name: UNKNOWN for name, value in counters.items() if value != Const(0)})
                 body(local)
         return local
 
@@ -94,8 +99,8 @@ def decorate(world: World, decorator: Value, target: Value) -> Value:
     if isinstance(decorator.maker if isinstance(decorator, Instance) else decorator, Class | Function):
         return call(world, decorator, Arguments([target]))
     name = last_name(decorator)
-    if name in ("setter", "deleter"):
-        return getattr(decorator, "owner", NONE)
+    if isinstance(decorator, Member) and name in ("setter", "deleter"):
+        return decorator.owner
     if name in _BINDINGS and isinstance(target, Function):
         return Function(target.run, _BINDINGS[name])
     return target

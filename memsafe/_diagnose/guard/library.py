@@ -31,6 +31,7 @@ _CONSUMER = re.compile(
 )
 _PROGRESS_BARS = {"tqdm", "tqdm_notebook", "track", "progress_bar", "progressbar", "alive_it"}
 _PASS_THROUGH = {"prepare", "prepare_data_loader", "setup_dataloaders"}
+_WEBDATASET_STAGES = {"unbatched", "batched", "shuffle", "with_epoch", "with_length", "repeat", "slice", "map"}
 _RUNNERS = {"run", "Fire", "optimize", "timeit", "launch", "runcall"}
 _FITTING_HOOKS = ("train_dataloader", "val_dataloader")
 # The methods that a trainer calls for its loaders: Lightning's, then those of the Hugging Face Trainer.
@@ -82,9 +83,6 @@ def _call_method(world: World, owner: Value, name: str, arguments: Arguments) ->
     return command_line.call_parser_method(world, owner, name, arguments)
 
 
-_WEBDATASET_STAGES = {"unbatched", "batched", "shuffle", "with_epoch", "with_length", "repeat", "slice", "map"}
-
-
 def _call_by_name(world: World, callee: Value, arguments: Arguments) -> Value:
     name, first = last_name(callee), arguments.get(0, "iterable")
     if isinstance(callee, External) and name in ("__init__", "__iter__"):  # As in `DataLoader.__init__(self, ...)`.
@@ -119,23 +117,29 @@ def _initialise(world: World, instance: Instance, maker: Value, arguments: Argum
     ):
         # As `EasyDict({...})` and `OmegaConf.create({...})` do.
         keywords |= {key: value for key, value in mapping.cells.items() if isinstance(key, str)}
-    if _is_loader_class(maker):
+    name = last_name(maker)
+    if _is_loader_class(maker) or ("num_workers" in keywords and name.endswith("Loader")):
         instance.is_loader = True
-        is_monai = isinstance(maker, External) and maker.name.startswith("monai.")
-        keywords["num_workers"] = arguments.get(
-            1 if is_monai else 5, "num_workers", UNKNOWN if arguments.is_open else Const(0)
-        )
-        keywords["multiprocessing_context"] = arguments.get(11, "multiprocessing_context", NONE)
-        if keywords.get("use_thread_workers") == Const(True):
-            keywords["num_workers"] = Const(0)
-    elif "dataloader_num_workers" in keywords and maker is not UNKNOWN:  # The Hugging Face Trainer's arguments.
+        keywords |= _loader_settings(maker, arguments)
+    elif "dataloader_num_workers" in keywords:  # The Hugging Face Trainer's arguments.
         instance.held.append(Instance(maker, {"num_workers": keywords["dataloader_num_workers"]}, is_loader=True))
-    elif "num_workers" in keywords and _LOADER_MAKER.search(last_name(maker)):
-        instance.is_loader = True
-    if isinstance(maker, External | Member) or not isinstance(instance.maker, Class):
+    elif "num_workers" in keywords and _LOADER_MAKER.search(name):
+        instance.held.append(Instance(maker, dict(_loader_settings(maker, arguments).items()), is_loader=True))
+    if maker is not UNKNOWN or not isinstance(instance.maker, Class):
         instance.held += arguments.all()
-    for name, value in keywords.items():
-        world.write(instance.cells, name, value)
+    for keyword, value in keywords.items():
+        world.write(instance.cells, keyword, value)
+
+
+def _loader_settings(maker: Value, arguments: Arguments) -> dict[str, Value]:
+    is_monai = isinstance(maker, External) and maker.name.startswith("monai.")
+    position = None if not _is_loader_class(maker) else 1 if is_monai else 5
+    workers = arguments.get(position, "num_workers", UNKNOWN if arguments.is_open else Const(0))
+    uses_threads = arguments.get(None, "use_thread_workers") == Const(True)
+    return {
+        "num_workers": Const(0) if uses_threads else workers,
+        "multiprocessing_context": arguments.get(11, "multiprocessing_context", NONE),
+    }
 
 
 def _consume(world: World, verb: str, values: list[Value]) -> None:

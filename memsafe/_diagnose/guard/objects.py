@@ -62,7 +62,7 @@ def own_attribute(world: World, owner: Value, name: str) -> Value | None:
 def _foreign_attribute(world: World, owner: Value, name: str) -> Value:
     if isinstance(owner, External) and len(owner.name) < _LONGEST_NAME:
         dotted = f"{owner.name}.{name}"
-        return world.fact(dotted) or External(dotted)
+        return Const(False) if name == "TYPE_CHECKING" else world.fact(dotted) or External(dotted)
     return Member(owner.receiver if isinstance(owner, Super) else owner, name)
 
 
@@ -104,8 +104,11 @@ def _item(world: World, whole: Value, index: Value) -> Value:
             return whole.cells[key]
         return either(whole.elements()) if key is ANY_KEY or not whole.is_mapping else whole.cells.get(ANY_KEY, UNKNOWN)
     if isinstance(whole, Instance):
-        method = own_attribute(world, whole, "__getitem__")
-        return call(world, method, Arguments([index])) if method else whole.cells.get(key, UNKNOWN)
+        if method := own_attribute(world, whole, "__getitem__"):
+            return call(world, method, Arguments([index]))
+        return whole.cells.get(key) or Instance(UNKNOWN, held=[whole])
+    if whole == External("sys.modules"):
+        return Instance(UNKNOWN, world.script.cells) if index == world.script.find("__name__") else UNKNOWN
     return whole if isinstance(whole, Class | External) else UNKNOWN  # As in `DataLoader[int]`.
 
 

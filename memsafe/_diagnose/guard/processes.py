@@ -32,7 +32,8 @@ def call_function(world: World, callee: Value, arguments: Arguments) -> Value | 
         case "get_context":
             return Instance(callee, {"start_method": arguments.get(0, "method", NONE)})
         case "current_process":
-            return Instance(callee, {"name": Const("Process-1" if world.in_worker else "MainProcess")})
+            name = "Process-1" if world.in_worker else "MainProcess"
+            return Instance(callee, {"name": Const(name), "_inheriting": Const(world.in_worker)})
         case "parent_process":
             return NONE  # Even in a worker, until the script has been imported. So it is no guard.
         case "Process":

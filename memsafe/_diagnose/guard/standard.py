@@ -2,7 +2,7 @@
 
 import builtins
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from memsafe._diagnose.guard.folding import fold, truth
@@ -32,6 +32,7 @@ from memsafe._diagnose.guard.values import (
     concatenate,
     either,
     key_of,
+    last_name,
     many,
     options,
     sequence,
@@ -82,10 +83,7 @@ def call_function(world: World, name: str, arguments: Arguments) -> Value | None
         case "collections.defaultdict":
             return Container({ANY_KEY: call(world, first)}, is_mapping=True)
         case "getattr":
-            found = attribute(world, first, text_of(second))
-            return (
-                found if own_attribute(world, first, text_of(second)) else either([found, arguments.get(2, "", found)])
-            )
+            return either(_getattr(world, first, name, arguments.positional[2:]) for name in options(second))
         case "setattr":
             set_attribute(world, first, text_of(second), arguments.get(2))
             return NONE
@@ -107,7 +105,7 @@ def call_function(world: World, name: str, arguments: Arguments) -> Value | None
         case "typing.cast":
             return second
         case "os.getenv" | "os.environ.get":
-            return arguments.get(1, "default")
+            return arguments.get(1, "default", NONE)
         case "staticmethod" | "classmethod" | "property" as binding if isinstance(first, Function):
             return Function(first.run, binding)
     return _iterate(world, name, arguments) or world.fact(f"{name}()") or (UNKNOWN if hasattr(builtins, name) else None)
@@ -164,6 +162,17 @@ def _zip(columns: list[Container]) -> Container:
     if all(column.is_exact for column in columns):
         return sequence(map(sequence, zip(*(column.elements() for column in columns), strict=False)))
     return many(sequence(either(column.elements()) for column in columns))
+
+
+def _getattr(world: World, owner: Value, name: Value, default: Sequence[Value]) -> Value:
+    if not text_of(name):
+        return UNKNOWN
+    found = own_attribute(world, owner, text_of(name))
+    if found or not default:
+        return found or attribute(world, owner, text_of(name))
+    maker = owner.maker if isinstance(owner, Instance) else owner
+    is_fully_known = isinstance(maker, Class) or last_name(maker).endswith("Namespace")
+    return default[0] if is_fully_known else either([default[0], UNKNOWN])
 
 
 def _attributes(owner: Value) -> Value:

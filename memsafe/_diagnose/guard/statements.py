@@ -33,7 +33,8 @@ class Flow(enum.IntEnum):
     ONWARD = 0
     CONTINUE = 1
     BREAK = 2
-    LEAVE = 3
+    RETURN = 3
+    ABORT = 4
 
 
 def read_script(world: World, tree: ast.Module) -> None:
@@ -56,7 +57,7 @@ class Statements(Expressions):
         match node:
             case ast.Expr(value=ast.Call(func=ast.Name() | ast.Attribute(value=ast.Name()) as callee)):
                 self.evaluate(node.value)
-                return Flow.LEAVE if self.evaluate(callee) in _EXITS else Flow.ONWARD
+                return Flow.ABORT if self.evaluate(callee) in _EXITS else Flow.ONWARD
             case ast.Assign():
                 value = self.evaluate(node.value)
                 for target in node.targets:
@@ -66,7 +67,9 @@ class Statements(Expressions):
             case ast.AugAssign():
                 self.assign(node.target, operate(node.op, self.evaluate(node.target), self.evaluate(node.value)))
             case ast.If():
-                return self._choose(truth(self.evaluate(node.test)), node.body, partial(self.block, node.orelse))
+                flow = self._choose(truth(self.evaluate(node.test)), node.body, partial(self.block, node.orelse))
+                # A script that refuses its own defaults is run with other values. Only a guard stops every worker.
+                return Flow.ONWARD if flow is Flow.ABORT and "main" not in ast.dump(node.test).lower() else flow
             case ast.Match():
                 return self._match(self.evaluate(node.subject), node.cases)
             case ast.For() | ast.AsyncFor():
@@ -90,10 +93,10 @@ class Statements(Expressions):
                     self.scope.outer_names.update({name: scope for name in node.names if name in scope.cells})
             case ast.Return():
                 self.scope.returned.append(self.evaluate(node.value) if node.value else NONE)
-                return Flow.LEAVE
+                return Flow.RETURN
             case ast.Raise():
                 self.evaluate_children(node)
-                return Flow.LEAVE
+                return Flow.ABORT
             case ast.Break():
                 return Flow.BREAK
             case ast.Continue():
@@ -105,7 +108,7 @@ class Statements(Expressions):
         return Flow.ONWARD
 
     def _any_of(self, arms: Sequence[Callable[[], Flow]]) -> Flow:
-        return min(self.world.branch(arms, lost=lambda flow: self.scope.cells if flow is Flow.LEAVE else None))
+        return min(self.world.branch(arms, lost=lambda flow: self.scope.cells if flow >= Flow.RETURN else None))
 
     def _choose(self, condition: bool | None, body: Sequence[ast.stmt], otherwise: Callable[[], Flow]) -> Flow:
         if condition is None:
@@ -155,7 +158,7 @@ class Statements(Expressions):
             if item.optional_vars:
                 self.assign(item.optional_vars, entered)
         flow = self.block(node.body)
-        return Flow.ONWARD if isinstance(node.body[-1], ast.Raise) else flow  # The manager may swallow it.
+        return Flow.ONWARD if flow is Flow.ABORT else flow  # The manager may swallow it.
 
     def _enter(self, manager: Value) -> Value:
         if isinstance(manager, Lazy) and manager.is_generator:  # Made by `contextmanager`.

@@ -170,6 +170,10 @@ def text_of(value: Value) -> str:
     return value.value if isinstance(value, Const) and isinstance(value.value, str) else ""
 
 
+def may_be_number(value: Value) -> bool:
+    return any(isinstance(each, Const) and type(each.value) in (int, float) for each in options(value))
+
+
 def last_name(value: Value) -> str:
     """`DataLoader` for `torch.utils.data.DataLoader`, and `fit` for `trainer.fit`."""
     return value.name.rpartition(".")[2] if isinstance(value, External | Member) else ""

@@ -7,14 +7,26 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from memsafe._diagnose.guard.values import UNKNOWN, Arguments, Cells, Class, Const, External, Value, either, options
+from memsafe._diagnose.guard.values import (
+    UNKNOWN,
+    Arguments,
+    Cells,
+    Class,
+    Const,
+    External,
+    Value,
+    either,
+    may_be_number,
+    options,
+)
 
 T = TypeVar("T")
 Located = ast.expr | ast.stmt
 _Changes = dict[tuple[int, Hashable], tuple[Cells, Value | None]]
 
 # Past these, calls are no longer followed and loops are read once, so every reading ends soon.
-_STEPS_PER_STATEMENT, _STEPS_PER_SCRIPT, _DEEPEST_CALL = 60_000, 300_000, 24
+_FEWEST_STEPS_PER_STATEMENT, _MOST_STEPS_PER_STATEMENT, _STEPS_PER_SCRIPT = 500, 60_000, 300_000
+_DEEPEST_CALL, _DEEPEST_RECURSION = 24, 3
 
 
 @dataclass(eq=False)
@@ -62,9 +74,23 @@ class Start:
 
 @dataclass(frozen=True)
 class Platform:
+    """A system that the script is read for, which need not be this one."""
+
     label: str
-    facts: dict[str, str]
-    """What the standard library answers there, by dotted name."""
+    identifier: str
+    os_name: str
+    system: str
+
+    def answer(self, dotted_name: str) -> str | None:
+        """What the standard library says there."""
+        match dotted_name.split("."):
+            case ["sys", "platform"]:
+                return self.identifier
+            case ["os", "name"]:
+                return self.os_name
+            case ["platform", "system()"]:
+                return self.system
+        return None
 
 
 class World:
@@ -84,13 +110,14 @@ class World:
         self.asked_for_platform = False
         self.scope = script
         self._node: Located = ast.Pass(lineno=1, col_offset=0)
-        self._site = self._node
+        self._site: Located = self._node
         self._frames: list[object] = []
         self._undo: _Changes = {}
         self._steps = self._last_step = 0
 
     def begin_statement(self) -> None:
-        self._last_step = min(self._steps + _STEPS_PER_STATEMENT, _STEPS_PER_SCRIPT)
+        left = max(_STEPS_PER_SCRIPT - self._steps, _FEWEST_STEPS_PER_STATEMENT)
+        self._last_step = self._steps + min(left, _MOST_STEPS_PER_STATEMENT)
 
     def step(self) -> bool:
         """Counts some work, and says whether there is time for more than the least."""
@@ -104,7 +131,10 @@ class World:
             self._site = node
 
     def may_enter(self, code: object) -> bool:
-        return self.step() and len(self._frames) < _DEEPEST_CALL and self._frames.count(code) < 3
+        return self.step() and len(self._frames) < _DEEPEST_CALL and self._frames.count(code) < _DEEPEST_RECURSION
+
+    def is_last_entry(self, code: object) -> bool:
+        return self._frames.count(code) == _DEEPEST_RECURSION
 
     @contextmanager
     def frame(self, code: object) -> Iterator[None]:
@@ -122,10 +152,10 @@ class World:
         self.starts.append(Start(self._site, self.scope.path, self._node.lineno, what, is_certain, is_forked))
 
     def fact(self, name: str) -> Value | None:
-        if name not in self.platform.facts:
-            return None
-        self.asked_for_platform = True
-        return Const(self.platform.facts[name])
+        if answer := self.platform.answer(name):
+            self.asked_for_platform = True
+            return Const(answer)
+        return None
 
     def write(self, cells: Cells, key: Hashable, value: Value | None) -> None:
         """Sets a cell, or removes it for None."""
@@ -158,7 +188,7 @@ class World:
             values = [value for value in (before, after) if value is not None]
             if before is not None and before != after:
                 is_carried = True
-                if any(isinstance(each, Const) and type(each.value) in (int, float) for each in options(before)):
+                if may_be_number(before):
                     values.append(UNKNOWN)  # A counter, which may reach any number.
             self.write(cells, key, either(values) if values else None)
         if is_carried and self.step():
