@@ -60,8 +60,7 @@ def on_this_machine(advice: Advice, requested_bytes: int | None, machine: Snapsh
         return _led_by(advice, fact, _CHECK_SHAPES)
     if binding.counts_commit:
         fact = f"Here {describe(binding)}, while {format_bytes(machine.ram_available_bytes)} of RAM is free."
-        fix = remedy(binding)
-        return _led_by(advice, fact, f"{fix[0].upper()}{fix[1:]}.")
+        return _led_by(advice, fact, f"For more room, {remedy(binding)}.")
     return advice
 
 

@@ -2,13 +2,14 @@
 
 Only a phrase's letters and digits count, and anything else may stand between them. So `CUDA error: out of memory`
 also finds `CUDA_ERROR_OUT_OF_MEMORY`, and a line that was broken in the middle of a word. In a phrase, `...` skips a
-short stretch, `{size}` marks where a size must follow, and a regular expression may stand between tildes.
+short stretch and `{size}` marks where a size must follow. Text between backticks must stand exactly so, and text
+between tildes is a regular expression.
 """
 
 import re
 import string
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 _BETWEEN_LETTERS = r"[\W_]{0,200}"
 _GAP = r"(?s:.{0,300}?)"
@@ -19,9 +20,31 @@ _SPACING = re.compile(r"[\s|\u2500-\u257f]+")
 _SIZE = re.compile(r"(\d{1,24}(?:\.\d{0,9})?(?:e\+\d\d)?)(?:([KMGTPE])i?B)?", re.IGNORECASE | re.ASCII)
 
 
-def letters_of(text: str) -> bytes:
-    """The ASCII letters of a text, in lower case. Searching these is many times faster than a regular expression."""
+class Haystack:
+    """A text, prepared so that hundreds of phrases can be ruled out in less time than one regular expression takes."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self._letters = _letters_of(text)
+        self._fours = _fours_of(self._letters)
+
+    def has(self, letters: bytes) -> bool:
+        # Wherever the letters are, one of the four ways to cut them into fours falls in step with the text's.
+        return any(self._fours.issuperset(fours) for fours in _cuts_of(letters)) and letters in self._letters
+
+
+def _letters_of(text: str) -> bytes:
+    """The ASCII letters of a text, in lower case."""
     return text.encode("ascii", "ignore").translate(_LOWER_CASE, _NOT_LETTERS)
+
+
+def _fours_of(letters: bytes) -> frozenset[int]:
+    return frozenset(memoryview(letters)[: len(letters) // 4 * 4].cast("I"))
+
+
+@cache
+def _cuts_of(letters: bytes) -> list[frozenset[int]]:
+    return [_fours_of(letters[skipped:]) for skipped in range(4)]
 
 
 def unwrapped(text: str) -> str:
@@ -46,10 +69,10 @@ class Phrase:
     def has_size(self) -> bool:
         return _SIZE_MARK in self.source
 
-    def may_be_in(self, text: str, letters: bytes) -> bool:
+    def may_be_in(self, haystack: Haystack) -> bool:
         """A quick look, which spares most phrases from being compiled at all."""
-        foreign, runs = self._clues
-        return foreign in text and all(run in letters for run in runs)
+        runs, exact = self._clues
+        return all(map(haystack.has, runs)) and all(clue in haystack.text for clue in exact)
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:
@@ -61,14 +84,15 @@ class Phrase:
 
     @cached_property
     def _parts(self) -> list[str]:
-        return re.split(r"(~.*?~|\.\.\.|\{size\})", self.source)
+        return re.split(r"(~.*?~|`.*?`|\.\.\.|\{size\})", self.source)
 
     @cached_property
-    def _clues(self) -> tuple[str, list[bytes]]:
-        """One character that is not ASCII, if the phrase has any, and its runs of letters, longest first."""
+    def _clues(self) -> tuple[list[bytes], list[str]]:
+        """The runs of letters that a match holds, longest first, and what it holds exactly as it is written."""
         words = self._parts[::2]
         foreign = [character for character in "".join(words) if not character.isascii()]
-        return "".join(foreign[-1:]), sorted(map(letters_of, words), key=len, reverse=True)
+        exact = [part.strip("`") for part in self._parts if part.startswith("`")]
+        return sorted(filter(None, map(_letters_of, words)), key=len, reverse=True), exact + foreign[-1:]
 
 
 def _part_pattern(part: str) -> str:
@@ -76,6 +100,8 @@ def _part_pattern(part: str) -> str:
         return _GAP
     if part == _SIZE_MARK:
         return _BETWEEN_LETTERS + r"(?P<size>)(?=\d)"
+    if part.startswith("`"):
+        return f"(?-i:{re.escape(part.strip('`'))})"
     if part.startswith("~"):
         return part.strip("~")
     return _BETWEEN_LETTERS.join(filter(str.isalnum, part))

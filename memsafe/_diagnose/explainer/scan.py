@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
-from memsafe._diagnose.explainer.phrases import leading_size_bytes, letters_of
+from memsafe._diagnose.explainer.phrases import Haystack, leading_size_bytes
 from memsafe._diagnose.explainer.signs import SIGNS, Rank, Sign
 
 CONTEXT_LENGTH = 8192
@@ -14,8 +15,8 @@ _HEAD_LENGTH, _SIZE_LENGTH, _EVIDENCE_LENGTH = 160, 400, 240
 _UP_TO_MESSAGE = re.compile(r".*(?:Error|Exception): ?")
 # A traceback shows source code, help texts speak of errors that might come, and an explanation names its kind.
 _ONLY_SPEAKS_OF_IT = re.compile(
-    r"""\b(?:raise|except|assert|[Ii]f(?!\ __name__)|elif|isinstance|[Aa]void|[Pp]revent|[Ii]n\ case)\b
-      | \bprint\( | (?:^|\s)\#\  | ^kind\ +$
+    r"""(?<!\S)(?:raise|except|assert|[Ii]f(?!\ __name__)|elif|[Aa]void|[Pp]revent|[Ii]n\ case|\#)\s
+      | \b(?:print|isinstance)\( | ^kind\ +$
       | ^[\W\d]*\ \ [fr]?["'][^"':]*$  # A string on a line of its own.""",
     re.VERBOSE,
 )
@@ -51,10 +52,10 @@ def scan(pieces: Iterable[str]) -> list[Sighting]:
     """For each sign that is there, the first report of it, or else its last mention."""
     found: dict[Sign, Sighting] = {}
     for window in _windows(pieces):
-        letters = letters_of(window.text)
+        haystack = Haystack(window.text)
         for sign in SIGNS:
             settled = sign in found and found[sign].rank > Rank.MENTION
-            if not settled and sign.phrase.may_be_in(window.text, letters) and (sighting := _look(sign, window)):
+            if not settled and sign.phrase.may_be_in(haystack) and (sighting := _look(sign, window)):
                 found[sign] = sighting
     return list(found.values())
 
@@ -76,16 +77,23 @@ def _look(sign: Sign, window: _Window) -> Sighting | None:
     for match in sign.phrase.pattern.finditer(window.text, window.start):
         if match.start() >= window.end:
             break
-        # What stands before the name of an exception is no part of its message.
-        head = _line_head(window.text, match.start())
-        if named := _UP_TO_MESSAGE.match(head):
-            head = head[named.end() :]
-        if _ONLY_SPEAKS_OF_IT.search(head):
+        most = _highest_rank_after(_line_head(window.text, match.start()))
+        if most is None:
             continue
-        if sign.rank > Rank.MENTION and not _WARNS.search(head):
+        if min(most, sign.rank) > Rank.MENTION:
             return _sighting(sign, sign.rank, match, window)
         mention = match
     return mention and _sighting(sign, Rank.MENTION, mention, window)
+
+
+@lru_cache(maxsize=256)  # A log may repeat one line a million times.
+def _highest_rank_after(head: str) -> Rank | None:
+    """What a sign can count for, given the start of its line. None if it is no report of a failure at all."""
+    if named := _UP_TO_MESSAGE.match(head):  # What stands before an exception's name is no part of its message.
+        head = head[named.end() :]
+    if _ONLY_SPEAKS_OF_IT.search(head):
+        return None
+    return Rank.MENTION if _WARNS.search(head) else Rank.CAUSE
 
 
 def _line_head(text: str, place: int) -> str:
@@ -104,7 +112,7 @@ def _sighting(sign: Sign, rank: Rank, match: re.Match[str], window: _Window) -> 
         rank,
         position=window.position + start,
         line=window.newlines_before + text.count("\n", 0, start),
-        evidence=quote(_line_head(text, start) + match[0] + rest_of_line),
+        evidence=quote(_line_head(text, start)[-_EVIDENCE_LENGTH // 2 :] + match[0] + rest_of_line),
         size_bytes=size_bytes,
         before=text[max(0, start - CONTEXT_LENGTH) : start],
         after=text[start : start + CONTEXT_LENGTH],

@@ -210,9 +210,9 @@ _FAILURES: _Table = {
     advice.GPU_RUNTIME: ("torch.OutOfMemoryError",),
     advice.WORKER_KILLED: ("killed by signal: Killed", "killed by signal: 9", "killed by signal: SIGKILL"),
     advice.PROGRAM_KILLED: (
-        r"~(?:^|(?<=[\r\]])|(?<=: ))[ \t]*(?-i:(?=K))~Killed~(?=(?:: 9)?[ \t]*\r?$)~",
-        r"~(?:: line \d+: +\d+|\[\d+\][+-]?) +~Killed~(?=[ :])~",
-        r"~(?:zsh:|\[\d+\][ +-]+\d+) ~killed ~ ~",
+        r"~(?:^|(?<=[\r\]])|(?<=: ))[ \t]*~`Killed`~(?=(?:: 9)?[ \t]*\r?$)~",
+        r"~(?:: line \d+: +\d+|\[\d+\][+-]?) +~`Killed`~(?=[ :])~",
+        r"~(?:zsh:|\[\d+\][ +-]+\d+) ~`killed `",
         f"exit code{_IS_137}",
         f"exit status{_IS_137}",
         f"exited with code{_IS_137}",
@@ -262,7 +262,7 @@ _AFTERMATH: _Table = {
     ),
 }
 
-_MENTIONS: _Table = {advice.OTHER_ERROR: (r"~(?-i:(?=E))\B~Error~(?=:|\r?$)~", r"~(?-i:(?=E))~Exception~(?=:|\r?$)~")}
+_MENTIONS: _Table = {advice.OTHER_ERROR: (r"`Error`~(?<=\wError)(?=:|\r?$)~", r"`Exception`~(?=:|\r?$)~")}
 
 SIGNS = tuple(
     Sign(Phrase(source), rank, entry)
