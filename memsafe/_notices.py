@@ -7,6 +7,7 @@ import warnings
 from types import FrameType
 
 logger = logging.getLogger("memsafe")
+_EXPLANATION_HEAD = "memsafe:\n"
 
 
 class MemsafeWarning(UserWarning):
@@ -21,12 +22,33 @@ class MemoryLimitError(RuntimeError, MemoryError):
     __module__ = "memsafe"
 
 
+def is_importing_main() -> bool:
+    """Whether this is a spawned process that is still importing the main module."""
+    return getattr(multiprocessing.current_process(), "_inheriting", False)
+
+
 def warn(message: str, category: type[Warning] = MemsafeWarning) -> None:
     """Warn at the user's line, however deep in memsafe the cause was found."""
-    if getattr(multiprocessing.current_process(), "_inheriting", False):
-        return  # A spawned process is importing the main module again, and its parent has said this.
+    if is_importing_main():
+        return  # The parent has said this.
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame and frame.f_globals.get("__name__", "").startswith(("memsafe.", "torch.utils.data.")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def attach(error: BaseException, explanation: str) -> None:
+    """Have an explanation printed under an error's traceback."""
+    note = f"{_EXPLANATION_HEAD}{explanation}"
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+        return
+    vars(error).setdefault("__notes__", []).append(note)
+    # Python 3.10 prints no notes, so the text must join the message where that is safe.
+    if type(error).__str__ is BaseException.__str__ and [type(each) for each in error.args] in ([], [str]):
+        error.args = ("\n".join([*error.args, note]),)
+
+
+def is_explained(error: BaseException) -> bool:
+    return any(str(note).startswith(_EXPLANATION_HEAD) for note in getattr(error, "__notes__", ()))

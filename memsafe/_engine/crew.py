@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from memsafe._engine import forks, messages, worker
+from memsafe._engine import bootstrap, forks, messages, worker
 from memsafe._engine.lanes import Recipe
 from memsafe._engine.schedule import Lane, Task
 from memsafe._engine.shipping import Parcel, Shipper
@@ -52,6 +52,8 @@ class Worker:
     report: Report | None = None
     untrimmed: bool = False
     measuring: bool = False
+    note: str = ""
+    """Why it died before it had its socket, if it could say."""
 
     def send(self, message: tuple[Any, ...], segments: Sequence[Segment] = ()) -> None:
         with contextlib.suppress(ConnectionError):  # Its death is dealt with when its socket is read.
@@ -69,10 +71,14 @@ class Crew:
         forks.abandon_in_children(self)
 
     def start(self) -> Worker:
+        if not self.forks:
+            bootstrap.refuse_while_importing()
         ours, theirs = socket.socketpair()
         parcel = None if self.forks else Parcel(self.shipper)
         arguments = theirs, self._recipe if self.forks else None, self._stall_seconds, parcel
         process = self._context.Process(target=worker.main, args=arguments, daemon=True)
+        if not self.forks:
+            bootstrap.offer_note(process)
         new = Worker(process, Channel(ours, blocking=False))
         self.workers.append(new)  # First, so that the child closes this end too.
         self._selector.register(ours, selectors.EVENT_READ, new)
@@ -124,11 +130,15 @@ class Crew:
         self._forget(leaver)
         if not leaver.ready and not self.forks:
             leaver.process.kill()  # It has done nothing yet, and would first finish importing torch.
+            leaver.process.join()
+            bootstrap.collect_note(leaver.process)
         self._leaving = [process for process in self._leaving if process.is_alive()] + [leaver.process]
 
     def stop(self, leaver: Worker, grace_seconds: float) -> int | None:
         self._forget(leaver)
-        return _reap(leaver.process, time.monotonic() + grace_seconds)
+        exit_code = _reap(leaver.process, time.monotonic() + grace_seconds)
+        leaver.note = bootstrap.collect_note(leaver.process)
+        return exit_code
 
     def stop_all(self, grace_seconds: float) -> None:
         for leaver in self.workers[:]:

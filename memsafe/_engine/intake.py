@@ -3,6 +3,7 @@
 from typing import Any
 
 from memsafe._engine import failures, messages
+from memsafe._engine.bootstrap import MissingGuardError
 from memsafe._engine.crew import Crew, Worker
 from memsafe._engine.dispatch import Dispatcher
 from memsafe._engine.governor import Governor
@@ -130,6 +131,8 @@ class Intake:
         exit_code = self._dispatcher.retire(worker)
         what = failures.death(worker.pid, exit_code)
         self.stalls.pop(worker, None)
+        if worker.note:
+            raise MissingGuardError(worker.note)
         if not worker.ready:
             self._lost_at_start(what, exit_code)
         elif not self._governor.terms.request.may_restart:

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from memsafe._engine import audits, collation, forks, messages, randomness, torch_private
+from memsafe._engine import audits, bootstrap, collation, forks, messages, randomness, torch_private
 from memsafe._engine.failures import is_out_of_memory, wrap_error
 from memsafe._engine.lanes import LaneRunner, Recipe
 from memsafe._engine.messages import Order
@@ -36,6 +36,7 @@ def main(connection: socket.socket, recipe: Recipe | None, stall_seconds: float,
     """A worker that was not forked is sent its recipe. `parcel` has done its work by being pickled."""
     # The collector would otherwise write to, and so copy, every object inherited from the parent.
     gc.freeze()
+    bootstrap.take_usual_name()
     # Ctrl-C reaches the whole process group, and it is the parent that decides what follows.
     signal.signal(signal.SIGINT, lambda *_: None)
     torch_private.set_worker_signal_handlers()

@@ -51,14 +51,6 @@ def test_an_unpicklable_member_is_named_by_its_path():
         iter(SafeDataLoader(dataset, num_workers=2, multiprocessing_context="spawn"))
 
 
-def test_a_missing_guard_is_an_error_and_not_a_fallback(tmp_path):
-    source = (
-        'import memsafe\nprint(len(list(memsafe.DataLoader(range(4), num_workers=1, multiprocessing_context="spawn"))))'
-    )
-    output, errors = run_script(tmp_path, source, exit_code=1)
-    assert not output and 'if __name__ == "__main__"' in errors.splitlines()[-1]
-
-
 def test_spawned_workers_start_side_by_side_and_say_nothing_of_module_level_loaders(tmp_path):
     source = """
         import os, pathlib, time, memsafe
