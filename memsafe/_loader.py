@@ -1,31 +1,25 @@
 """The subclass: arguments in, iterator out."""
 
+import functools
 import multiprocessing.context
-import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 from torch.utils.data import DataLoader as StockDataLoader
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
-from memsafe._engine import checkpoint, resume
-from memsafe._engine.gather import Gather, without_workers
-from memsafe._engine.iterators import DirectIterator, Memory, PooledIterator
+from memsafe._engine import checkpoint, handoff, resume, service
+from memsafe._engine.iterators import Memory
 from memsafe._engine.journal import Stats
 from memsafe._engine.lanes import AutoWorkers
-from memsafe._engine.terms import Terms
+from memsafe._engine.service import Options
 from memsafe._plan.model import Plan
 from memsafe._system import cpus_per_rank
-from memsafe._text import count
 
 _T_co = TypeVar("_T_co", covariant=True)
-_BUDGET_VARIABLE = "MEMSAFE_MEMORY_BUDGET"
 # What a framework that builds a stock loader from our attributes is given for "auto", at most.
 _AUTO_WORKERS = 8
-# Workers that wait on storage can be many times the CPUs. Past both of these, the number is probably a mistake.
-_EXCESSIVE_WORKERS, _EXCESSIVE_WORKERS_PER_CPU = 32, 16
 
 
 class SafeDataLoader(StockDataLoader[_T_co]):
@@ -41,6 +35,12 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         exact: Raise an error rather than replace a worker or have workers share a process. Those steps keep the
             batches the same only if the dataset keeps no state of its own in the worker.
     """
+
+    # A class that `wrap` makes has its own, so that they outlast a framework's rebuilding of the loader.
+    memory_budget: int | str | None = None
+    exact: bool = False
+    if not TYPE_CHECKING:
+        pin_memory = handoff.PinMemory()
 
     def __init__(
         self,
@@ -65,16 +65,14 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         memory_budget: int | str | None = None,
         exact: bool = False,
     ) -> None:
-        if not isinstance(exact, bool):
-            raise TypeError(f"exact must be True or False, not {exact!r}")
         if isinstance(num_workers, str):
             if num_workers != "auto":
                 raise TypeError(f'num_workers must be an integer or "auto", not {num_workers!r}')
             num_workers = AutoWorkers(
                 1 if isinstance(dataset, IterableDataset) else min(cpus_per_rank(), _AUTO_WORKERS)
             )
-        self.memory_budget, self.exact = memory_budget, exact
-        self._memory = Memory()
+        defaults = Options(type(self).memory_budget, type(self).exact)
+        self.memory_budget, self.exact = Options(memory_budget, exact).checked().over(defaults)
         super().__init__(
             dataset,
             batch_size,
@@ -94,7 +92,7 @@ class SafeDataLoader(StockDataLoader[_T_co]):
             pin_memory_device=pin_memory_device,
         )
         self.in_order = in_order  # Not passed on, since torch before 2.6 does not take it.
-        self._make_first_plan()
+        service.make_first_plan(self, self._memory, self._options)
 
     @property
     def plan(self) -> Plan:
@@ -108,11 +106,15 @@ class SafeDataLoader(StockDataLoader[_T_co]):
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was handed over, for `load_state_dict`."""
         memory = self._memory
-        return checkpoint.to_state(memory.checkpoint or checkpoint.take(self, memory.epoch))
+        if not service.is_available():
+            return {}
+        held_back = memory.read_ahead and memory.read_ahead.position()
+        return checkpoint.to_state(memory.checkpoint or held_back or checkpoint.take(self, memory.epoch))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next iteration go on from a saved position. The global random state is left alone."""
-        self._memory.checkpoint = resume.adapt(checkpoint.from_state(state_dict), self)
+        if service.is_available():
+            self._memory.checkpoint = resume.adapt(checkpoint.from_state(state_dict), self)
 
     def check_worker_number_rationality(self) -> None:
         """The plan takes the place of stock's warning."""
@@ -140,33 +142,17 @@ class SafeDataLoader(StockDataLoader[_T_co]):
             f"{type(self).__name__}({type(self.dataset).__name__}, batch_size={self.batch_size}, {', '.join(settings)})"
         )
 
-    def _get_iterator(self) -> DirectIterator | PooledIterator:
-        terms = self._read_terms(starting=True)
-        return (PooledIterator if self.num_workers else DirectIterator)(self, self._memory, terms)
+    def _get_iterator(self) -> Any:
+        return service.make_iterator(self, self._memory, self._options)
 
-    def _read_terms(self, *, starting: bool) -> Terms:
-        budget: tuple[str, object] | None = None
-        if self.memory_budget is not None:
-            budget = "memory_budget", self.memory_budget
-        elif text := os.environ.get(_BUDGET_VARIABLE, "").strip():
-            budget = _BUDGET_VARIABLE, text
-        return Terms.read(self, budget, self.exact, starting=starting)
+    @functools.cached_property
+    def _memory(self) -> Memory:
+        """Made on demand, since another library's subclass may call stock's constructor and not ours."""
+        return Memory()
 
-    def _make_first_plan(self) -> None:
-        journal, terms = self._memory.journal, self._read_terms(starting=False)
-        if self.num_workers and Gather.serving(self):
-            terms = without_workers(terms)
-        decision = terms.first_decision(self._memory.gauge)
-        journal.start(decision.plan, decision.processes)
-        if self.num_workers > max(_EXCESSIVE_WORKERS, _EXCESSIVE_WORKERS_PER_CPU * terms.cpus):
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                super().check_worker_number_rationality()
-            what = f"running {count(decision.plan.num_workers, 'worker')} at once, not {self.num_workers}."
-            journal.warn_of_lower_plan(" ".join([what, *(f'torch adds: "{each.message}"' for each in caught)]))
-        elif decision.warning and decision.plan.num_workers < min(terms.request.num_workers, terms.cpus):
-            journal.warn_of_lower_plan(decision.warning)
-        journal.speak()
+    @property
+    def _options(self) -> Options:
+        return Options(self.memory_budget, self.exact)
 
 
 DataLoader = SafeDataLoader

@@ -1,5 +1,6 @@
 """Tells a worker's failures apart, and puts them into words."""
 
+import contextlib
 import errno
 import pickle
 import reprlib
@@ -8,8 +9,11 @@ from typing import Any
 
 import cloudpickle
 
+from memsafe._diagnose.explainer import explain
 from memsafe._engine import torch_private
-from memsafe._system import Limit, describe, memory_limits, remedy
+from memsafe._notices import MemoryLimitError, attach, is_explained
+from memsafe._system import describe, memory_limits, remedy
+from memsafe._system.limits import binding
 from memsafe._system.processes import describe_exit
 
 _ALLOCATION_FAILURES = ("DefaultCPUAllocator", "std::bad_alloc", "bad allocation", "Cannot allocate memory")
@@ -17,6 +21,8 @@ _WINDOWS_OUT_OF_MEMORY = (8, 14, 1450, 1455)
 _SIGKILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 # A kill often comes from outside and says little about the batch. A crash usually comes again.
 _ATTEMPTS_IF_KILLED, _ATTEMPTS_OTHERWISE = 8, 3
+# These are not about memory, and the engine's own messages for them already give the fix.
+_KINDS_NOT_EXPLAINED = ("not_memory", "missing_main_guard", "unpicklable", "worker_timeout", "worker_exited")
 KEPT_WORKERS = "With an iterable dataset or exact=True, workers are never replaced or merged: the rows could change."
 
 
@@ -59,16 +65,22 @@ def max_attempts(exit_code: int | None) -> int:
 
 
 def memory_state() -> str:
-    state = describe(_binding_limit())
+    state = describe(binding(memory_limits()))
     return f"{state[0].upper()}{state[1:]}"
 
 
 def memory_advice() -> str:
-    return f"{memory_state()} now. Use a smaller batch_size or smaller samples, or {remedy(_binding_limit())}."
+    return f"{memory_state()} now. Use a smaller batch_size or smaller samples, or {remedy(binding(memory_limits()))}."
 
 
-def _binding_limit() -> Limit:
-    return min(memory_limits(), key=lambda limit: limit.headroom_bytes)
+def attach_explanation(error: Exception) -> None:
+    """Add the cause and the fixes to a memory error on its way to the loop. Its type stays as it is."""
+    if isinstance(error, MemoryLimitError | Warning) or is_explained(error):
+        return
+    with contextlib.suppress(MemoryError, OSError):  # What ran out for the loader may run out for this too.
+        explanation = explain(error)
+        if explanation.kind not in _KINDS_NOT_EXPLAINED:
+            attach(error, str(explanation))
 
 
 def death(pid: int | None, exit_code: int | None) -> str:

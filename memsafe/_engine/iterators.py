@@ -9,13 +9,15 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from memsafe import _notices
-from memsafe._engine import auto, collation, indices, resume, stream_hooks, torch_private
+from memsafe._engine import auto, collation, failures, indices, resume, stream_hooks, torch_private
 from memsafe._engine.audits import EpochAudit
+from memsafe._engine.bootstrap import MissingGuardError
 from memsafe._engine.checkpoint import Checkpoint, length_of
 from memsafe._engine.epoch import Epoch, Moment
 from memsafe._engine.gather import Gather, GatheringPool
 from memsafe._engine.journal import Journal
 from memsafe._engine.lanes import Recipe
+from memsafe._engine.lightning import ReadAhead
 from memsafe._engine.pinning import DirectPinner
 from memsafe._engine.pool import Pool
 from memsafe._engine.schedule import Lane, Schedule
@@ -38,9 +40,10 @@ class Memory:
     epoch: Epoch | None = None
     checkpoint: Checkpoint | None = None
     """Loaded, and not yet iterated from."""
+    read_ahead: ReadAhead | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "epoch": None}
+        return {**vars(self), "epoch": None, "read_ahead": None}
 
 
 class _Iterator(torch_private.BaseIterator):
@@ -63,6 +66,8 @@ class _Iterator(torch_private.BaseIterator):
         if self._checkpoint:
             self._checkpoint = self._memory.checkpoint = None
         started_at = time.perf_counter()
+        if self._memory.read_ahead:
+            self._memory.read_ahead.note_position(epoch)
         batch: Any
         try:
             if torch_private.is_profiling():
@@ -73,6 +78,11 @@ class _Iterator(torch_private.BaseIterator):
         except StopIteration:
             epoch.finished = True
             journal.speak()
+            raise
+        except MissingGuardError as error:
+            raise error.with_traceback(None) from None  # The engine's frames say nothing about it.
+        except Exception as error:
+            failures.attach_explanation(error)
             raise
         finally:
             journal.wait_seconds += time.perf_counter() - started_at
@@ -92,6 +102,7 @@ class _Iterator(torch_private.BaseIterator):
         memory, last = self._memory, self._memory.epoch
         memory.epoch_audit.note_start(loader, self._journal, last.batches if last else 0, bool(last and last.finished))
         self._epoch = memory.epoch = epoch
+        memory.read_ahead = ReadAhead.of(loader)
         self._promised_length = torch_private.length_promised(loader) if self._iterable else None
 
     def _draw_datapipe_seed(self, loader: DataLoader[Any]) -> int | None:

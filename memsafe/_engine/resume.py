@@ -4,18 +4,16 @@ The caller's global random state is the same afterwards as before.
 """
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
-from types import FrameType
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from memsafe import _notices
-from memsafe._engine import checkpoint, indices, randomness, torch_private
+from memsafe._engine import checkpoint, indices, lightning, randomness, torch_private
 from memsafe._engine.checkpoint import Checkpoint, SavedLane
 from memsafe._engine.epoch import Epoch, Moment, capture_members, restore_members, samplers
 from memsafe._engine.journal import Journal
@@ -37,7 +35,8 @@ def adapt(saved: Checkpoint, loader: DataLoader[Any]) -> Checkpoint | None:
             f"ignoring a loader state that no longer fits: {'; '.join(differences)}. The epoch starts afresh."
         )
         return None
-    if saved.batches == shape["number of batches"] and _called_by_lightning():
+    if saved.batches == lightning.epoch_batches(loader, shape["number of batches"]):
+        # Lightning never asks for the batch after its last, and goes on from such a state with the next epoch.
         saved = replace(saved, finished=True)
         # Lightning starts iterating before it sets the epoch.
         for sampler in samplers(loader):
@@ -183,11 +182,3 @@ def _another_seed(saved: Checkpoint, salt: int) -> int:
 
 def _generators(members: dict[str, Any]) -> dict[str, Any]:
     return {path: value for path, value in members.items() if type(value) is not int}
-
-
-def _called_by_lightning() -> bool:
-    """Lightning never asks for the batch after the last, and goes on from such a state with the next epoch."""
-    frame: FrameType | None = sys._getframe()
-    while frame and not frame.f_globals.get("__name__", "").startswith(("lightning.", "pytorch_lightning.")):
-        frame = frame.f_back
-    return frame is not None

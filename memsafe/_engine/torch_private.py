@@ -1,25 +1,76 @@
-"""The only module that touches torch's private names."""
+"""The engine's only module that touches torch's private names. If one has moved, `what_moved` says so."""
 
+import functools
+import pkgutil
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch._utils import ExceptionWrapper
-from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, dataloader, graph_settings
-from torch.utils.data._utils import collate as _collate
-from torch.utils.data._utils import fetch as _fetch
-from torch.utils.data._utils import pin_memory as _pin_memory
-from torch.utils.data._utils import worker as _worker
+from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, get_worker_info, graph_settings
 
-__all__ = ["ExceptionWrapper"]
+_missing: list[str] = []
 
-BaseIterator = dataloader._BaseDataLoaderIter
-collate = _collate.collate
-collate_fn_map = _collate.default_collate_fn_map
-stock_collate_tensors = _collate.collate_tensor_fn
-numpy_seed = _worker._generate_state
-pin_memory = _pin_memory.pin_memory
+
+def _find(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        _missing.append(name.replace(":", "."))
+        return None
+
+
+if TYPE_CHECKING:
+    from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+    BaseIterator = _BaseDataLoaderIter
+else:
+    BaseIterator = _find("torch.utils.data.dataloader:_BaseDataLoaderIter") or object
+
+ExceptionWrapper = _find("torch._utils:ExceptionWrapper")
+collate = _find("torch.utils.data._utils.collate:collate")
+collate_fn_map = _find("torch.utils.data._utils.collate:default_collate_fn_map")
+stock_collate_tensors = _find("torch.utils.data._utils.collate:collate_tensor_fn")
+numpy_seed = _find("torch.utils.data._utils.worker:_generate_state")
+pin_memory = _find("torch.utils.data._utils.pin_memory:pin_memory")
+stock_iterator = _find("torch.utils.data:DataLoader._get_iterator")
+is_profiling = _find("torch:_C._autograd._profiler_enabled")
+world_size_and_rank = _find("torch.utils.data.dataloader:_get_distributed_settings")
+set_worker_signal_handlers = _find("torch:_C._set_worker_signal_handlers")
+"""Crashes say what they were, and the parent's SIGTERM ends the worker whatever handler it inherited."""
+
+_worker = _find("torch.utils.data._utils:worker")
+_WorkerInfo = _find("torch.utils.data._utils.worker:WorkerInfo")
+_MapFetcher = _find("torch.utils.data._utils.fetch:_MapDatasetFetcher")
+_IterableFetcher = _find("torch.utils.data._utils.fetch:_IterableDatasetFetcher")
+_share_seed = _find("torch.utils.data.dataloader:_share_dist_seed")
+_get_accelerator = _find("torch:_C._get_accelerator")
+
+
+@functools.cache
+def what_moved() -> str:
+    """Empty if this torch's private names are where the engine expects them, and act as it expects."""
+    if _missing:
+        return f"{_missing[0]} is gone"
+    try:
+        _rehearse()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return ""
+
+
+def _rehearse() -> None:
+    loader: DataLoader[Any] = DataLoader(["row"])  # type: ignore[arg-type]
+    [index], _ = index_sampler(loader), length_promised(loader)
+    stack = functools.partial(collate, collate_fn_map=collate_fn_map)
+    mapped, streamed = (make_fetcher(["row"], iterable, collates(loader), stack, False) for iterable in (False, True))
+    previous = swap_worker_info(info := make_worker_info(0, 1, 0, None))
+    is_seen = get_worker_info() is info
+    swap_worker_info(previous)
+    fetches = mapped.fetch(index) == streamed.fetch(index) == mapped.dataset
+    if not (is_seen and fetches and streamed.dataset_iter and not streamed.ended and len(numpy_seed(0, 0)) == 4):
+        raise TypeError("a worker's parts act in a new way")
+    compiled_accelerator()
 
 
 def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:
@@ -33,13 +84,16 @@ def length_promised(loader: DataLoader[Any]) -> int | None:
     return length
 
 
+def collates(loader: DataLoader[Any]) -> bool:
+    return bool(loader._auto_collation)
+
+
 def make_fetcher(dataset: Any, iterable: bool, batched: bool, collate_fn: Any, drop_last: bool) -> Any:
-    fetcher_class = _fetch._IterableDatasetFetcher if iterable else _fetch._MapDatasetFetcher
-    return fetcher_class(dataset, batched, collate_fn, drop_last)
+    return (_IterableFetcher if iterable else _MapFetcher)(dataset, batched, collate_fn, drop_last)
 
 
 def make_worker_info(lane: int, lanes: int, seed: int, dataset: Any) -> Any:
-    return _worker.WorkerInfo(id=lane, num_workers=lanes, seed=seed, dataset=dataset)
+    return _WorkerInfo(id=lane, num_workers=lanes, seed=seed, dataset=dataset)
 
 
 def swap_worker_info(info: Any) -> Any:
@@ -47,18 +101,9 @@ def swap_worker_info(info: Any) -> Any:
     return previous
 
 
-def set_worker_signal_handlers() -> None:
-    """Crashes say what they were, and the parent's SIGTERM ends the worker whatever handler it inherited."""
-    torch._C._set_worker_signal_handlers()
-
-
-def is_profiling() -> bool:
-    return torch._C._autograd._profiler_enabled()
-
-
 def compiled_accelerator() -> str:
     """The kind of accelerator that torch was built for, found without initialising it."""
-    accelerator = torch._C._get_accelerator(False)
+    accelerator = _get_accelerator(False)
     return "" if accelerator.type == "cpu" else str(accelerator.type)
 
 
@@ -75,7 +120,7 @@ def datapipe_group(dataset: object) -> Any:
 def draw_datapipe_seed(loader: DataLoader[Any], group: Any) -> int | None:
     if not isinstance(loader.dataset, IterDataPipe):
         return None
-    seed: int = dataloader._share_dist_seed(loader.generator, group)
+    seed: int = _share_seed(loader.generator, group)
     return seed
 
 
@@ -87,8 +132,3 @@ def seed_datapipe(dataset: Any, seed: int | None) -> None:
 def shard_datapipe(dataset: Any, shards: int, shard: int) -> None:
     if is_datapipe(dataset):
         graph_settings.apply_sharding(dataset, shards, shard)
-
-
-def world_size_and_rank() -> tuple[int, int]:
-    settings: tuple[int, int] = dataloader._get_distributed_settings()
-    return settings

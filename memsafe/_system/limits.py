@@ -46,6 +46,13 @@ def tightest(limits: Iterable[Limit]) -> Limit | None:
     return min(limits, key=lambda limit: limit.headroom_bytes, default=None)
 
 
+def binding(limits: Iterable[Limit]) -> Limit:
+    """The tightest of a machine's limits, of which RAM is always one."""
+    limit = tightest(limits)
+    assert limit is not None
+    return limit
+
+
 def describe(limit: Limit) -> str:
     """A clause for a message, such as `this container has 410 MiB free of 2 GiB`."""
     subject = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from memsafe._system import cpus, cuda, nvml
 from memsafe._system.current import host
-from memsafe._system.limits import Limit, Space, describe
+from memsafe._system.limits import Limit, Space, binding, describe
 from memsafe._system.nvml import Gpu
 from memsafe._text import Tabular, count, format_bytes
 
@@ -35,7 +35,7 @@ class Snapshot(Tabular):
     @property
     def binding(self) -> Limit:
         """The limit with the least headroom."""
-        return min(self.limits, key=lambda limit: limit.headroom_bytes)
+        return binding(self.limits)
 
     @property
     def headroom_bytes(self) -> int:

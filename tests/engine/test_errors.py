@@ -1,5 +1,6 @@
 import inspect
 import time
+import traceback
 
 import pytest
 import torch
@@ -113,3 +114,23 @@ def test_out_of_order_batches_pass_a_slow_one():
         if len(order) == 8:
             make.release.set()
     assert order == [1, 3, 4, 5, 6, 7, 8, 9, 0, 2]
+
+
+def too_large(index):
+    return torch.empty(1 << 60, dtype=torch.uint8)
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_memory_error_keeps_its_type_and_gains_one_explanation(num_workers):
+    with pytest.raises(RuntimeError, match="DefaultCPUAllocator") as caught:
+        list(SafeDataLoader(Rows(2, too_large), num_workers=num_workers, exact=True))
+    printed = "".join(traceback.format_exception(caught.value))
+    assert caught.type is RuntimeError and printed.count("cpu_allocator") == 1
+    assert "fix 1" in printed and " free of " in printed
+    del caught  # Its traceback holds the iterator.
+
+
+def test_any_other_error_is_left_as_it_is():
+    with pytest.raises(ValueError, match=r"^bad row$") as caught:
+        list(SafeDataLoader(Faulty((ValueError, "bad row"))))
+    assert not hasattr(caught.value, "__notes__")
