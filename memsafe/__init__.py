@@ -8,6 +8,7 @@ if _TYPE_CHECKING:
     from memsafe._diagnose.explainer import explain
     from memsafe._diagnose.guard import check_main_guard
     from memsafe._diagnose.monitor import Monitor
+    from memsafe._integrations import install, uninstall, wrap
     from memsafe._loader import DataLoader, SafeDataLoader
     from memsafe._notices import MemoryLimitError, MemsafeWarning
     from memsafe._recommend import recommend
@@ -25,9 +26,12 @@ __all__ = [
     "check_main_guard",
     "explain",
     "find_batch_size",
+    "install",
     "recommend",
     "snapshot",
     "tensor_budget",
+    "uninstall",
+    "wrap",
 ]
 
 # Imported on first use, so that `import memsafe` does not pay for torch.
@@ -41,9 +45,12 @@ _HOMES = {
     "check_main_guard": "_diagnose.guard",
     "explain": "_diagnose.explainer",
     "find_batch_size": "_budget",
+    "install": "_integrations",
     "recommend": "_recommend",
     "snapshot": "_system",
     "tensor_budget": "_budget",
+    "uninstall": "_integrations",
+    "wrap": "_integrations",
 }
 
 if not _TYPE_CHECKING:

@@ -22,11 +22,13 @@ _SUBCOMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="memsafe", description="PyTorch data loading that stays within memory.")
+    # With abbreviations, a later flag could break a command line, and a script's own flags would be matched to ours.
+    parser = argparse.ArgumentParser("memsafe", description="PyTorch data loading within memory.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"memsafe {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in _SUBCOMMANDS.items():
-        subparser = subparsers.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        description = f"{summary[0].upper()}{summary[1:]}."
+        subparser = subparsers.add_parser(name, help=summary, description=description, allow_abbrev=False)
         if words[:1] == [name]:  # Only the chosen one is imported, so that each starts quickly.
             module = import_module(f"memsafe._cli.{name}")
             module.configure(subparser)

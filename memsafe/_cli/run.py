@@ -1,0 +1,92 @@
+"""`memsafe run`: a script in a Python of its own, as `python` would run it, with memsafe installed."""
+
+import argparse
+import json
+import os
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from memsafe._cli.output import UsageError
+from memsafe._diagnose.ending import explain_exit
+from memsafe._diagnose.guard import check_main_guard
+from memsafe._plan.sizes import parse_size_bytes
+from memsafe._system import supervision
+from memsafe._text import GIB
+
+# Not imported: its package would bring torch into this process.
+_STARTUP_FOLDER = Path(__file__).resolve().parent.parent / "_integrations" / "startup"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "memsafe run [--memory-budget SIZE] [--exact] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.add_argument("--memory-budget", metavar="SIZE", help="the most that each loader may hold, such as 2GiB")
+    parser.add_argument("--exact", action="store_true", help="raise an error rather than replace or merge workers")
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
+    parser.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]", help="what to run")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    program = arguments.program[arguments.program[:1] == ["--"] :]
+    if not program:
+        raise UsageError("nothing to run. Give a script, as in `memsafe run train.py`, or `-m MODULE`.")
+    environment = _environment(arguments.memory_budget, arguments.exact)
+    command = [sys.executable, *_interpreter_flags(), "-m" if arguments.is_module else "--", *program]
+    source = _source_of_module(program[0]) if arguments.is_module else _source_of_script(program[0])
+    if source and source.is_file() and os.environ.get("LOCAL_RANK", "0") == "0":
+        _warn_of_missing_guards(source)
+    kills_before = supervision.oom_kills()
+    exit_code = supervision.supervise(command, environment)
+    explain_exit(exit_code, kernel_killed_for_memory=supervision.oom_kills() != kills_before)
+    supervision.end_as(exit_code)
+
+
+def _environment(memory_budget: str | None, exact: bool) -> dict[str, str]:
+    if memory_budget is not None:
+        try:
+            parse_size_bytes(memory_budget, GIB, "--memory-budget")
+        except ValueError as error:
+            raise UsageError(f"{error}.") from error
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP_FOLDER), os.environ.get("PYTHONPATH")])),
+        "_MEMSAFE_RUN_OPTIONS": json.dumps({"memory_budget": memory_budget, "exact": exact}),
+    }
+
+
+def _interpreter_flags() -> list[str]:
+    """Those of `python FLAGS -m memsafe`, such as the `-u` that torchrun adds."""
+    if Path(sys.argv[0]).name != "__main__.py":
+        return []
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        raise UsageError("it cannot reach a Python that runs with -E, -I or -S. Call memsafe.install() in the script.")
+    flags = sys.orig_argv[1 : -len(sys.argv)]
+    if sys.orig_argv[-len(sys.argv)] == "memsafe":
+        flags[-1] = flags[-1].removesuffix("m")
+    return [flag for flag in flags if flag != "-"]
+
+
+def _source_of_script(name: str) -> Path:
+    path = Path(name)
+    if not os.path.exists(name):
+        hint = " Leave out `python`." if path.name.startswith("python") else ""
+        hint = " For torchrun, use `memsafe run -m torch.distributed.run ARGS`." if name == "torchrun" else hint
+        raise UsageError(f"there is no script {name!r}. Give the path of a Python file, or `-m MODULE`.{hint}")
+    return path
+
+
+def _source_of_module(name: str) -> Path | None:
+    """Found without running its packages. If it is not there, Python will say so."""
+    folders, spec = [os.getcwd(), *sys.path], None
+    for part in name.split("."):
+        spec = PathFinder.find_spec(part, folders) if part else None
+        folders = list(spec.submodule_search_locations or ()) if spec else []
+    # A package's __main__.py needs no guard: workers do not import it.
+    return Path(spec.origin) if spec and spec.origin and not folders and not name.endswith(".__main__") else None
+
+
+def _warn_of_missing_guards(source: Path) -> None:
+    """The script runs in any case: where workers are forked it works as it is."""
+    for finding in check_main_guard(source):
+        if finding.kind == "missing_guard":
+            print(f"memsafe: warning: {finding}", file=sys.stderr, flush=True)

@@ -1,0 +1,56 @@
+"""Whether the engine can give another library's loader exactly its own batches."""
+
+import multiprocessing.process
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from memsafe._engine import torch_private
+from memsafe._loader import SafeDataLoader
+
+_OUR_ATTRIBUTES = ("memory_budget", "exact", "plan", "_memory", "_options")
+
+
+def why_engine_cannot_serve(loader: DataLoader[Any]) -> str:
+    """For a loader that asks stock's class for an iterator. Empty if the engine can stand in for that."""
+    process_class = getattr(loader.multiprocessing_context, "Process", multiprocessing.Process)
+    if not (isinstance(process_class, type) and issubclass(process_class, multiprocessing.process.BaseProcess)):
+        return "its multiprocessing_context does not start processes"
+    if torch_private.collates(loader) != (loader.batch_sampler is not None):
+        return "it changes when samples are collated"
+    return ""
+
+
+def why_class_cannot_be_wrapped(loader: DataLoader[Any]) -> str:
+    """Empty if a subclass that puts `SafeDataLoader` under this loader's own class would make its batches."""
+    if isinstance(loader, SafeDataLoader):
+        return ""
+    own_classes = [kind for kind in type(loader).__mro__ if kind not in DataLoader.__mro__]
+    defined = {name for kind in own_classes for name in vars(kind)}
+    used = {name for kind in own_classes for member in vars(kind).values() for name in _names_used_by(member)}
+    if any(kind.__module__.startswith("torchdata.") for kind in own_classes):
+        return (
+            "it has an iterator of its own. Use memsafe.DataLoader in its place, which has `state_dict()` and "
+            "`load_state_dict()` too"
+        )
+    if "_get_iterator" in defined or ("__iter__" in defined and not used & {"__iter__", "_get_iterator"}):
+        return "it has an iterator of its own, which memsafe's would not match"
+    if any(isinstance(value, torch_private.BaseIterator) for value in vars(loader).values()):
+        return "it already holds a running iterator. Wrap it before its first use, or call memsafe.install() first"
+    if clash := next((name for name in _OUR_ATTRIBUTES if name in defined or name in vars(loader)), None):
+        return f"it has its own `{clash}`, a name that memsafe's loader needs. Call memsafe.install() instead"
+    if any(vars(kind).get("__slots__") for kind in own_classes) or "__del__" in defined:
+        return "it cannot be copied safely. Call memsafe.install() instead"
+    return ""
+
+
+def _names_used_by(member: object) -> Iterator[str]:
+    while hasattr(member, "__wrapped__"):
+        member = member.__wrapped__
+    code = member if isinstance(member, CodeType) else getattr(member, "__code__", None)
+    if isinstance(code, CodeType):
+        yield from code.co_names
+        for constant in code.co_consts:
+            yield from _names_used_by(constant)

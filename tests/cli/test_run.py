@@ -1,0 +1,174 @@
+"""`memsafe run`, with real processes and real signals."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+
+import psutil
+import pytest
+
+from tests.scripts import ROOT, eventually, is_running
+
+RUN = [sys.executable, "-m", "memsafe", "run"]
+needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+
+
+def write(source, name="train.py"):
+    os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
+    with open(name, "w") as file:
+        file.write(textwrap.dedent(source))
+
+
+def finish(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
+    return done.returncode, done.stdout, done.stderr
+
+
+@contextlib.contextmanager
+def started(source):
+    write(source)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*RUN, "train.py"], text=True, start_new_session=True, **pipes) as process:
+        try:
+            yield process, int(process.stdout.readline())
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("program", [["train.py"], ["-m", "train"], ["-m", "package"], ["package"]])
+@pytest.mark.parametrize("ending", ["sys.exit(7)", "raise KeyError('row')"])
+def test_a_program_cannot_tell_it_from_python(program, ending):
+    source = f"""
+        import os, sys
+        print(sys.argv, __name__, __file__, __spec__ and __spec__.name, sys.path, input(), sys.flags.optimize)
+        print([name for name in ("torch", "numpy", "memsafe") if name in sys.modules], sys.stdout.write_through)
+        {ending}
+    """
+    write(source)
+    write(source, "package/__main__.py")
+    arguments = [*program, "--exact", "-h", "--", "-m", "a b", "", "--v"]
+    expected = finish(sys.executable, "-O", "-u", *arguments, input="typed\n")
+    assert finish(sys.executable, "-O", "-um", "memsafe", "run", *arguments, input="typed\n") == expected
+    assert "typed" in expected[1]
+
+
+def test_the_environments_own_sitecustomize_still_runs(monkeypatch):
+    write("WHOSE = 'theirs'", "site/sitecustomize.py")
+    write("import sitecustomize; print(sitecustomize.WHOSE)")
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}{os.pathsep}{os.path.abspath('site')}")
+    assert finish(*RUN, "train.py") == (0, "theirs\n", "")
+
+
+def test_loaders_are_safe_in_spawned_workers_and_ranks_and_keep_to_the_options():
+    write("""
+        import json, multiprocessing, os
+        os.environ["OMP_NUM_THREADS"] = "1"
+        from memsafe import SharedList, MemoryLimitError  # So that memsafe is what first imports torch.
+        import torch
+        from torch.utils.data import DataLoader
+        from tests.integrations.loaders import Witnessed, epochs
+
+        def rank(loader):
+            print(json.dumps([*epochs(loader, 1)[1]]), flush=True)
+
+        if __name__ == "__main__":
+            print(torch.get_num_threads(), flush=True)
+            rank(DataLoader(Witnessed(), 4, num_workers=1, multiprocessing_context="spawn"))
+            child = multiprocessing.get_context("spawn").Process(target=rank, args=(DataLoader(Witnessed()),))
+            child.start()
+            child.join()
+            from memsafe._integrations import installing
+            print(json.dumps(installing._options))
+    """)
+    exit_code, output, errors = finish(*RUN, "--memory-budget", "2GiB", "--exact", "train.py")
+    assert (exit_code, errors) == (0, "")
+    assert list(map(json.loads, output.splitlines())) == [1, [True], [True], ["2GiB", True]]
+
+
+@pytest.mark.parametrize("program", [["jobs/train.py"], ["-m", "jobs.train"]])
+def test_a_missing_guard_is_a_warning_and_the_script_runs(program):
+    source = """\
+        print("ran")
+        import os
+        if os.environ.get("EPOCHS"):
+            from torch.utils.data import DataLoader
+            for batch in DataLoader(range(4), num_workers=2):
+                pass
+    """
+    write(source, "jobs/train.py")
+    exit_code, output, errors = finish(*RUN, *program)
+    assert (exit_code, output) == (0, "ran\n") and "train.py:5:" in errors and "__main__" in errors
+
+
+def test_a_memory_error_is_explained_under_its_traceback_whatever_hook_prints_it():
+    write("""
+        import sys
+        sys.excepthook = lambda *_: print("their hook", file=sys.stderr)
+        bytearray(1 << 60)
+    """)
+    exit_code, _, errors = finish(*RUN, "train.py")
+    assert exit_code == 1 and errors.startswith("their hook\n\nmemsafe:") and "fix 1" in errors
+
+
+@needs_posix
+def test_a_kill_is_explained_and_passed_on():
+    write("import os; os.kill(os.getpid(), 9)")
+    exit_code, _, errors = finish(*RUN, "train.py")
+    assert exit_code == -signal.SIGKILL and "worker_killed" in errors and "fix 1" in errors
+
+
+@needs_posix
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
+@pytest.mark.parametrize("to_group", [False, True], ids=["alone", "group"])
+def test_a_signal_reaches_the_script_once(name, to_group):
+    source = f"""
+        import os, signal, time
+        seen = []
+        for number in (signal.{name}, signal.SIGUSR2):
+            signal.signal(number, lambda number, _: (seen.append(number), os.write(1, b"%d\\n" % number)))
+        print(os.getpid(), flush=True)
+        while signal.SIGUSR2 not in seen:
+            time.sleep(0.01)
+        time.sleep(0.2)
+    """
+    number = signal.Signals[name]
+    with started(source) as (process, _):
+        (os.killpg if to_group else os.kill)(process.pid, number)
+        assert process.stdout.readline() == f"{number:d}\n"
+        process.send_signal(signal.SIGUSR2)
+        assert process.communicate(timeout=60) == (f"{signal.SIGUSR2:d}\n", "") and process.returncode == 0
+
+
+@pytest.mark.parametrize("how", ["terminate", "kill"])
+def test_nothing_outlives_it(how):
+    with started("import os, time; print(os.getpid(), flush=True); time.sleep(200)") as (process, script_pid):
+        pids = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
+        getattr(process, how)()
+        exit_code = process.wait(60)
+        assert script_pid in pids and eventually(lambda: not any(map(is_running, pids)))
+    assert os.name != "posix" or exit_code == -(signal.SIGTERM if how == "terminate" else signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    ("command", "said"),
+    [
+        (RUN, "nothing to run"),
+        ([*RUN, "absent.py"], "no script 'absent.py'"),
+        ([*RUN, "python", "train.py"], "Leave out `python`"),
+        ([*RUN, "--memory-budget", "lots", "train.py"], "--memory-budget must be"),
+    ],
+)
+def test_bad_usage_is_refused_and_runs_nothing(command, said):
+    write("print('ran')")
+    exit_code, output, errors = finish(*command)
+    assert (exit_code, output) == (2, "") and said in errors
