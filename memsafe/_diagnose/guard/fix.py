@@ -71,7 +71,8 @@ def _rewrite(source: sources.Source, runs: list[range]) -> bytes:
             first -= 1
         for number in range(first, run.stop):
             if number not in in_strings and lines[number - 1].strip():
-                lines[number - 1] = indent + lines[number - 1]
+                code = lines[number - 1].lstrip(b"\f")  # A form feed cancels the indentation before it.
+                lines[number - 1] = lines[number - 1].removesuffix(code) + indent + code
         lines[first - 1] = GUARD.encode() + newline + lines[first - 1]
     return mark + b"".join(lines)
 

@@ -77,9 +77,9 @@ def _call_method(world: World, owner: Value, name: str, arguments: Arguments) ->
     if name == "start" and last_name(owner.maker) == "Thread":
         given = contents(world, owner.cells.get("args", sequence([])))
         return call(world, owner.cells.get("target", UNKNOWN), Arguments(given.elements()))
-    if name.endswith("dataloader") or (owner.is_loader and name in _WEBDATASET_STAGES):
-        return Instance(Member(owner, name), held=[owner])
     processes.call_method(world, owner, name)
+    if name.endswith("dataloader") or name in _WEBDATASET_STAGES:
+        return Instance(Member(owner, name), held=[owner])
     return command_line.call_parser_method(world, owner, name, arguments)
 
 

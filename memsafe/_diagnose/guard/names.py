@@ -147,7 +147,8 @@ def _use(node: ast.AST) -> Usage:
         case ast.Call(func=ast.Attribute(attr="shuffle"), args=[ast.Name(id=name)]):
             return Usage(writes={name})
         case ast.Call(func=ast.Name(id=function)):
-            passed = [*enumerate(node.args), *((each.arg or "", each.value) for each in node.keywords)]
+            passed: list[tuple[int | str, ast.expr]] = [(each.arg or "", each.value) for each in node.keywords]
+            passed += enumerate(node.args)
             return Usage(handed={(function, place, name) for place, value in passed for name in _root(value)})
         case ast.Expr(value=ast.Call(func=ast.Attribute(value=owner))):
             return Usage(receivers=_root(owner))

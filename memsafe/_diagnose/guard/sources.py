@@ -3,6 +3,7 @@
 import ast
 import errno
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ def parse(path: Path, content: bytes) -> Source:
     if content.startswith((b"\xff\xfe", b"\xfe\xff")):
         raise UnreadableError("does not parse: Python cannot run a file in UTF-16. Save it as UTF-8.")
     try:
-        text = decode_source(content)
+        text = decode_source(re.sub(rb"\r\n?", b"\n", content))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Such as an invalid escape: not this checker's business.
             return Source(path, content, text, ast.parse(text))
