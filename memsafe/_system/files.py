@@ -49,7 +49,7 @@ def kib_field_bytes(text: bytes, label: bytes) -> int | None:
 
 def _read_keeping_gil(libc: ctypes.PyDLL, path: str) -> bytes | None:
     """`os.read` gives up the GIL, and beside a busy thread getting it back takes 5 ms for each page of the file."""
-    descriptor = libc.open(os.fsencode(path), os.O_RDONLY | os.O_CLOEXEC)
+    descriptor = libc.open(os.fsencode(path), os.O_RDONLY | os.O_CLOEXEC)  # type: ignore[attr-defined,unused-ignore]
     if descriptor < 0:
         return None
     try:

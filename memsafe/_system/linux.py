@@ -50,7 +50,7 @@ class Linux(Host):
 
     def cpus(self) -> int:
         try:
-            allowed = len(os.sched_getaffinity(0))
+            allowed = len(os.sched_getaffinity(0))  # type: ignore[attr-defined,unused-ignore]
         except (AttributeError, OSError):
             allowed = os.cpu_count() or 1
         quota = self._cgroups.cpu_quota()
@@ -134,7 +134,8 @@ class Linux(Host):
 def _ram(meminfo: bytes) -> Limit:
     total_bytes = kib_field_bytes(meminfo, b"MemTotal:")
     if not total_bytes:  # No /proc, as in a bare chroot.
-        total_pages, free_pages = os.sysconf("SC_PHYS_PAGES"), os.sysconf("SC_AVPHYS_PAGES")
+        names = "SC_PHYS_PAGES", "SC_AVPHYS_PAGES"
+        total_pages, free_pages = map(os.sysconf, names)  # type: ignore[attr-defined,unused-ignore]
         return Limit("ram", total_pages * mmap.PAGESIZE, free_pages * mmap.PAGESIZE)
     available_bytes = kib_field_bytes(meminfo, b"MemAvailable:")
     if available_bytes is None:  # Before Linux 3.14, and in some emulations of it.

@@ -72,7 +72,7 @@ def _ram() -> Limit:
     try:
         memory = psutil.virtual_memory()
     except (psutil.Error, OSError, RuntimeError):  # Usage is unknown, but the ceiling still holds.
-        total_bytes = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+        total_bytes = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE  # type: ignore[attr-defined,unused-ignore]
         return Limit("ram", total_bytes, total_bytes)
     return Limit("ram", memory.total, memory.available)
 

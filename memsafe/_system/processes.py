@@ -17,16 +17,20 @@ from memsafe._system.limits import ProcessUsage
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
+CPU_TICK_SECONDS = 1 / 64 if sys.platform == "win32" else 0.0
+"""The step of `time.process_time` and `time.thread_time`. A shorter burst of work may not show in them at all."""
+
 if sys.platform == "win32":
+    from memsafe._system import win32
 
     def activity() -> tuple[int, int | None]:
         """A counter that rises by at least as much as this process's private bytes, and how often it has slept."""
-        info = psutil.Process().memory_info()
-        return info.num_page_faults * mmap.PAGESIZE + info.peak_pagefile, None
+        memory = win32.own_memory()
+        return memory.PageFaultCount * mmap.PAGESIZE + memory.PeakPagefileUsage, None
 
     def _peak_and_current_bytes() -> tuple[int, int]:
-        info = psutil.Process().memory_info()
-        return info.peak_pagefile, info.pagefile
+        memory = win32.own_memory()
+        return memory.PeakPagefileUsage, memory.PrivateUsage
 
 else:
     import resource
@@ -107,13 +111,16 @@ def queued_seconds() -> float:
 
 def rough_own_usage() -> ProcessUsage:
     """This process's size, without the walk of its page tables that an exact figure takes."""
+    if sys.platform == "win32":
+        memory = win32.own_memory()
+        return ProcessUsage(memory.WorkingSetSize, memory.PrivateUsage)
     if len(columns := (read("/proc/self/statm") or b"").split()) > 5:
         return ProcessUsage((int(columns[1]) - int(columns[2])) * mmap.PAGESIZE, int(columns[5]) * mmap.PAGESIZE)
     try:
         info = psutil.Process().memory_info()
     except (psutil.Error, OSError):
         return ProcessUsage(0, 0)
-    return ProcessUsage(info.rss, getattr(info, "private", info.rss))
+    return ProcessUsage(info.rss, info.rss)
 
 
 def open_file_count() -> int | None:

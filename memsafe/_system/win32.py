@@ -14,10 +14,25 @@ JOB_OBJECT_LIMIT_PROCESS_MEMORY = 0x100
 JOB_OBJECT_LIMIT_JOB_MEMORY = 0x200
 JOB_OBJECT_CPU_RATE_CONTROL_ENABLE = 0x1
 JOB_OBJECT_CPU_RATE_CONTROL_HARD_CAP = 0x4
+JOB_OBJECT_CPU_RATE_CONTROL_MIN_MAX_RATE = 0x10
 
 _PROCESS_QUERY_LIMITED_INFORMATION = 0x1000
 _SYNCHRONIZE = 0x100000
 _WAIT_TIMEOUT = 0x102
+_CURRENT_PROCESS = c_void_p(-1)  # What GetCurrentProcess returns. It needs no closing.
+
+_BOOL, _DWORD, _HANDLE, _POINTER = c_int32, c_uint32, c_void_p, c_void_p
+# Each call's result, then its arguments.
+_PROTOTYPES = {
+    "CloseHandle": (_BOOL, _HANDLE),
+    "GlobalMemoryStatusEx": (_BOOL, _POINTER),
+    "K32EnumPageFilesW": (_BOOL, _POINTER, _POINTER),
+    "K32GetPerformanceInfo": (_BOOL, _POINTER, _DWORD),
+    "K32GetProcessMemoryInfo": (_BOOL, _HANDLE, _POINTER, _DWORD),
+    "OpenProcess": (_HANDLE, _DWORD, _BOOL, _DWORD),
+    "QueryInformationJobObject": (_BOOL, _HANDLE, c_int32, _POINTER, _DWORD, _POINTER),
+    "WaitForSingleObject": (_DWORD, _HANDLE, _DWORD),
+}
 
 
 class MemoryStatus(ctypes.Structure):
@@ -134,10 +149,15 @@ class JobProcesses(JobInformation):
 
 
 class JobCpuRate(JobInformation):
-    """JOBOBJECT_CPU_RATE_CONTROL_INFORMATION. The rate is in ten-thousandths of the whole machine."""
+    """JOBOBJECT_CPU_RATE_CONTROL_INFORMATION. Rates are in ten-thousandths of the whole machine."""
 
     information_class = 15
     _fields_ = (("ControlFlags", c_uint32), ("CpuRate", c_uint32))
+
+    @property
+    def MaxRate(self) -> int:
+        """It lies in a union, over the upper half of `CpuRate`."""
+        return int(self.CpuRate) >> 16
 
 
 _Information = TypeVar("_Information", bound=JobInformation)
@@ -169,10 +189,19 @@ def process_memory(pid: int) -> ProcessMemory | None:
         # A process that has exited can be opened for as long as anyone holds a handle to it.
         if kernel32.WaitForSingleObject(handle, 0) != _WAIT_TIMEOUT:
             return None
-        counters = ProcessMemory(cb=sizeof(ProcessMemory))
-        return counters if kernel32.K32GetProcessMemoryInfo(handle, byref(counters), sizeof(counters)) else None
+        return _memory_of(handle)
     finally:
         kernel32.CloseHandle(handle)
+
+
+def own_memory() -> ProcessMemory:
+    """All zeros if the call fails."""
+    return _memory_of(_CURRENT_PROCESS) or ProcessMemory()
+
+
+def _memory_of(process: c_void_p) -> ProcessMemory | None:
+    counters = ProcessMemory(cb=sizeof(ProcessMemory))
+    return counters if _kernel32().K32GetProcessMemoryInfo(process, byref(counters), sizeof(counters)) else None
 
 
 def page_files() -> list[PageFile] | None:
@@ -183,7 +212,7 @@ def page_files() -> list[PageFile] | None:
         return True
 
     # 64-bit Windows, the only kind that torch runs on, has one calling convention.
-    callback = ctypes.CFUNCTYPE(c_int32, c_void_p, ctypes.POINTER(PageFile), c_void_p)(collect)
+    callback = ctypes.CFUNCTYPE(_BOOL, _POINTER, ctypes.POINTER(PageFile), _POINTER)(collect)
     return found if _kernel32().K32EnumPageFilesW(callback, None) else None
 
 
@@ -194,7 +223,9 @@ def minimize_heap() -> None:
 @cache
 def _kernel32() -> Any:
     kernel32 = _library("kernel32")
-    kernel32.OpenProcess.restype = c_void_p
+    for name, (result, *arguments) in _PROTOTYPES.items():
+        function = getattr(kernel32, name)
+        function.restype, function.argtypes = result, arguments
     return kernel32
 
 

@@ -12,8 +12,6 @@ from memsafe._system import win32
 from memsafe._system.host import Host
 from memsafe._system.limits import Limit, ProcessUsage, Space
 
-_HARD_CPU_CAP = win32.JOB_OBJECT_CPU_RATE_CONTROL_ENABLE | win32.JOB_OBJECT_CPU_RATE_CONTROL_HARD_CAP
-
 
 class Windows(Host):
     def memory_limits(self) -> tuple[Limit, ...]:
@@ -40,11 +38,9 @@ class Windows(Host):
         # An affinity mask describes one group of at most 64 CPUs, and a process may span several.
         if installed <= 64:
             with suppress(psutil.Error, OSError):
-                allowed = len(psutil.Process().cpu_affinity()) or installed
-        rate = win32.job(win32.JobCpuRate)
-        if rate is not None and rate.ControlFlags & _HARD_CPU_CAP == _HARD_CPU_CAP and rate.CpuRate:
-            return min(allowed, math.ceil(installed * int(rate.CpuRate) / 10_000))
-        return allowed
+                allowed = len(psutil.Process().cpu_affinity()) or installed  # type: ignore[attr-defined,unused-ignore]
+        cap = _job_cpu_cap()
+        return min(allowed, math.ceil(installed * cap / 10_000)) if cap else allowed
 
     def swap(self) -> Space:
         page_files = win32.page_files()
@@ -78,6 +74,16 @@ def _ram_from_performance() -> Limit:
     if system is None:  # Nothing is known, so this limit must never be the one that binds.
         return Limit("ram", sys.maxsize, sys.maxsize)
     return Limit("ram", system.PhysicalTotal * system.PageSize, system.PhysicalAvailable * system.PageSize)
+
+
+def _job_cpu_cap() -> int:
+    """The most CPU time that the job may use, in ten-thousandths of the machine, or 0 if there is no such cap."""
+    rate = win32.job(win32.JobCpuRate)
+    if rate is None or not rate.ControlFlags & win32.JOB_OBJECT_CPU_RATE_CONTROL_ENABLE:
+        return 0
+    if rate.ControlFlags & win32.JOB_OBJECT_CPU_RATE_CONTROL_MIN_MAX_RATE:
+        return rate.MaxRate
+    return rate.CpuRate if rate.ControlFlags & win32.JOB_OBJECT_CPU_RATE_CONTROL_HARD_CAP else 0
 
 
 def _job_limits() -> list[Limit]:

@@ -1,4 +1,4 @@
-"""The logic runs on any OS against a stand-in for kernel32. The last test makes the real calls."""
+"""The logic runs on any OS against a stand-in for kernel32. The last tests make the real calls."""
 
 import ctypes
 import mmap
@@ -11,11 +11,31 @@ import pytest
 
 from memsafe._system import Limit, ProcessUsage, win32
 from memsafe._system.limits import Space
+from memsafe._system.segments import Segment
 from memsafe._system.windows import Windows
 from memsafe._text import MIB
 
 RAM = Limit("ram", 8000 * MIB, 5000 * MIB)
 SYSTEM_COMMIT = Limit("commit", 9000 * MIB, 1000 * MIB)
+# Each structure's size, and where the fields that are read lie in it.
+LAYOUTS = [
+    (win32.MemoryStatus, 64, {"ullTotalPhys": 8, "ullAvailPhys": 16, "ullTotalPageFile": 24, "ullAvailPageFile": 32}),
+    (
+        win32.Performance,
+        104,
+        {"CommitTotal": 8, "CommitLimit": 16, "PhysicalTotal": 32, "PhysicalAvailable": 40, "PageSize": 80},
+    ),
+    (win32.ProcessMemory, 80, {"PageFaultCount": 4, "WorkingSetSize": 16, "PeakPagefileUsage": 64, "PrivateUsage": 72}),
+    (win32.PageFile, 32, {"TotalSize": 8, "TotalInUse": 16}),
+    (
+        win32.JobLimits,
+        144,
+        {"LimitFlags": 16, "ActiveProcessLimit": 40, "ProcessMemoryLimit": 112, "JobMemoryLimit": 120},
+    ),
+    (win32.JobMemory, 16, {"JobMemory": 0}),
+    (win32.JobProcesses, 8 + 8 * 1024, {"NumberOfProcessIdsInList": 4, "ProcessIdList": 8}),
+    (win32.JobCpuRate, 8, {"ControlFlags": 0, "CpuRate": 4}),
+]
 
 
 def fill(pointer, source):
@@ -71,10 +91,15 @@ def kernel32(monkeypatch):
 
 
 @pytest.mark.skipif(sys.maxsize < 1 << 32, reason="sizes are those of 64-bit Windows")
-def test_structures_have_the_sizes_that_windows_checks():
-    structures = (win32.MemoryStatus, win32.Performance, win32.ProcessMemory, win32.PageFile, win32.JobLimits)
-    assert [ctypes.sizeof(structure) for structure in structures] == [64, 104, 80, 32, 144]
-    assert (win32.JobLimits.LimitFlags.offset, win32.JobLimits.ProcessMemoryLimit.offset) == (16, 112)
+@pytest.mark.parametrize(("structure", "size_bytes", "offsets"), LAYOUTS, ids=[row[0].__name__ for row in LAYOUTS])
+def test_a_structure_is_laid_out_as_microsoft_documents_it(structure, size_bytes, offsets):
+    assert ctypes.sizeof(structure) == size_bytes
+    assert {name: getattr(structure, name).offset for name in offsets} == offsets
+
+
+def test_job_facts_are_asked_for_by_their_documented_numbers():
+    structures = (win32.JobProcesses, win32.JobLimits, win32.JobCpuRate, win32.JobMemory)
+    assert [structure.information_class for structure in structures] == [3, 9, 15, 28]
 
 
 def test_commit_always_applies(kernel32):
@@ -125,11 +150,14 @@ def test_swap_is_the_sum_of_the_page_files(kernel32):
     assert Windows().swap() == Space(150 * mmap.PAGESIZE, 115 * mmap.PAGESIZE)
 
 
-@pytest.mark.parametrize(("flags", "cpus"), [(0x0, 8), (0x3, 8), (0x5, 4), (0xD, 4)])
-def test_only_a_hard_cap_lowers_the_cpu_count(kernel32, monkeypatch, flags, cpus):
+@pytest.mark.parametrize(
+    ("flags", "rate", "cpus"),
+    [(0x0, 2500, 8), (0x3, 5, 8), (0x4, 2500, 8), (0x5, 2500, 4), (0xD, 2500, 4), (0x11, 1250 << 16 | 100, 2)],
+)
+def test_only_a_hard_cap_or_a_maximum_rate_lowers_the_cpu_count(kernel32, monkeypatch, flags, rate, cpus):
     monkeypatch.setattr(os, "cpu_count", lambda: 16)
     monkeypatch.setattr(psutil, "Process", lambda: SimpleNamespace(cpu_affinity=lambda: range(8)))
-    kernel32.job = [win32.JobCpuRate(flags, 2500)]
+    kernel32.job = [win32.JobCpuRate(flags, rate)]
     assert Windows().cpus() == cpus
 
 
@@ -137,5 +165,22 @@ def test_only_a_hard_cap_lowers_the_cpu_count(kernel32, monkeypatch, flags, cpus
 def test_real_calls_agree_with_psutil():
     assert win32.performance().PageSize == mmap.PAGESIZE
     assert win32.memory_status().ullTotalPhys == psutil.virtual_memory().total
-    private_bytes = psutil.Process().memory_info().private
+    assert win32.own_memory().WorkingSetSize == pytest.approx(psutil.Process().memory_info().rss, abs=8 * MIB)
+    private_bytes = psutil.Process().memory_info().vms
     assert Windows().process_usage(os.getpid()).commit_bytes == pytest.approx(private_bytes, abs=8 * MIB)
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="makes the real calls")
+def test_readings_leave_no_handle_open():
+    def next_handle():
+        """Windows gives out a number that is free, so leaks would push it up."""
+        import _winapi
+
+        _winapi.CloseHandle(handle := _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, os.getpid()))
+        return handle
+
+    segment, before = Segment.create(MIB), next_handle()
+    for _ in range(5000):
+        win32.process_memory(os.getpid())
+        Segment(segment.name, MIB, None).close()
+    assert next_handle() < before + 4 * 2500
