@@ -153,7 +153,7 @@ class AutoDispatcher(Dispatcher):
         for extra in tasks[1:]:
             self.schedule.unsent.remove(extra)
         seconds = max(1e-9, time.perf_counter() - started_at - (processes.queued_seconds() - queued_seconds))
-        waited_seconds = max(0.0, seconds - (time.thread_time() - cpu_seconds))
+        waited_seconds = max(0.0, seconds - (time.thread_time() - cpu_seconds) - processes.CPU_TICK_SECONDS)
         self._tuner.note_batch(seconds / len(tasks), waited_seconds / len(tasks))
         gauge.note_batch(collation.data_bytes(task.batch), 0)
         self._watch_for_leak(before_bytes)

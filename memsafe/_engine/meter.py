@@ -51,7 +51,7 @@ class Meter:
         if not self._reads:
             self._read_by = 0.0
             return None
-        cpu_seconds = time.process_time() - self._cpu_seconds
+        cpu_seconds = time.process_time() - self._cpu_seconds + processes.CPU_TICK_SECONDS  # At most.
         if sleeps is not None and sleeps == self._sleeps:
             return min(seconds, cpu_seconds), 0.0
         before, self._queued_seconds = self._queued_seconds, processes.queued_seconds()

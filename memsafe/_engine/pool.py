@@ -1,6 +1,7 @@
 """A pool of workers, from the loop's side: it gives the schedule's batches in order, whatever happens to the workers.
 
 One lock covers the pool. The loop's thread holds it while it asks for a batch, and the keeper takes it in between.
+Times are `perf_counter`'s: on Windows before Python 3.13, `monotonic` moves in steps longer than many a batch.
 """
 
 import os
@@ -89,16 +90,16 @@ class Pool:
             schedule = self._dispatcher.schedule
             if task := self._made_here():
                 schedule.hand_over(task)
-                self._asked_at = self._handed_over_at = time.monotonic()
+                self._asked_at = self._handed_over_at = time.perf_counter()
                 return task
             if self._handed_over_at and schedule.pending:
-                now = time.monotonic()
+                now = time.perf_counter()
                 self._dispatcher.note_step(now - self._handed_over_at, now)
             while schedule.pending:
                 task = self._await_batch()
                 self._hand_over(task)
                 if not task.ran_dry:
-                    self._handed_over_at = time.monotonic()
+                    self._handed_over_at = time.perf_counter()
                     return task
             return None
 
@@ -125,7 +126,7 @@ class Pool:
 
     def _await_batch(self) -> Task:
         schedule = self._dispatcher.schedule
-        asked_at = self._asked_at = time.monotonic()
+        asked_at = self._asked_at = time.perf_counter()
         try:
             while (task := schedule.next_done()) is None:
                 if self._failure:
@@ -182,7 +183,7 @@ class Pool:
             return
         try:
             dispatcher = self._dispatcher
-            self._rounds.make(time.monotonic())
+            self._rounds.make(time.perf_counter())
             dispatcher.dispatch(by_caller=True)
             if dispatcher.has_room or self._pins:
                 self._listen(0)
@@ -198,7 +199,7 @@ class Pool:
         for worker, message in self._crew.listen(timeout_seconds):
             replied = replied or type(message) is Reply
             self._intake.handle(worker, message)
-        now = time.monotonic()
+        now = time.perf_counter()
         if replied:
             self._rounds.note_reply(now)
         if self._intake.stalls and not self._timeout_seconds:
@@ -212,7 +213,7 @@ class Pool:
         return now
 
     def _tend(self) -> float:
-        loop_is_quick = time.monotonic() - self._asked_at < _QUICKEST_TENDING_SECONDS
+        loop_is_quick = time.perf_counter() - self._asked_at < _QUICKEST_TENDING_SECONDS
         if loop_is_quick or not self._lock.acquire(blocking=False):
             return _LISTEN_SECONDS
         try:

@@ -18,7 +18,7 @@ _LOOK_SECONDS = 0.02
 class Rounds:
     def __init__(self, crew: Crew, governor: Governor, dispatcher: Dispatcher, intake: Intake) -> None:
         self._crew, self._governor, self._dispatcher, self._intake = crew, governor, dispatcher, intake
-        self.replied_at = self._reviewed_at = self._roll_called_at = self._looked_at = time.monotonic()
+        self.replied_at = self._reviewed_at = self._roll_called_at = self._looked_at = time.perf_counter()
         self._seen_waiting = False
 
     def note_reply(self, now: float) -> None:

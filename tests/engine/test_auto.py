@@ -3,6 +3,7 @@ import itertools
 import multiprocessing
 import os
 import random
+import statistics
 import time
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.utils.data import get_worker_info
 from memsafe import SafeDataLoader
 from memsafe._engine import terms
 from memsafe._plan.tuner import Tuner
+from memsafe._system import processes
 from tests.datasets import Decoder, Images, Leaky, Pids, Rows, Shards, worker_identity
 from tests.oracle import HAS_FORK, MIB, assert_same, freeze, global_state, needs_fork, noise, seed_all
 from tests.test_same_batches import Restless, keep_as_list
@@ -40,7 +42,6 @@ def test_batches_are_the_same_at_any_concurrency(seed, monkeypatch):
     assert two_epochs(persistent_workers=seed % 2 == 1, **options) == expected
 
 
-@needs_fork
 def test_no_two_batches_or_epochs_or_generators_draw_the_same_numbers():
     def draws(_):
         return torch.tensor([int(torch.randint(2**31, ())), np.random.randint(2**31), random.getrandbits(31)])
@@ -82,6 +83,23 @@ def test_a_slow_step_gets_no_more_workers_than_keep_it_fed():
         pids.add(pid)
         time.sleep(0.15)
     assert len(pids) == 1
+
+
+def compute(index):
+    return sum(range(50_000))
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=needs_fork)])
+def test_a_cpu_clock_as_coarse_as_windows_does_not_make_computing_look_like_waiting(workers, monkeypatch):
+    tick_seconds, waits = 1 / 64, []
+    monkeypatch.setattr(processes, "CPU_TICK_SECONDS", tick_seconds)
+    for real in (time.process_time, time.thread_time):
+        monkeypatch.setattr(time, real.__name__, lambda real=real: real() // tick_seconds * tick_seconds)
+    monkeypatch.setattr(processes, "activity", lambda: (0, None))
+    monkeypatch.setattr(Tuner, "propose", lambda *_: workers)
+    monkeypatch.setattr(Tuner, "note_batch", lambda _, seconds, waited_seconds: waits.append(waited_seconds))
+    list(SafeDataLoader(Rows(40, compute), None, num_workers="auto"))
+    assert statistics.median(waits) == 0
 
 
 def test_a_short_epoch_is_not_worth_a_spawn():
@@ -135,7 +153,6 @@ def reseed(_):
     info.dataset.make = np.random.default_rng(info.seed).random
 
 
-@needs_fork
 def test_worker_init_fn_runs_in_workers_only_and_each_has_its_own_seed(monkeypatch):
     monkeypatch.setattr(Tuner, "propose", lambda *_: 3)
     batches = list(SafeDataLoader(Rows(60, None), None, sampler=[1] * 60, num_workers="auto", worker_init_fn=reseed))
