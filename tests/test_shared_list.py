@@ -1,4 +1,5 @@
 import copy
+import multiprocessing
 import os
 import pickle
 import random
@@ -50,6 +51,18 @@ def test_a_pickle_holds_the_contents():
 
 def test_it_serves_as_a_dataset_under_every_start_method(start_method):
     assert_same_epochs(SharedList(range(9)), 2, shuffle=True, num_workers=1, multiprocessing_context=start_method)
+
+
+def exit_with_sum(numbers):
+    sys.exit(sum(numbers))
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="elsewhere the child holds a descriptor from its start")
+def test_it_reaches_a_process_though_the_parent_has_let_go_of_it():
+    process = multiprocessing.Process(target=exit_with_sum, args=(SharedList([20, 22]),))
+    process.start()
+    process.join()
+    assert process.exitcode == 42
 
 
 class Growth:

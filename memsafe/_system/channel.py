@@ -3,12 +3,14 @@
 No lock is shared and nothing waits for the rest of a message, so a peer may be killed at any point.
 """
 
+import errno
 import os
 import pickle
 import selectors
 import socket
 import struct
 import sys
+import time
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +20,8 @@ from memsafe._system.segments import Segment
 _LENGTH = struct.Struct("<Q")
 _READ_BYTES = 96 << 10
 _MAX_DESCRIPTORS = 64
+_RETRY_SECONDS = 0.001
+_PEER_IS_CLOSING = (errno.ENOTCONN, errno.EPROTOTYPE)  # What macOS may say in place of EPIPE.
 SegmentRef = tuple[str, int]
 
 # epoll's descriptor would be shared with forked children.
@@ -51,8 +55,15 @@ class Channel:
                 sent_bytes = self._write(data, descriptors)
             except BlockingIOError:
                 return
-            except OSError:  # The peer has gone, which `receive` reports.
-                self._drop_unsent()
+            except OSError as error:
+                if error.errno == errno.EMSGSIZE and descriptors:  # macOS does not wait for room for descriptors.
+                    if not self.socket.getblocking():
+                        return
+                    time.sleep(_RETRY_SECONDS)
+                    continue
+                self._drop_unsent()  # The peer has gone, which `receive` reports.
+                if error.errno in _PEER_IS_CLOSING:
+                    raise BrokenPipeError(*error.args) from error
                 raise
             _close_all(descriptors)
             if sent_bytes == len(data):

@@ -127,7 +127,12 @@ class Passed:
     def __reduce__(self) -> tuple[Any, ...]:
         context.assert_spawning(self)
         segment = self._segment
-        handle = None if segment.descriptor is None else reduction.DupFd(segment.descriptor)
+        if sys.platform == "win32":
+            # A name lasts only while someone holds the mapping, and `Process.start` lets go of its arguments.
+            weakref.finalize(context.get_spawning_popen(), id, segment)
+            handle = None
+        else:
+            handle = None if segment.descriptor is None else reduction.DupFd(segment.descriptor)
         return _attach, (segment.name, segment.size_bytes, handle)
 
 
