@@ -8,7 +8,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-START_METHODS = multiprocessing.get_all_start_methods()
+START_METHODS = [name for name in multiprocessing.get_all_start_methods() if (name, sys.platform) != ("fork", "darwin")]
+
+# Python 3.14's default, forkserver, would import torch in each of thousands of workers. `start_method` covers it.
+if sys.platform == "linux" and START_METHODS[0] != "fork":
+    multiprocessing.set_start_method("fork", force=True)
 
 
 def leftovers():

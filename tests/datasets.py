@@ -35,8 +35,12 @@ def first_time(folder, name):
     return True
 
 
+HAS_SIGKILL = hasattr(signal, "SIGKILL")
+
+
 def die():
-    os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
+    """On Windows the signal's number becomes the exit code."""
+    os.kill(os.getpid(), signal.SIGKILL if HAS_SIGKILL else signal.SIGTERM)
 
 
 class Rows(Dataset):

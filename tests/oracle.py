@@ -1,8 +1,8 @@
 """Runs the same program on the stock loader and on memsafe, and compares everything that it could observe."""
 
 import dataclasses
-import multiprocessing
 import random
+import sys
 import warnings
 from collections.abc import Mapping
 
@@ -14,8 +14,9 @@ from torch.utils.data import DataLoader as Stock
 from memsafe import SafeDataLoader
 
 MIB = 1 << 20
-HAS_FORK = "fork" in multiprocessing.get_all_start_methods()
-needs_fork = pytest.mark.skipif(not HAS_FORK, reason="needs fork")
+HAS_FORK = sys.platform == "linux"
+"""Whether workers are forked unless a test says otherwise. macOS has the call, but it is not safe there."""
+needs_fork = pytest.mark.skipif(not HAS_FORK, reason="needs fork, for workers that start at once or inherit memory")
 
 
 def seed_all(seed=0):

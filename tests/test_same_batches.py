@@ -159,7 +159,7 @@ def draw_program(seed):
 
 
 def seeds(number):
-    return range(number if HAS_FORK else 2)  # A spawned worker takes seconds to start.
+    return range(number if HAS_FORK else 1 + number // 40)  # A spawned worker takes seconds to start.
 
 
 @pytest.mark.parametrize("seed", seeds(150))

@@ -70,28 +70,31 @@ def test_ctrl_c_gives_one_traceback_and_leaves_nothing(tmp_path):
     assert not any(map(is_running, pids))
 
 
-def interrupt_soon():
-    timer = threading.Timer(0.1, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT))
-    timer.start()
-    return timer
+class Held(Images):
+    """One sample waits for as long as a file exists."""
 
+    def __init__(self, path):
+        super().__init__(12, 0.1)
+        self.path = path
 
-class Slow(Images):
     def __getitem__(self, index):
-        time.sleep(index == 5)
+        while index == 5 and self.path.exists():
+            time.sleep(0.01)
         return super().__getitem__(index)
 
 
-@needs_fork
-def test_after_a_caught_ctrl_c_no_worker_runs_and_the_epoch_can_go_on():
+def test_after_a_caught_ctrl_c_no_worker_runs_and_the_epoch_can_go_on(tmp_path):
     def program(loader_class):
-        batches = iter(loader_class(Slow(12, 0.1), num_workers=2))
+        if loader_class is not Stock:
+            (tmp_path / "hold").touch()
+        batches = iter(loader_class(Held(tmp_path / "hold"), num_workers=2))
         yield from (next(batches) for _ in range(5))
         if loader_class is not Stock:
             with pytest.raises(KeyboardInterrupt):
-                interrupt_soon()
+                threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
                 next(batches)
             assert not multiprocessing.active_children()
+            (tmp_path / "hold").unlink()
         yield from batches
 
     assert_same(program)

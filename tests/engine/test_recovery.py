@@ -13,10 +13,13 @@ import torch
 from torch.utils.data import DataLoader as Stock
 
 from memsafe import MemsafeWarning, SafeDataLoader
+from memsafe._system import process_usage
 from memsafe._system.channel import Channel
-from tests.datasets import Images, Pids, Rows, Shards, die, first_time
-from tests.oracle import assert_same, needs_fork
+from tests.datasets import HAS_SIGKILL, Images, Leaky, Pids, Rows, Shards, die, first_time
+from tests.oracle import HAS_FORK, MIB, assert_same, needs_fork
 from tests.scripts import eventually, is_running, run_script
+
+DEATH, ATTEMPTS = ("killed by signal: .*SIGKILL", 8) if HAS_SIGKILL else ("exited with code 15", 3)
 
 
 class Mishaps(Images):
@@ -66,10 +69,9 @@ def deadly(index):
     return die() if index in (5, 105) else index
 
 
-@needs_fork
 @pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
 def test_a_sample_that_always_kills_its_worker_is_named():
-    with pytest.raises(RuntimeError, match=r"SIGKILL.* 8 workers in a row .* indices \[4, 5\]"):
+    with pytest.raises(RuntimeError, match=rf"{DEATH}.* {ATTEMPTS} workers in a row .* indices \[4, 5\]"):
         list(SafeDataLoader(Rows(12, deadly), 2, num_workers=2))
     assert not multiprocessing.active_children()
 
@@ -84,11 +86,10 @@ def allocate(size_bytes):
     return np.empty(size_bytes, np.uint8)
 
 
-@needs_fork
 @pytest.mark.parametrize("options", [{"dataset": Shards([9, 9], deadly)}, {"dataset": Rows(9, deadly), "exact": True}])
 def test_where_batches_could_change_a_death_names_the_signal_the_limit_and_the_fix(options):
     loader = SafeDataLoader(num_workers=2, **options)
-    with pytest.raises(RuntimeError, match=r"killed by signal: .*SIGKILL.* free of .*smaller batch_size"):
+    with pytest.raises(RuntimeError, match=rf"{DEATH}.* free of .*smaller batch_size"):
         list(loader)
     assert loader.stats().restarts == 0 and not multiprocessing.active_children()
 
@@ -173,6 +174,19 @@ def test_a_leak_that_meets_a_real_limit_is_survived(tmp_path):
         print([int(images[0, 0]) for images, _ in loader] == [*range(0, 600, 4)], loader.stats().restarts > 1)
     """
     assert run_script(tmp_path, source)[0] == "True True\n"
+
+
+def own_bytes(_):
+    return process_usage(os.getpid()).private_bytes
+
+
+@pytest.mark.skipif(HAS_FORK, reason="test_governor.py shows this and more, with forked workers")
+def test_a_spawned_worker_that_leaks_is_restarted_within_its_budget():
+    [worker_bytes] = SafeDataLoader(Rows(1, own_bytes), None, num_workers=1)
+    loader = SafeDataLoader(Leaky(400), 4, num_workers=1, memory_budget=worker_bytes + 250 * MIB)
+    with pytest.warns(MemsafeWarning, match="restarting a worker that has grown"):
+        assert [int(images[0, 0]) for images, _ in loader] == [*range(0, 400, 4)]
+    assert loader.stats().peak_bytes <= 1.1 * loader.memory_budget
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

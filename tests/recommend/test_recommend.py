@@ -1,5 +1,4 @@
 import dataclasses
-import multiprocessing
 import os
 import random
 import signal
@@ -14,14 +13,17 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSa
 import memsafe
 from memsafe._recommend import bench
 from memsafe._text import KIB, MIB
+from tests.conftest import START_METHODS
+from tests.oracle import HAS_FORK
 from tests.recommend.datasets import HangInWorkers, Rows, Stream, Touchy
 from tests.scripts import eventually, is_running, run_script, start_script
 
-forked = pytest.mark.skipif(multiprocessing.get_all_start_methods()[0] != "fork", reason="spawning is too slow here")
+forked = pytest.mark.skipif(not HAS_FORK, reason="needs fork, for processes that start at once or inherit memory")
+STARTING_SECONDS = 0 if HAS_FORK else 40
 
 
 def recommend(*arguments, time_limit=4, **options):
-    return memsafe.recommend(*arguments, time_limit=time_limit, progress=False, **options)
+    return memsafe.recommend(*arguments, time_limit=time_limit + STARTING_SECONDS, progress=False, **options)
 
 
 @pytest.fixture(scope="module")
@@ -54,16 +56,13 @@ def test_it_prints_a_table_and_draws_a_chart(result):
     assert len(bars) == sum(trial.problem is None for trial in result.trials)
 
 
-@forked
 def test_progress_goes_to_stderr(capsys):
-    memsafe.recommend(Rows(), 8, num_workers=0)
+    memsafe.recommend(Rows(), 8, num_workers=0, time_limit=10 + STARTING_SECONDS)
     output, errors = capsys.readouterr()
     assert not output and "trying 0 workers" in errors
 
 
-@pytest.mark.parametrize(
-    "method", [each for each in ("fork", "spawn") if each in multiprocessing.get_all_start_methods()]
-)
+@pytest.mark.parametrize("method", [each for each in ("fork", "spawn") if each in START_METHODS])
 def test_the_callers_objects_and_random_state_are_untouched(method):
     dataset, generator = Touchy(), torch.Generator().manual_seed(1)
 
@@ -98,13 +97,11 @@ def test_slow_storage_gets_more_workers_and_is_named():
     assert found.kwargs["num_workers"] >= 4 and found.bottleneck == "storage"
 
 
-@forked
 def test_a_slow_step_needs_no_workers():
     found = recommend(Rows(10_000), 4, step_seconds=10)
     assert [trial.num_workers for trial in found.trials] == [0] and "keeps up" in found.advice
 
 
-@forked
 def test_heavy_work_is_blamed_on_the_part_that_does_it():
     def spin(value):
         sum(range(200_000))
@@ -114,7 +111,6 @@ def test_heavy_work_is_blamed_on_the_part_that_does_it():
     assert recommend(Rows(), 8, num_workers=0, collate_fn=spin).bottleneck == "collation"
 
 
-@forked
 def test_given_arguments_are_kept_and_evaluation_does_not_shuffle():
     found = recommend(Rows(), 8, train=False, num_workers=1, prefetch_factor=3, collate_fn=len, exact=True)
     assert found.code.replace(", pin_memory=True", "") == (
@@ -123,13 +119,11 @@ def test_given_arguments_are_kept_and_evaluation_does_not_shuffle():
     assert found.kwargs["collate_fn"] is len
 
 
-@forked
 def test_arguments_that_need_workers_are_dropped_with_them():
     found = recommend(Rows(), 8, num_workers=0, timeout=5, prefetch_factor=4, persistent_workers=True)
     assert len(list(DataLoader(Rows(), **found.kwargs))) == 8
 
 
-@forked
 @pytest.mark.parametrize(
     ("dataset", "options", "batch_size", "batch_bytes"),
     [
@@ -146,7 +140,6 @@ def test_batch_size_is_chosen_only_when_it_is_left_out(dataset, options, batch_s
     assert (found.kwargs.get("batch_size", "absent"), found.batch_bytes) == (batch_size, batch_bytes)
 
 
-@forked
 def test_a_dataset_that_reads_many_samples_at_once_is_read_that_way():
     class Many(Rows):
         def __getitems__(self, indices):
@@ -161,7 +154,6 @@ def test_batches_slower_than_the_limit_are_measured_in_part():
     assert found.batch_bytes == 16_000 and any("too slow" in note for note in found.notes)
 
 
-@forked
 def test_a_stream_that_does_not_shard_never_gets_a_second_worker():
     found = recommend(Stream(10**9, seconds=0.005), 4, time_limit=3)
     assert max(trial.num_workers for trial in found.trials) == 1 and "repeat its rows" in str(found)
@@ -174,7 +166,6 @@ def test_a_stream_that_shards_may_get_many_and_is_told_what_changes():
     assert found.kwargs["num_workers"] > 1 and "changes the order" in str(found)
 
 
-@forked
 def test_a_dataset_that_needs_its_worker_init_fn_gets_a_worker():
     def prepare(_):
         get_worker_info().dataset.fetch = None
@@ -202,13 +193,11 @@ def test_a_leak_is_carried_to_the_end_of_the_epoch():
     assert found.loader_bytes > 400 * MIB and "leak" in str(found)
 
 
-@forked
 def test_a_batch_that_cannot_fit_is_refused_without_being_built():
     with pytest.raises(memsafe.MemoryLimitError, match="smaller batch_size"):
         recommend(Rows(10**6, MIB // 4), 10**5, memory_budget="64MiB")
 
 
-@forked
 def test_measuring_stops_when_the_headroom_runs_low(monkeypatch):
     limits = memsafe.snapshot().limits
     readings = iter([limits])
@@ -218,7 +207,6 @@ def test_measuring_stops_when_the_headroom_runs_low(monkeypatch):
         recommend(Rows(), 8)
 
 
-@forked
 @pytest.mark.parametrize(
     ("dataset", "options", "error", "text"),
     [
@@ -228,7 +216,13 @@ def test_measuring_stops_when_the_headroom_runs_low(monkeypatch):
         (Rows(fetch=lambda index: {}[index]), {"train": False}, KeyError, r"dataset\[0\]"),
         (Rows(), {"collate_fn": lambda _: 1 / 0}, ZeroDivisionError, "collate_fn"),
         (Rows(fetch=lambda _: os._exit(3)), {}, RuntimeError, "exited with code 3"),
-        (Rows(fetch=lambda _: time.sleep(600)), {"train": False, "time_limit": 2}, TimeoutError, r"dataset\[0\]"),
+        pytest.param(
+            Rows(fetch=lambda _: time.sleep(600)),
+            {"train": False, "time_limit": 2},
+            TimeoutError,
+            r"dataset\[0\]",
+            marks=forked,
+        ),
         (Rows(), {"shuffle": True, "sampler": range(3)}, ValueError, "mutually exclusive"),
         (Rows(), {"batch_size": 0}, ValueError, "batch_size must be"),
         (Rows(), {"time_limit": 0}, ValueError, "time_limit"),
@@ -244,7 +238,6 @@ def test_what_cannot_be_measured_gets_a_clear_error(dataset, options, error, tex
         recommend(dataset, **options)
 
 
-@forked
 def test_workers_that_die_are_a_row():
     found = recommend(Rows(8, fetch=lambda _: get_worker_info() and os._exit(1)), 8, time_limit=20)
     assert found.kwargs["num_workers"] == 0 and "exited unexpectedly" in found.trials[-1].problem
@@ -257,25 +250,25 @@ def test_workers_that_hang_are_ended_at_the_time_limit(tmp_path):
     assert found.kwargs["num_workers"] == 0 and pids and not any(map(is_running, pids))
 
 
-@forked
-@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
-def test_nothing_outlives_the_caller(tmp_path, name):
+@pytest.mark.parametrize("interrupts", [pytest.param(True, marks=forked), False], ids=["Ctrl-C", "kill"])
+def test_nothing_outlives_the_caller(tmp_path, interrupts):
     source = """
         import signal, sys, tempfile, memsafe
         from tests.recommend.datasets import HangInWorkers, Rows
         signal.signal(signal.SIGINT, signal.default_int_handler)
         tempfile.tempdir = sys.argv[2]
-        memsafe.recommend(Rows(fetch=HangInWorkers(sys.argv[1])), 8, num_workers=2, time_limit=100)
+        if __name__ == "__main__":
+            memsafe.recommend(Rows(fetch=HangInWorkers(sys.argv[1])), 8, num_workers=2, time_limit=100)
     """
     (folder := tmp_path / "pids").mkdir()
     with start_script(tmp_path, source, folder, tmp_path) as process:
         try:
             assert eventually(lambda: len(list(folder.iterdir())) == 3, 60)
         finally:
-            process.send_signal(getattr(signal, name))
+            process.send_signal(signal.SIGINT) if interrupts else process.kill()
         process.communicate(timeout=60)
     assert eventually(lambda: not any(is_running(int(path.name)) for path in folder.iterdir()))
-    assert name == "SIGKILL" or not list(tmp_path.glob("memsafe*"))
+    assert not interrupts or not list(tmp_path.glob("memsafe*"))
 
 
 def test_a_notebooks_classes_and_lambdas_reach_spawned_workers(tmp_path):
@@ -306,7 +299,7 @@ def test_it_imports_nothing_that_would_make_stock_workers_look_smaller(tmp_path)
     source = """
         import sys, torch, memsafe
         before = "numpy.random" in sys.modules
-        memsafe.recommend(torch.ones(8, 2), 4, num_workers=1)
+        memsafe.recommend(torch.ones(8, 2), 4, num_workers=1, multiprocessing_context="fork")
         print(before == ("numpy.random" in sys.modules))
     """
     assert run_script(tmp_path, source)[0] == "True\n"
