@@ -135,6 +135,20 @@ CASES = {
             sys.exit()
         list(DataLoader([], num_workers=2))
     """,
+    "collections": """
+        from collections import namedtuple
+        pair = namedtuple("Pair", "plain, parallel")(DataLoader([]), DataLoader([], num_workers=2))
+        sizes = [len(loader) for loader in pair]
+        batches = []
+        batches += pair.plain
+        batches += pair.parallel  # <-
+        batches.extend(pair.parallel)  # <-
+        if isinstance(pair.parallel, (list, dict)) or all([__name__ == "__main__", sizes]):
+            list(pair.parallel)
+        options = {"num_workers": 2}
+        del options["num_workers"]
+        list(DataLoader([], **options))
+    """,
     "a comment that silences it": """
         list(DataLoader([], num_workers=2))  # memsafe: ignore
         list(DataLoader([], num_workers=2))  # <-

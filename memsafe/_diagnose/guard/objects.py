@@ -20,6 +20,7 @@ from memsafe._diagnose.guard.values import (
     Value,
     either,
     key_of,
+    loaded,
     many,
     options,
     sequence,
@@ -47,7 +48,7 @@ def own_attribute(world: World, owner: Value, name: str) -> Value | None:
     """An attribute that the script defines."""
     match owner:
         case Instance() if name in owner.cells:
-            return owner.cells[name]
+            return loaded(owner.cells[name])
         case Instance() if name == "__dict__":
             return Container(owner.cells, is_mapping=True)
         case Instance(maker=Class() as maker):

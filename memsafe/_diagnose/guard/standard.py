@@ -72,7 +72,13 @@ def call_function(world: World, name: str, arguments: Arguments) -> Value | None
             return contents(world, first) if arguments.positional else sequence([])
         case "sorted" | "reversed":
             return many(either(contents(world, first).elements()))
-        case "sum" | "any" | "all" | "collections.Counter" | "numpy.fromiter":
+        case "any" | "all" as which:
+            items, decisive = contents(world, first), which == "any"
+            return Const(decisive) if items.is_exact and decisive in map(truth, items.elements()) else UNKNOWN
+        case "isinstance" if isinstance(first, Instance) and first.is_loader:
+            kinds = second.elements() if isinstance(second, Container) else [second]
+            return Const(False) if all(hasattr(builtins, last_name(kind)) for kind in kinds) else UNKNOWN
+        case "sum" | "collections.Counter" | "numpy.fromiter" | "pandas.DataFrame":
             contents(world, first)
             return UNKNOWN
         case "functools.reduce":
@@ -82,6 +88,9 @@ def call_function(world: World, name: str, arguments: Arguments) -> Value | None
             return _update(world, Container({}, is_mapping=True), arguments)
         case "collections.defaultdict":
             return Container({ANY_KEY: call(world, first)}, is_mapping=True)
+        case "collections.namedtuple":
+            fields = text_of(second).replace(",", " ").split() or map(text_of, contents(world, second).elements())
+            return Class({}, [], list(fields))
         case "getattr":
             return either(_getattr(world, first, name, arguments.positional[2:]) for name in options(second))
         case "setattr":

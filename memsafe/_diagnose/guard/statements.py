@@ -10,14 +10,16 @@ from memsafe._diagnose.guard import objects
 from memsafe._diagnose.guard.expressions import Expressions
 from memsafe._diagnose.guard.folding import operate, truth
 from memsafe._diagnose.guard.functions import decorate, define
-from memsafe._diagnose.guard.imports import import_module
+from memsafe._diagnose.guard.imports import Importer
 from memsafe._diagnose.guard.values import (
     NONE,
+    Arguments,
     Class,
     Const,
+    Container,
     External,
-    Instance,
     Lazy,
+    Member,
     Value,
     either,
     options,
@@ -65,7 +67,13 @@ class Statements(Expressions):
             case ast.AnnAssign(value=ast.expr() as value_node):
                 self.assign(node.target, self.evaluate(value_node))
             case ast.AugAssign():
-                self.assign(node.target, operate(node.op, self.evaluate(node.target), self.evaluate(node.value)))
+                before = self.evaluate(node.target)
+                is_extended = isinstance(before, Container) and isinstance(node.op, ast.Add)
+                operand = self.contents(node.value) if is_extended else self.evaluate(node.value)
+                self.assign(node.target, operate(node.op, before, operand))
+            case ast.Delete(targets=[ast.Subscript() as entry]):
+                if isinstance(whole := self.evaluate(entry.value), Container) and whole.is_mapping:
+                    objects.call(self.world, Member(whole, "pop"), Arguments([self.evaluate(entry.slice)]))
             case ast.If():
                 flow = self._choose(truth(self.evaluate(node.test)), node.body, partial(self.block, node.orelse))
                 # A script that refuses its own defaults is run with other values. Only a guard stops every worker.
@@ -85,7 +93,9 @@ class Statements(Expressions):
             case ast.ClassDef():
                 self._name(node, self._class(node))
             case ast.Import() | ast.ImportFrom():
-                self._import(node)
+                self.world.visit(node, self.scope)
+                for name, value in Importer(self.world, self.scope, self._read_module).names(node):
+                    self.bind(name, value)
             case ast.Global():
                 self.scope.outer_names.update(dict.fromkeys(node.names, self.scope.module()))
             case ast.Nonlocal():
@@ -191,25 +201,5 @@ class Statements(Expressions):
         Statements(self.world, Scope(self.scope.path, self.scope, made.cells, owner=made)).block(node.body)
         return made
 
-    def _import(self, node: ast.Import | ast.ImportFrom) -> None:
-        self.world.visit(node, self.scope)
-        load = partial(
-            import_module, self.world, read=lambda scope, tree: Statements(self.world, scope).block(tree.body)
-        )
-        for alias in node.names:
-            if isinstance(node, ast.Import):
-                module, top = load(alias.name), alias.name.partition(".")[0]
-                self.bind(alias.asname or top, module if alias.asname else load(top))
-                continue
-            name = "." * node.level + (node.module or "")
-            module = load(name)
-            if alias.name == "*":
-                for key, value in list(module.cells.items()) if isinstance(module, Instance) else []:
-                    if isinstance(key, str) and not key.startswith("_"):
-                        self.bind(key, value)
-                continue
-            if isinstance(module, Instance) and alias.name not in module.cells:
-                found = load(f"{name}.{alias.name}" if node.module else name + alias.name)
-            else:
-                found = objects.attribute(self.world, module, alias.name)
-            self.bind(alias.asname or alias.name, found)
+    def _read_module(self, scope: Scope, tree: ast.Module) -> None:
+        Statements(self.world, scope).block(tree.body)

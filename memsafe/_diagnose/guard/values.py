@@ -71,6 +71,13 @@ class Lazy(Value):
     is_generator: bool = False
 
 
+@dataclass(eq=False)
+class Deferred(Value):
+    """An imported name whose module is read only if the name is used."""
+
+    load: Callable[[], Value]
+
+
 @dataclass(frozen=True)
 class Arguments:
     positional: Sequence[Value] = ()
@@ -140,6 +147,10 @@ def either(values: Iterable[Value]) -> Value:
     if len(distinct) > 1:
         return Either(tuple(distinct))
     return distinct[0] if distinct else UNKNOWN
+
+
+def loaded(value: Value) -> Value:
+    return either(each.load() if isinstance(each, Deferred) else each for each in options(value))
 
 
 def many(item: Value = UNKNOWN) -> Container:

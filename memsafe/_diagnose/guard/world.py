@@ -14,8 +14,10 @@ from memsafe._diagnose.guard.values import (
     Class,
     Const,
     External,
+    Instance,
     Value,
     either,
+    loaded,
     may_be_number,
     options,
 )
@@ -55,7 +57,7 @@ class Scope:
     def find(self, name: str) -> Value:
         for scope in self.outer_names.get(name, self).chain():
             if name in scope.cells and (scope is self or scope.owner is None):
-                return scope.cells[name]
+                return loaded(scope.cells[name])
         return External(name)  # A builtin, or a name from `import *`.
 
 
@@ -105,7 +107,7 @@ class World:
         self.script, self.platform, self.in_worker = script, platform, in_worker
         self.call_library = call_library
         self.starts: list[Start] = []
-        self.modules: dict[Path, Value] = {}
+        self.modules: dict[Path, Instance] = {}
         self.settings: Cells = {"start_method": Const("spawn")}
         self.asked_for_platform = False
         self.scope = script
@@ -175,6 +177,15 @@ class World:
             present = [value for value in left if value is not None]
             self.write(cells, slot[1], either(present) if present else None)
         return [result for result, _ in outcomes]
+
+    @contextmanager
+    def outside_branches(self) -> Iterator[None]:
+        """What is written here stays when the present arm is undone."""
+        outer, self._undo = self._undo, {}
+        try:
+            yield
+        finally:
+            self._undo = outer
 
     def maybe(self, arm: Callable[[], object]) -> None:
         self.branch([arm, lambda: None])
