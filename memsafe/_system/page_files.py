@@ -38,7 +38,8 @@ def page_files(ram_bytes: int) -> PageFiles | None:
             entries, _ = winreg.QueryValueEx(key, "PagingFiles")
     except OSError:
         return PageFiles()
-    return parse_settings(entries, ram_bytes, _drive_space) if isinstance(entries, list) else PageFiles()
+    # Windows keeps a list of strings. Wine, and some tools that write the value, keep one string.
+    return parse_settings(entries if isinstance(entries, list) else [str(entries)], ram_bytes, _drive_space)
 
 
 def parse_settings(entries: Iterable[str], ram_bytes: int, drive_space: Callable[[str], Space]) -> PageFiles:

@@ -43,6 +43,8 @@ def strict_overcommit(facts: Facts) -> Iterator[Finding]:
 
 def page_file(facts: Facts) -> Iterator[Finding]:
     machine, settings, size_bytes = facts.machine, facts.page_files, facts.machine.swap_total_bytes
+    if settings and size_bytes is None and not settings.system_managed:
+        size_bytes = settings.initial_bytes
     if settings is None or size_bytes is None:
         return
     size, ram = format_bytes(size_bytes), format_bytes(machine.ram_total_bytes)

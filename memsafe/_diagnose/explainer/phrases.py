@@ -17,6 +17,7 @@ _SIZE_MARK = "{size}"
 _NOT_LETTERS = bytes(code for code in range(128) if chr(code) not in string.ascii_letters)
 _LOWER_CASE = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 _SPACING = re.compile(r"[\s|\u2500-\u257f]+")
+_THOUSANDS_COMMA = re.compile(r",(?=\d{3})")
 _SIZE = re.compile(r"(\d{1,24}(?:\.\d{0,9})?(?:e\+\d\d)?)(?:([KMGTPE])i?B)?", re.IGNORECASE | re.ASCII)
 
 
@@ -54,7 +55,7 @@ def unwrapped(text: str) -> str:
 
 def leading_size_bytes(text: str) -> int | None:
     """The size that a text starts with. Units are binary, as torch means them even where it writes `GB`."""
-    match = _SIZE.match(unwrapped(text))
+    match = _SIZE.match(_THOUSANDS_COMMA.sub("", unwrapped(text)))
     if match is None:
         return None
     power = "KMGTPE".index(match[2].upper()) + 1 if match[2] else 0

@@ -54,11 +54,13 @@ _CAUSES: _Table = {
         "WinError 8",
         "WinError 14",
         "Not enough memory resources are available to",
+        "内存资源不足",
     ),
     advice.MAPPED_FILE: ("unable to mmap {size} ... bytes from file ... Cannot allocate memory",),
     advice.OVER_BUDGET: ("MemoryLimitError~(?=:)~",),
     advice.NUMPY: (
         "Unable to allocate {size} ... for an array",
+        "MemoryError: Unable to allocate {size}",
         "Unable to allocate array with shape",
         "ArrayMemoryError",
     ),
@@ -100,11 +102,12 @@ _CAUSES: _Table = {
         "Error while creating shared memory segment",
         "failed to extend /dev/shm",
     ),
-    advice.OPEN_FILES: ("Too many open files", "Errno 24", "received 0 items of ancdata"),
-    advice.GPU_ALLOCATOR: tuple(
-        f"{device} out of memory{rest}"
-        for device in ("CUDA", "HIP", "XPU")
-        for rest in (". Tried to allocate {size}", "")
+    advice.OPEN_FILES: ("Too many open files", "Errno 24", "items of ancdata", "filedescriptor out of range in select"),
+    advice.GPU_ALLOCATOR: (
+        "out of memory. Tried to allocate {size}",
+        "CUDA out of memory",
+        "HIP out of memory",
+        "XPU out of memory",
     ),
     advice.GPU_RUNTIME: (
         "CUDA error: out of memory",
@@ -124,10 +127,12 @@ _CAUSES: _Table = {
         "CUFFT_ALLOC_FAILED",
         "HIPBLAS_STATUS_ALLOC_FAILED",
         "miopenStatusAllocFailed",
-        "RESULT_ERROR_OUT_OF_DEVICE_MEMORY",
+        "UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY",
         "Allocation on device ... would exceed allowed memory ... Requested {size}",
         "OutOfMemoryError: Allocation on device",
         "OutOfMemoryError: Out of memory allocating {size}",
+        "OOM when allocating tensor",
+        "Could not allocate tensor with {size} ... not enough GPU video memory",
     ),
     advice.MPS: (
         "MPS backend out of memory ... Tried to allocate {size}",
@@ -135,7 +140,12 @@ _CAUSES: _Table = {
         "Error: Invalid buffer size: {size}",
         "kIOGPUCommandBufferCallbackErrorOutOfMemory",
     ),
-    advice.PINNING: ("cudaHostAlloc ... out of memory", "cudaHostRegister ... out of memory"),
+    advice.PINNING: (
+        "cudaHostAlloc ... out of memory",
+        "cudaHostRegister ... out of memory",
+        "cudaMallocHost ... out of memory",
+        "to allocate pinned memory",
+    ),
     advice.CANNOT_PIN: ("only dense CPU tensors can be pinned",),
     advice.MISSING_GUARD: (
         "attempt has been made to start a new process",
@@ -170,6 +180,7 @@ _CAUSES: _Table = {
     advice.FORK_WITHOUT_MEMORY: ("Errno 12", "fork: Cannot allocate memory"),
     advice.PROCESS_LIMIT: (
         "os.fork() ... Resource temporarily unavailable",
+        "popen_fork.py ... Resource temporarily unavailable",
         "fork_exec( ... Resource temporarily unavailable",
         "fork: retry: Resource temporarily unavailable",
         "fork: Resource temporarily unavailable",
@@ -192,9 +203,9 @@ _CAUSES: _Table = {
         "cgroup out-of-memory handler",
         "Exceeded job memory limit",
         "Exceeded step memory limit",
-        f"srun: error: ... task{_NUMBER}~[-,\\d]*\\W{{0,200}}~Out Of Memory",
+        r"srun: error: ... task~s?[\W\d]{1,200}~Out Of Memory",
         "TERM_MEMLIMIT",
-        r"OOMKilled~(?![\"':= ]*(?:false|0))~",
+        r"OOMKilled~(?!\W*(?:false|0\s))~",
         "due to the node running low on memory",
         "crashed after using all available RAM",
     ),
@@ -202,12 +213,14 @@ _CAUSES: _Table = {
 
 _FAILURES: _Table = {
     advice.HOST_ALLOCATION: (
-        _WORD_START + r"MemoryError~(?-i:(?<=Error)|(?<!error)(?<!ERROR))(?=[:(]|[ \t]*\r?$)~",
+        _WORD_START + r"MemoryError~(?-i:(?<!error)(?<!ERROR))(?=[:(\"]|[ \t\r│|]*$)~",
         "Caught MemoryError in",
         "ArrowMemoryError",
-        "Cannot allocate memory (12)",
+        "Cannot allocate memory",
+        "Error: out of memory",
+        "Error: not enough memory",
     ),
-    advice.GPU_RUNTIME: ("torch.OutOfMemoryError",),
+    advice.GPU_RUNTIME: ("torch.OutOfMemoryError", "GPU out of memory"),
     advice.WORKER_KILLED: ("killed by signal: Killed", "killed by signal: 9", "killed by signal: SIGKILL"),
     advice.PROGRAM_KILLED: (
         r"~(?:^|(?<=[\r\]])|(?<=: ))[ \t]*~`Killed`~(?=(?:: 9)?[ \t]*\r?$)~",
@@ -246,16 +259,19 @@ _AFTERMATH: _Table = {
         "killed by signal: Illegal instruction",
         "killed by signal: Floating point exception",
     ),
-    advice.WORKER_STOPPED: ("killed by signal: Terminated", "killed by signal: Abort"),
+    advice.WORKER_STOPPED: ("DataLoader worker ... by signal: Terminated", "DataLoader worker ... by signal: Abort"),
     advice.WORKER_EXITED: (
         f"DataLoader worker (pid(s){_NUMBER}",
         f"DataLoader worker (pid{_NUMBER} ... exited",
         f"DataLoader worker (pid{_NUMBER} ... stopped answering",
         f"DataLoader worker (pid{_NUMBER}~\\W{{0,200}}~is killed by signal~(?!\\W*(?:Segm|Ill|Float|Term|Abort))~",
+        "process pool was terminated abruptly",
         "ForkingPickler(file, protocol).dump(obj) ... BrokenPipeError",
     ),
     advice.UNPICKLABLE: ("pickle.load(from_parent) ... Ran out of input",),
     advice.SHARED_MEMORY: ("unable to open shared memory object", "Bus error (core dumped"),
+    advice.WINDOWS_COMMIT: ("Couldn't open shared file mapping", "Couldn't map view of shared file", "WinError 1450"),
+    advice.MAPPED_FILE: ("failed to map segment from shared object",),
     advice.GPU_LIBRARY: (
         "CUBLAS_STATUS_NOT_INITIALIZED when calling cublasCreate",
         "Unable to find a valid cuDNN algorithm to run convolution",

@@ -53,10 +53,14 @@ def _in_context(sighting: Sighting) -> Advice:
             return advice.MANY_MAPPINGS
         case advice.FORK_WITHOUT_MEMORY if "mmap" in last_frame and "fork" not in last_frame:
             return advice.MAPPED_FILE
+        case advice.FORK_WITHOUT_MEMORY if "Notenoughspace" in message:  # Windows' words, and it has no fork.
+            return advice.HOST_ALLOCATION
         case advice.UNPICKLABLE | advice.NOT_IMPORTABLE if "serialization.py" in frames and "multiproc" not in frames:
             return advice.OTHER_ERROR  # torch.save or torch.load, with no worker in sight.
         case advice.WORKER_STOPPED if earlier := _earlier_error(sighting):
-            return replace(advice.OTHER_ERROR, cause=f"{advice.OTHER_ERROR.cause} The worker was stopped by: {earlier}")
+            return replace(
+                advice.OTHER_ERROR, cause=f"{advice.OTHER_ERROR.cause} The worker was stopped after this: {earlier}"
+            )
         case advice.WORKER_EXITED if earlier := _earlier_error(sighting):
             cause = f"A worker ended. The reason is probably the error before that: {earlier}"
             return replace(given, cause=cause, fixes=("Fix that error.", *given.fixes))

@@ -1,0 +1,31 @@
+import sys
+
+import pytest
+
+from memsafe._system.limits import Space
+from memsafe._system.page_files import PageFiles, page_files, parse_settings
+from memsafe._text import GIB, MIB
+
+DRIVES = {"?": Space(800 * GIB, 50 * GIB), "C": Space(800 * GIB, 50 * GIB), "D": Space(80 * GIB, GIB), "E": Space()}
+
+
+@pytest.mark.parametrize(
+    ("entries", "expected"),
+    [
+        ([r"?:\pagefile.sys"], PageFiles(True, 0, 48 * GIB, 50 * GIB)),
+        ([r"D:\pagefile.sys 0 0"], PageFiles(True, 0, 10 * GIB, GIB)),
+        ([r"\??\C:\page file.sys 16 4096"], PageFiles(False, 16 * MIB, 4 * GIB, 50 * GIB)),
+        ([r"C:\pagefile.sys 1024 2048", r"D:\pagefile.sys"], PageFiles(True, GIB, 12 * GIB, 51 * GIB)),
+        ([r"E:\pagefile.sys 0 0"], PageFiles(True, 0, 48 * GIB, None)),
+        ([], PageFiles(False, 0, 0, None)),
+        ([""], PageFiles(False, 0, 0, None)),
+        (["nonsense"], PageFiles()),
+    ],
+)
+def test_the_registrys_entries_give_how_far_the_page_files_may_grow(entries, expected):
+    assert parse_settings(entries, 16 * GIB, DRIVES.__getitem__) == expected
+
+
+def test_only_windows_has_settings():
+    settings = page_files(16 * GIB)
+    assert settings.maximum_bytes is not None if sys.platform == "win32" else settings is None
