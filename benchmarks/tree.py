@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from memsafe._system import process_usage
+
 _SHARED_FILES = ("/dev/shm/", "/memfd:", "/dev/zero", "/SYSV")
 _HEADER = re.compile(r"^[0-9a-f]+-[0-9a-f]+ \S+ \S+ (\w+):(\w+) (\d+) +(/.*)\n(?:.*\n)*?Pss: +(\d+)", re.MULTILINE)
 _ANONYMOUS = re.compile(r"^Pss_Anon: +(\d+)", re.MULTILINE)
@@ -75,11 +77,4 @@ def memory_bytes(pid: int) -> int:
 
 def _portable_bytes(processes: list[psutil.Process]) -> int:
     """Pages that are each process's alone. This misses what they share."""
-    total_bytes = 0
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            try:
-                total_bytes += process.memory_full_info().uss
-            except psutil.AccessDenied:  # macOS shows another process's unique size only to root.
-                total_bytes += process.memory_info().rss
-    return total_bytes
+    return sum(usage.private_bytes for process in processes if (usage := process_usage(process.pid)))

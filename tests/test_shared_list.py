@@ -11,7 +11,7 @@ import torch
 
 from memsafe import SafeDataLoader, SharedList
 from memsafe._system import process_usage
-from tests.oracle import MIB, assert_same_epochs, freeze
+from tests.oracle import MIB, assert_same_epochs, freeze, needs_fork
 
 ITEMS = [None, "", "text", {"a": [1, 2.5]}, np.arange(3), torch.ones(2), b"\0" * 7]
 
@@ -79,8 +79,8 @@ class Growth:
         return process_usage(os.getpid()).private_bytes
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs exact private sizes")
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.skipif(sys.platform == "darwin", reason="a macOS footprint may count shared pages")
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=needs_fork), "spawn"])
 def test_workers_do_not_copy_it(method):
     def worker_bytes(rows):
         return next(iter(SafeDataLoader(Growth(rows), None, num_workers=1, multiprocessing_context=method)))

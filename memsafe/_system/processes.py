@@ -30,7 +30,7 @@ if sys.platform == "win32":
 
     def _peak_and_current_bytes() -> tuple[int, int]:
         memory = win32.own_memory()
-        return memory.PeakPagefileUsage, memory.PrivateUsage
+        return memory.PeakPagefileUsage, memory.PagefileUsage
 
 else:
     import resource
@@ -113,7 +113,7 @@ def rough_own_usage() -> ProcessUsage:
     """This process's size, without the walk of its page tables that an exact figure takes."""
     if sys.platform == "win32":
         memory = win32.own_memory()
-        return ProcessUsage(memory.WorkingSetSize, memory.PrivateUsage)
+        return ProcessUsage(memory.WorkingSetSize, memory.PagefileUsage)
     if len(columns := (read("/proc/self/statm") or b"").split()) > 5:
         return ProcessUsage((int(columns[1]) - int(columns[2])) * mmap.PAGESIZE, int(columns[5]) * mmap.PAGESIZE)
     try:

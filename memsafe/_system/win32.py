@@ -73,7 +73,7 @@ class Performance(ctypes.Structure):
 
 
 class ProcessMemory(ctypes.Structure):
-    """PROCESS_MEMORY_COUNTERS_EX."""
+    """PROCESS_MEMORY_COUNTERS. Since Windows 8, `PagefileUsage` is the commit charge, or private bytes."""
 
     _fields_ = (
         ("cb", c_uint32),
@@ -86,7 +86,6 @@ class ProcessMemory(ctypes.Structure):
         ("QuotaNonPagedPoolUsage", c_size_t),
         ("PagefileUsage", c_size_t),
         ("PeakPagefileUsage", c_size_t),
-        ("PrivateUsage", c_size_t),
     )
 
 

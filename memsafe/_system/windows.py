@@ -27,7 +27,7 @@ class Windows(Host):
 
     def process_usage(self, pid: int) -> ProcessUsage | None:
         counters = win32.process_memory(pid)
-        return None if counters is None else ProcessUsage(counters.PrivateUsage, counters.PrivateUsage)
+        return None if counters is None else ProcessUsage(counters.PagefileUsage, counters.PagefileUsage)
 
     def trim_heap(self) -> None:
         with suppress(AttributeError, OSError):
@@ -107,4 +107,4 @@ def _job_commit_bytes() -> int:
 
 def _commit_bytes(pid: int) -> int:
     counters = win32.process_memory(pid)
-    return 0 if counters is None else int(counters.PrivateUsage)
+    return 0 if counters is None else int(counters.PagefileUsage)

@@ -25,7 +25,11 @@ LAYOUTS = [
         104,
         {"CommitTotal": 8, "CommitLimit": 16, "PhysicalTotal": 32, "PhysicalAvailable": 40, "PageSize": 80},
     ),
-    (win32.ProcessMemory, 80, {"PageFaultCount": 4, "WorkingSetSize": 16, "PeakPagefileUsage": 64, "PrivateUsage": 72}),
+    (
+        win32.ProcessMemory,
+        72,
+        {"PageFaultCount": 4, "WorkingSetSize": 16, "PagefileUsage": 56, "PeakPagefileUsage": 64},
+    ),
     (win32.PageFile, 32, {"TotalSize": 8, "TotalInUse": 16}),
     (
         win32.JobLimits,
@@ -73,7 +77,7 @@ class Kernel32:
         return 0 if handle.value in self.exited else 0x102
 
     def K32GetProcessMemoryInfo(self, handle, pointer, size):
-        return fill(pointer, win32.ProcessMemory(PrivateUsage=self.commit_mib[handle.value] * MIB))
+        return fill(pointer, win32.ProcessMemory(PagefileUsage=self.commit_mib[handle.value] * MIB))
 
     def CloseHandle(self, handle):
         self.handles.remove(handle.value)
@@ -167,6 +171,7 @@ def test_real_calls_agree_with_psutil():
     assert win32.memory_status().ullTotalPhys == psutil.virtual_memory().total
     assert win32.own_memory().WorkingSetSize == pytest.approx(psutil.Process().memory_info().rss, abs=8 * MIB)
     private_bytes = psutil.Process().memory_info().vms
+    assert private_bytes > MIB
     assert Windows().process_usage(os.getpid()).commit_bytes == pytest.approx(private_bytes, abs=8 * MIB)
 
 
