@@ -1,0 +1,102 @@
+"""Real frameworks give stock's losses on batches that the engine made. The training is in `programs/`."""
+
+import functools
+import json
+
+import pytest
+
+from tests.launching import launch, needs, needs_torchrun, two_ranks
+
+ONE_OR_TWO_RANKS = pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=needs_torchrun)])
+
+
+@pytest.fixture(scope="module")
+def trials(tmp_path_factory):
+    """For each rank, what a program saw in each of its trials."""
+
+    @functools.cache
+    def run(program, ranks, *launcher):
+        folder = tmp_path_factory.mktemp(program)
+        launch(folder, *launcher, *(two_ranks() if ranks == 2 else ()), "-m", f"tests.integrations.programs.{program}")
+        return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(ranks)]
+
+    return run
+
+
+def assert_as_stock(safe, stock):
+    assert safe["losses"] == stock["losses"] and len(set(stock["losses"])) > 4
+    assert (safe["makers"], stock["makers"], safe["warnings"]) == ([True], [False], [])
+
+
+def assert_goes_on(resumed, whole, step):
+    assert resumed["losses"] == whole["losses"][step:] != [] and resumed["makers"] == [True]
+
+
+@needs("lightning")
+@ONE_OR_TWO_RANKS
+class TestLightning:
+    @pytest.mark.parametrize("given_as", ["hook", "argument"])
+    @pytest.mark.parametrize(("safe", "stock"), [("safe", "stock"), ("installed", "stock"), ("wrapped", "subclass")])
+    def test_losses_are_stocks_and_the_budget_outlasts_a_rebuild(self, trials, ranks, given_as, safe, stock):
+        for seen in trials("on_lightning", ranks):
+            assert_as_stock(seen[f"{safe}/{given_as}"], seen[f"{stock}/{given_as}"])
+            assert seen[f"{safe}/{given_as}"]["notes"]["budget"] == (None if safe == "installed" else "1GiB")
+
+    @pytest.mark.parametrize(
+        ("run", "steps"), [("map", (2, 4, 5)), ("limited", (2, 3)), ("auto", (2,)), ("stream", (2, 3, 4))]
+    )
+    def test_a_resumed_run_is_the_rest_of_an_uninterrupted_one(self, trials, ranks, run, steps):
+        for seen in trials("on_lightning", ranks):
+            for step in steps:
+                assert_goes_on(seen[f"{run}/{step}"], seen[f"{run}/whole"], step)
+
+
+@needs("accelerate", "transformers", "datasets", "torchdata")
+class TestHuggingFace:
+    @ONE_OR_TWO_RANKS
+    @pytest.mark.parametrize(
+        "name", ["accelerate/installed", "accelerate/wrapped", "accelerate stream/wrapped", "trainer/installed"]
+    )
+    def test_accelerate_and_the_trainer_give_stocks_losses(self, trials, ranks, name):
+        for seen in trials("on_hugging_face", ranks):
+            assert_as_stock(seen[name], seen[f"{name.partition('/')[0]}/stock"])
+
+    @pytest.mark.parametrize("name", ["mapped/safe", "streaming/safe", "trainer stream/installed"])
+    def test_datasets_give_stocks_losses(self, trials, name):
+        [seen] = trials("on_hugging_face", 1)
+        assert_as_stock(seen[name], seen[f"{name.partition('/')[0]}/stock"])
+
+    @pytest.mark.parametrize(
+        ("name", "ranks"), [("trainer", 1), pytest.param("trainer", 2, marks=needs_torchrun), ("trainer stream", 1)]
+    )
+    def test_a_resumed_trainer_is_the_rest_of_an_uninterrupted_one(self, trials, name, ranks):
+        for seen in trials("on_hugging_face", ranks):
+            assert_goes_on(seen[f"{name}/resumed"], seen[f"{name}/stock"], 3)
+
+    def test_a_streaming_dataset_seeks_to_its_saved_position(self, trials):
+        resumed = trials("on_hugging_face", 1)[0]["streaming/resumed"]
+        assert resumed["notes"]["rest"] == resumed["notes"]["whole"][3:] != [] and not resumed["warnings"]
+
+    @pytest.mark.parametrize("name", ["accelerate/dropped", "trainer/dropped"])
+    def test_a_swap_for_a_stock_loader_gets_one_warning_with_the_fix(self, trials, name):
+        dropped = trials("on_hugging_face", 1)[0][name]
+        [warning] = dropped["warnings"]
+        assert "Accelerate" in warning and "memsafe.install()" in warning and dropped["makers"] == [False]
+
+    def test_the_budget_outlasts_prepare(self, trials):
+        [seen] = trials("on_hugging_face", 1)
+        assert seen["accelerate/wrapped"]["notes"] == {"budget": "1GiB", "batches": 12}
+        assert seen["accelerate/budget"]["notes"]["refusal"].startswith("memory_budget is 1000 B")
+
+    def test_torchdatas_loader_is_refused_by_wrap_and_pointed_out_by_install(self, trials):
+        seen = trials("on_hugging_face", 1)[0]["torchdata"]
+        assert "state_dict()" in seen["notes"]["refusal"]
+        assert len(seen["warnings"]) == 1 and "not protected for this StatefulDataLoader" in seen["warnings"][0]
+
+
+@needs_torchrun
+def test_unedited_ddp_under_memsafe_run_gives_stocks_losses(trials):
+    first, second = trials("on_torchrun", 2, "-m", "memsafe", "run")
+    assert first["run"]["losses"] != second["run"]["losses"]
+    for seen in (first, second):
+        assert_as_stock(seen["run"], seen["stock"])
