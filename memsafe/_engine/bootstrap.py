@@ -1,23 +1,26 @@
 """Turns a missing `__main__` guard into one short error.
 
 A spawned worker imports the main module before it is given its socket. All that it knows by then is its name, so the
-name carries the path of a note in which it can say why it died.
+name carries the path of a note in which it can say why it died. A fork server, which imports the main module for its
+workers in newer Pythons, has no name of ours and finds the path in its environment.
 """
 
 import contextlib
 import linecache
 import multiprocessing
+import os
 import secrets
 import sys
 import tempfile
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 from memsafe._notices import is_importing_main
 
-_NOTE_MARK = " memsafe-note="
+_NOTE_MARK, _NOTE_VARIABLE = " memsafe-note=", "_MEMSAFE_NOTE"
 
 
 class MissingGuardError(RuntimeError):
@@ -29,7 +32,8 @@ def refuse_while_importing() -> None:
     if not is_importing_main():
         return
     error = MissingGuardError(_describe(traceback.extract_stack()))
-    _, mark, note_path = multiprocessing.current_process().name.partition(_NOTE_MARK)
+    name = multiprocessing.current_process().name
+    note_path = os.environ.get(_NOTE_VARIABLE, "") if name == "MainProcess" else name.partition(_NOTE_MARK)[2]
     usual_hook = sys.excepthook
 
     def tell_parent(kind: type[BaseException], raised: BaseException, trace: TracebackType | None) -> None:
@@ -39,15 +43,25 @@ def refuse_while_importing() -> None:
                 return
         usual_hook(kind, raised, trace)
 
-    if mark:
+    if note_path:
         sys.excepthook = tell_parent  # Not an exit: a program that catches the error may go on, as with stock.
     raise error
 
 
-def offer_note(process: Any) -> None:
-    """Tell a process that is about to start where its note goes."""
+@contextlib.contextmanager
+def offering_note(process: Any) -> Iterator[None]:
+    """Start a process that is not forked inside this, and it knows where its note goes."""
     with contextlib.suppress(OSError):  # With no folder to write in, it prints its own error.
-        process.name += f"{_NOTE_MARK}{Path(tempfile.gettempdir(), f'memsafe-{secrets.token_hex(8)}')}"
+        note_path = os.environ[_NOTE_VARIABLE] = str(Path(tempfile.gettempdir(), f"memsafe-{secrets.token_hex(8)}"))
+        process.name += f"{_NOTE_MARK}{note_path}"
+    try:
+        yield
+    except (OSError, EOFError):  # The fork server may have died.
+        if note := collect_note(process):
+            raise MissingGuardError(note) from None
+        raise
+    finally:
+        os.environ.pop(_NOTE_VARIABLE, None)
 
 
 def take_usual_name() -> None:

@@ -77,13 +77,11 @@ class Crew:
         parcel = None if self.forks else Parcel(self.shipper)
         arguments = theirs, self._recipe if self.forks else None, self._stall_seconds, parcel
         process = self._context.Process(target=worker.main, args=arguments, daemon=True)
-        if not self.forks:
-            bootstrap.offer_note(process)
         new = Worker(process, Channel(ours, blocking=False))
         self.workers.append(new)  # First, so that the child closes this end too.
         self._selector.register(ours, selectors.EVENT_READ, new)
         try:
-            with theirs:
+            with theirs, contextlib.nullcontext() if self.forks else bootstrap.offering_note(process):
                 process.start()
             if parcel and parcel.error:
                 raise parcel.error

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from memsafe import _notices
 from memsafe._engine import failures, torch_private
+from memsafe._engine.bootstrap import MissingGuardError
 from memsafe._engine.gather import Gather, without_workers
 from memsafe._engine.iterators import DirectIterator, Memory, PooledIterator
 from memsafe._engine.terms import Terms
@@ -77,6 +78,8 @@ def make_iterator(loader: DataLoader[Any], memory: Memory, options: Options) -> 
     terms = _read_terms(loader, options, starting=True)
     try:
         return (PooledIterator if loader.num_workers else DirectIterator)(loader, memory, terms)
+    except MissingGuardError as error:
+        raise error.with_traceback(None) from None
     except Exception as error:
         failures.attach_explanation(error)
         raise

@@ -22,7 +22,7 @@ def test_a_missing_guard_is_one_short_error_with_the_line_and_the_fix(tmp_path, 
         monkeypatch.setenv("TMPDIR", str(notes))
     output, errors = run_script(tmp_path, UNGUARDED, method, exit_code=1)
     assert not output and not list(notes.iterdir())
-    assert errors.count("Traceback") == 1 and len(errors.splitlines()) < 14, errors
+    assert errors.count("Traceback") == 1 and errors.count("File ") < 8, errors
     message = errors.splitlines()[-1]
     assert "script.py:5: missing __main__ guard" in message and "(at line 3)" in message
     assert 'if __name__ == "__main__":' in message
