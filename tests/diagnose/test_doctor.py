@@ -72,9 +72,9 @@ def test_a_sound_or_unknown_machine_has_no_findings(facts):
     ("facts", "code", "words", "fix"),
     [
         (windows(24, fixed(24, 48), committed_gib=34), "commit", "85% used", "--pagefile-script"),
-        (linux(Limit("commit", 20 * GIB, GIB)), "commit", "8 GiB of RAM free", "vm.overcommit_ratio"),
+        (linux(Limit("commit", 20 * GIB, GIB)), "commit", "8 GiB of RAM free", "For more room"),
         (linux(Limit("cgroup", 2 * GIB, 200 * MIB)), "near_limit", "200 MiB free of 2 GiB", "container's memory"),
-        (linux(Limit("commit", 8 * GIB, 7 * GIB)), "strict_overcommit", "less than its 16 GiB", "swap"),
+        (linux(Limit("commit", 8 * GIB, 7 * GIB)), "strict_overcommit", "less than its 16 GiB", "overcommit_memory"),
         (windows(0, PageFiles(False, 0, 0)), "page_file", "no page file", "--pagefile-script"),
         (windows(2, fixed(2, 4)), "page_file", "has 2 GiB and may grow to 4 GiB", "--pagefile-script"),
         (windows(None, fixed(2, 2)), "page_file", "small", "--pagefile-script"),

@@ -32,7 +32,10 @@ function New-CimInstance($ClassName, $Property, [switch] $Confirm) {
     $Property
 }
 function Set-CimInstance($InputObject, $Property, [switch] $Confirm) {
-    if ($Property.ContainsKey('AutomaticManagedPagefile')) { $pc.automatic = $Property.AutomaticManagedPagefile; return }
+    if ($Property.ContainsKey('AutomaticManagedPagefile')) {
+        $pc.automatic = $Property.AutomaticManagedPagefile
+        return
+    }
     if ($pc.refuses) { throw 'Value out of range' }
     foreach ($key in $Property.Keys) {
         if ($Property[$key] -isnot [uint32]) { throw 'Type mismatch' }

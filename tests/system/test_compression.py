@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import psutil
 
 from memsafe._system import compression
@@ -16,9 +18,14 @@ def test_linux_adds_zswap_and_what_each_zram_device_really_uses(tmp_path):
 
 
 def test_windows_reads_the_working_set_of_the_stores_process(monkeypatch):
-    assert compression.on_windows() is None or psutil.WINDOWS
-    monkeypatch.setattr(compression, "_WINDOWS_STORE_NAMES", (psutil.Process().name(),))
-    assert compression.on_windows() is not None
+    def process(name, size_bytes):
+        return SimpleNamespace(info={"name": name}, memory_info=lambda: SimpleNamespace(rss=size_bytes))
+
+    processes = [process(None, 1), process("python.exe", 2)]
+    monkeypatch.setattr(psutil, "process_iter", lambda attributes: processes)
+    assert compression.on_windows() is None
+    processes.append(process("MemCompression", 3))
+    assert compression.on_windows() == 3
 
 
 def test_macos_counts_the_pages_that_the_compressor_occupies():
