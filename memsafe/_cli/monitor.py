@@ -51,7 +51,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json(log.report_record(report), one_line=arguments.read is None)
     else:
-        print(report)
+        print(views.wrapped(str(report), shutil.get_terminal_size().columns) if sys.stdout.isatty() else report)
     if arguments.plot is not None:
         try:
             report.plot(arguments.plot)

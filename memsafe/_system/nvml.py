@@ -123,8 +123,9 @@ def _fork_gate() -> "threading.RLock":
         os.register_at_fork(
             before=lambda: gate.acquire(timeout=_HUNG_DRIVER_SECONDS),
             after_in_parent=reopen,
-            after_in_child=_fork_gate.cache_clear,
+            after_in_child=reopen,
         )
+        os.register_at_fork(after_in_child=_fork_gate.cache_clear)  # In case the wait timed out.
     return gate
 
 

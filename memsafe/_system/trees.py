@@ -104,10 +104,12 @@ class PortableTree:
         """No page is counted twice to begin with."""
 
     def _identify(self, process: psutil.Process) -> tuple[int, str, bool]:
-        worker = False
+        name, worker = "unknown", False
+        with suppress(psutil.Error, OSError):
+            name = process.name()
         with suppress(psutil.Error, OSError):
             worker = process.pid != self._pid and is_spawned_worker(" ".join(process.cmdline()))
-        return process.ppid(), process.name(), worker
+        return process.ppid(), name, worker
 
 
 def visible_devices_of(pid: int) -> str | None:

@@ -10,6 +10,7 @@ import pytest
 from memsafe import Monitor
 from memsafe._cli import main
 from memsafe._diagnose.monitor import views
+from memsafe._system.current import host
 from tests.diagnose.monitor_samples import sample
 from tests.scripts import run_script, start_script
 
@@ -49,10 +50,9 @@ def test_duration_ends_it_even_within_an_interval(monitor):
     assert len(output.splitlines()) == 4
 
 
-def test_alarm_is_printed_once_and_is_a_finding(monitor):
-    code, output, _ = monitor("--count", 3, "--interval", 0.01, "--alarm", 1)
-    if "near the limit" not in output and " 0% used" in output:
-        pytest.skip("this machine's memory is all but empty")
+def test_alarm_is_printed_once_and_is_a_finding(monitor, monkeypatch):
+    monkeypatch.setattr(host, "memory_limits", lambda: sample(0, mib=7000).limits)
+    code, output, _ = monitor("--count", 3, "--interval", 0.01)
     assert (code, output.count("ALARM")) == (1, 1)
 
 
@@ -116,6 +116,13 @@ def test_screen_fits_the_terminal_and_keeps_the_gpus():
     assert (len(lines), max(map(len, lines)) < 72) == (13, True)
     assert "ALARM" in lines[0]
     assert lines[-1].split() == ["0", "-", "-", "-", "50", "-", "-", "-", "-", "-", "-"]
+
+
+def test_report_is_wrapped_between_words_within_its_column():
+    report = str(Monitor.read(STORED))
+    lines = views.wrapped(report, 80).splitlines()
+    assert (max(map(len, lines)) < 80, " ".join(lines).split()) == (True, report.split())
+    assert len(lines[1]) - len(lines[1].lstrip()) == lines[0].index("leaking")
 
 
 def test_neither_torch_nor_matplotlib_is_imported(tmp_path):

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from memsafe._diagnose.monitor import session
 from memsafe._system import Limit
 from memsafe._system.trees import ProcessTree
 from memsafe._text import GIB, MIB
+from tests.diagnose.monitor_samples import report_of
 from tests.scripts import eventually, run_script
 from tests.system.helpers import linux_only
 
@@ -92,14 +94,15 @@ def test_heavy_step_is_compute_bound(loader):
     assert report.verdict == "compute_bound"
 
 
-def paced(make, number, seconds=0.02):
-    """Steps at an even pace of the monitor's samples, however busy the machine is."""
-    with Monitor(interval_seconds=seconds, alarm_percent=100) as monitor:
+def paced(make, number):
+    """A step for each sample, judged as if they had come a second apart, so that a stall cannot bend the curve."""
+    with Monitor(interval_seconds=0.01, alarm_percent=100) as monitor:
         for step in range(number):
             make(step)
             seen = monitor.latest
             assert eventually(lambda: monitor.latest is not seen)  # noqa: B023
-    return monitor.report
+    samples = monitor.report.samples
+    return report_of(lambda position: replace(samples[position], seconds=position), len(samples) - 1)
 
 
 @linux_only
@@ -191,8 +194,8 @@ def test_callback_may_read_the_report_and_stop_the_monitor(used_percent):
     verdicts = []
     monitor = Monitor(alarm_percent=5, on_alarm=lambda _: (verdicts.append(monitor.report.verdict), monitor.stop()))
     with monitor:
-        assert eventually(lambda: monitor.report.finished)
-    assert verdicts == ["near_limit"]
+        assert eventually(lambda: verdicts)
+    assert (verdicts, monitor.report.finished) == (["near_limit"], True)
 
 
 @pytest.mark.parametrize("error", [ValueError("mine"), KeyboardInterrupt(), StopIteration()])
@@ -203,6 +206,13 @@ def test_loops_exception_passes_through_untouched(error):
     assert caught.value is error
     assert monitor.report.sections[0].calls == 1
     assert set(threading.enumerate()) <= set(threads)
+
+
+def test_process_that_cannot_read_itself_still_watches_the_machine(used_percent, monkeypatch):
+    monkeypatch.setattr(ProcessTree, "read", lambda tree: ())
+    with Monitor(interval_seconds=0.01) as monitor:
+        used_percent(monitor, 20)
+    assert (monitor.report.peak_bytes, monitor.report.peak_used_percent) == (None, 20)
 
 
 def test_failing_reading_is_told_once_and_outlived(used_percent, monkeypatch):

@@ -127,18 +127,20 @@ class _Run:
             self._warn("the monitor has no room for a thread, so it will sample only the start and the end.")
 
     def stop(self) -> None:
-        if not self.active:
+        if self._pid != os.getpid():
             return
-        on_own_thread = threading.current_thread() is self._thread  # From `on_alarm`.
+        if threading.current_thread() is self._thread:  # From `on_alarm`.
+            self._stopping.set()
+            return
+        was_active = self.active
         try:
-            if not on_own_thread:
-                self._guarded(lambda: self.sections.settle(wait=True))
+            self._guarded(lambda: self.sections.settle(wait=True))
         finally:
             self._stopping.set()
-        if self._thread.ident is None:
-            self._finish()
-        elif not on_own_thread:
+        if self._thread.ident is not None:
             self._thread.join()
+        elif was_active:
+            self._finish()
 
     def _watch(self) -> None:
         self._guarded(self._sound_alarm)

@@ -21,6 +21,7 @@ from memsafe._diagnose.monitor.report import Report, summarize
 from memsafe._diagnose.monitor.samples import Sample, fullness, outlook, used_bytes
 from memsafe._diagnose.monitor.subjects import Subject
 from memsafe._diagnose.monitor.trends import Point, present_rate
+from memsafe._diagnose.monitor.waiting import WaitClock
 from memsafe._system import remedy
 from memsafe._system.current import host
 from memsafe._system.nvml import Devices
@@ -63,8 +64,8 @@ class Session:
         self._tree = None if subject.pid is None else ProcessTree(subject.pid)
         self._random = random.Random()  # The global generator is the program's.
         self._recent: deque[Sample] = deque(maxlen=_RECENT_SAMPLES)
-        self._waited_seconds: float | None = None
-        self._peeked_at_seconds = self._walked_seconds = self._sample_cost_seconds = 0.0
+        self._wait = WaitClock()
+        self._walked_seconds = self._sample_cost_seconds = 0.0
         self._armed, self._finished = True, False
         self._writer: log.Writer | None = None
         started_at = datetime.now().astimezone().isoformat(timespec="seconds")
@@ -95,12 +96,12 @@ class Session:
         while (left_seconds := due_seconds - self._seconds()) > 0:
             # At random, so as not to fall in step with the loop.
             gap_seconds = min(max(self._seconds() / 30, 0.05), 0.25) * self._random.uniform(0.5, 1.5)
-            if pause(min(gap_seconds, left_seconds)):
+            gap_seconds = min(gap_seconds, left_seconds)
+            look_at_seconds = self._seconds() + gap_seconds
+            if pause(gap_seconds):
                 return False
-            waiting, now_seconds = self._subject.peek(), self._seconds()
-            if waiting is not None:
-                self._waited_seconds = (self._waited_seconds or 0) + waiting * (now_seconds - self._peeked_at_seconds)
-            self._peeked_at_seconds = now_seconds
+            woke_at_seconds = self._seconds()
+            self._wait.note(self._subject.peek(), look_at_seconds, woke_at_seconds)
         return True
 
     def sample(self) -> Sample | None:
@@ -152,7 +153,7 @@ class Session:
             earned_seconds = self._subject.first_walk_seconds + _WALKING_SHARE * self._seconds()
             self._walked_seconds += tree.count_shared_pages(earned_seconds - self._walked_seconds)
         processes = tree.read() if tree else ()
-        if tree and not processes:
+        if tree and not processes and self._subject.pid != os.getpid():
             return None
         commit = host.commit()
         sample = Sample(
@@ -160,7 +161,7 @@ class Session:
             limits=tree.limits() if tree else host.memory_limits(),
             commit_limit_bytes=commit.total_bytes,
             commit_headroom_bytes=commit.free_bytes,
-            waited_seconds=None if self._waited_seconds is None else round(self._waited_seconds, 3),
+            waited_seconds=self._wait.waited_seconds and round(self._wait.waited_seconds, 3),
             processes=processes,
             gpus=self._devices.activity(),
         )
@@ -192,4 +193,6 @@ def _growth_rate(recent: deque[Sample]) -> float:
         for limit in sample.limits
         if (limit.name, limit.per_process) == (binding.name, binding.per_process)
     ]
-    return present_rate(points)
+    # What other programs free meanwhile can hide this one's growth, and will not go on for ever.
+    own_points = [] if binding.per_process else [Point(sample.seconds, sample.memory_bytes) for sample in recent]
+    return max(present_rate(points), present_rate(own_points))

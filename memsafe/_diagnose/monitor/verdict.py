@@ -95,7 +95,9 @@ def _host_leak(samples: tuple[Sample, ...]) -> Iterator[Finding]:
         subject, fix = "Mostly in the workers, memory", _GROWING_WORKERS
     else:
         subject, fix = "Memory", _KEPT_TENSORS
-    yield Finding("leaking", _growth(subject, leak, samples[-1].binding.headroom_bytes), fix)
+    # By the last sample the workers, or the whole program, may have gone.
+    room_bytes = min(sample.binding.headroom_bytes for sample in samples if sample.seconds >= last.seconds)
+    yield Finding("leaking", _growth(subject, leak, room_bytes), fix)
 
 
 def _worker_bytes(sample: Sample) -> int:

@@ -1,5 +1,6 @@
 """The live view: a screen that is redrawn in a terminal, and a line for each sample anywhere else."""
 
+import textwrap
 from collections.abc import Sequence
 
 from memsafe._diagnose.monitor import wording
@@ -26,6 +27,13 @@ def screen(sample: Sample, alarm_percent: float, columns: int, lines: int) -> li
     rows += wording.process_rows(sample.processes, most=max(0, lines - len(top) - len(rows) - len(gpus) - 2))
     table = [f"{label:13}  {value}" for label, value in rows]
     return [line[: columns - 1] for line in (*top, *table, *gpus)][:lines]
+
+
+def wrapped(report: str, columns: int) -> str:
+    """A report's table, with its long values broken between words and kept in their column."""
+    indent = " " * (len(report) - len(report.removeprefix("verdict").lstrip()))
+    wrapper = textwrap.TextWrapper(max(columns - 1, len(indent) + 20), subsequent_indent=indent, break_on_hyphens=False)
+    return "\n".join(map(wrapper.fill, report.splitlines()))
 
 
 def heading(sample: Sample) -> str:
