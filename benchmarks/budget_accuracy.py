@@ -1,0 +1,214 @@
+"""Sets `tensor_budget` beside the allocator's measured peak for real steps, and beside other ways to estimate it.
+
+It runs on CUDA where there is one. It fails if the median error is over 3%, the worst is over 10%, or any estimate is
+over 5% too low.
+"""
+
+import argparse
+import contextlib
+import gc
+import itertools
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+if not __package__:
+    sys.path[0] = str(Path(__file__).resolve().parent.parent)
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import memsafe
+from benchmarks import arguments, budget_models, reports
+from benchmarks.budget_models import Case
+from memsafe._system.confinement import own_peak_bytes
+from memsafe._text import GIB, format_bytes
+
+MODELS = budget_models.MAIN | budget_models.OTHERS
+OPTIMIZERS = {
+    "inference": None,
+    "sgd": lambda parameters: torch.optim.SGD(parameters, lr=1e-4, momentum=0.9),
+    "adamw": torch.optim.AdamW,
+}
+# With each one's batch size: few processors compute in bfloat16 at any speed.
+VARIANTS = [
+    ("mlp", "adamw+autocast", 64),
+    ("resnet18", "inference+autocast", 2),
+    ("resnet18", "sgd+autocast", 2),
+    ("vit", "sgd+autocast", 1),
+    ("distilbert", "inference+autocast", 2),
+    ("vit", "sgd+checkpointing", 8),
+    ("distilbert", "adamw+checkpointing", 4),
+    ("gpt2", "sgd+checkpointing", 2),
+    ("llama", "adamw+autocast+checkpointing", 1),
+]
+RIVALS = ("MemTracker", "torchinfo", "4x weights")
+MOST_MEDIAN, MOST_WORST, MOST_TOO_LOW = 0.03, 0.10, 0.05
+MOST_7B_SECONDS, MOST_7B_BYTES = 30, GIB
+
+
+@dataclass
+class Setup:
+    case: Case
+    make_optimizer: Callable[..., torch.optim.Optimizer] | None
+    autocast: bool
+    device: str
+
+    @classmethod
+    def build(cls, model: str, mode: str, size: int | None, device: str) -> "Setup":
+        torch.manual_seed(0)
+        case, (optimizer, *options) = MODELS[model](*[size] if size else []), mode.split("+")
+        case.model.to(device).train(optimizer != "inference")
+        case.batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), case.batch)
+        if "checkpointing" in options:
+            case.model.gradient_checkpointing_enable()
+        return cls(case, OPTIMIZERS[optimizer], "autocast" in options, device)
+
+    def new_optimizer(self) -> torch.optim.Optimizer | None:
+        return self.make_optimizer and self.make_optimizer(self.case.model.parameters())
+
+    def step(self, optimizer: torch.optim.Optimizer | None) -> None:
+        model, batch = self.case.model, self.case.batch
+        with torch.set_grad_enabled(bool(optimizer)), torch.autocast(self.device, torch.bfloat16, self.autocast):
+            output = model(**batch) if isinstance(batch, Mapping) else model(batch)
+            loss = self.case.loss(output)
+        if optimizer:
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def measured_bytes(setup: Setup) -> int:
+    """The allocator's peak over two steps, of which the second is steady, with the weights and the batch."""
+    optimizer, model = setup.new_optimizer(), setup.case.model
+    if setup.device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        setup.step(optimizer)
+        setup.step(optimizer)
+        return torch.cuda.max_memory_allocated()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profiler:
+        for _ in range(2 if optimizer else 1):
+            setup.step(optimizer)
+    events = [each for each in profiler.profiler.kineto_results.events() if each.name() == "[memory]"]
+    changes = (each.nbytes() for each in sorted(events, key=lambda each: each.start_ns()))
+    there = {each.untyped_storage() for each in (*model.parameters(), *model.buffers(), *tree_leaves(setup.case.batch))}
+    return max(itertools.accumulate(changes)) + sum(each.nbytes() for each in there)
+
+
+def memsafe_bytes(setup: Setup) -> int:
+    case = setup.case
+    budget = memsafe.tensor_budget(
+        case.model, case.batch, optimizer=setup.make_optimizer, loss=case.loss, autocast=setup.autocast
+    )
+    return budget.total_bytes - budget.breakdown.get("context", 0)  # No allocator sees the context.
+
+
+def mem_tracker_bytes(setup: Setup) -> int:
+    """On real tensors, where it sees all that it would on fake ones."""
+    from torch.distributed._tools.mem_tracker import MemTracker
+
+    optimizer, tracker = setup.new_optimizer(), MemTracker()
+    tracker.track_external(setup.case.model, *[optimizer] if optimizer else [], *tree_leaves(setup.case.batch))
+    with tracker:
+        for _ in range(2 if optimizer else 1):
+            tracker.reset_mod_stats()
+            setup.step(optimizer)
+    peaks = tracker.get_tracker_snapshot("peak")
+    return max(peak["Total"] for device, peak in peaks.items() if device.type == setup.device)
+
+
+def torchinfo_bytes(setup: Setup) -> int:
+    """Its "Estimated Total Size"."""
+    import torchinfo
+
+    batch = setup.case.batch
+    found = torchinfo.summary(setup.case.model, input_data=batch if isinstance(batch, Mapping) else [batch], verbose=0)
+    return found.total_input + found.total_output_bytes + found.total_param_bytes
+
+
+def weights_rule_bytes(setup: Setup) -> int:
+    return 4 * sum(each.nbytes for each in setup.case.model.parameters())
+
+
+def compare(model: str, mode: str, size: int | None, device: str, rivals: bool) -> dict[str, Any]:
+    gc.collect()
+    setup = Setup.build(model, mode, size, device)
+    estimates = {"memsafe": memsafe_bytes(setup)}
+    row = {"model": model, "mode": mode, "batch_size": len(tree_leaves(setup.case.batch)[0])}
+    row |= {"measured_bytes": measured_bytes(setup), "estimated_bytes": estimates}
+    for name, estimate in zip(RIVALS, (mem_tracker_bytes, torchinfo_bytes, weights_rule_bytes), strict=True):
+        with contextlib.suppress(Exception):  # One that is not installed or cannot take the model leaves a gap.
+            estimates |= {name: estimate(setup)} if rivals else {}
+    return row
+
+
+def error(row: Mapping[str, Any], name: str) -> float | None:
+    estimate = row["estimated_bytes"].get(name)
+    return estimate and estimate / row["measured_bytes"] - 1
+
+
+def summary(rows: list[dict[str, Any]], name: str) -> tuple[float, float, float] | None:
+    """The median and the worst error, and the furthest too low."""
+    errors = [each for row in rows if (each := error(row, name)) is not None]
+    return (statistics.median(map(abs, errors)), max(map(abs, errors)), max(0, -min(errors))) if errors else None
+
+
+def is_accurate(rows: list[dict[str, Any]]) -> bool:
+    limits = MOST_MEDIAN, MOST_WORST, MOST_TOO_LOW
+    return all(figure <= limit for figure, limit in zip(summary(rows, "memsafe"), limits, strict=True))
+
+
+def cells(rows: list[dict[str, Any]], names: tuple[str, ...]) -> Iterator[list[str]]:
+    yield ["model", "step", "batch", "measured", *names]
+    for row in rows:
+        errors = ("-" if (each := error(row, name)) is None else f"{each:+.1%}" for name in names)
+        yield [row["model"], row["mode"], str(row["batch_size"]), format_bytes(row["measured_bytes"]), *errors]
+    summaries = [summary(rows, name) for name in names]
+    for index, label in enumerate(("median error", "worst error", "furthest too low")):
+        yield [label, "", "", "", *(f"{each[index]:.1%}" if each else "-" for each in summaries)]
+
+
+def seven_billion() -> bool:
+    """Asks for a capacity that it exceeds, so that the time includes working out what would help."""
+    case, start = budget_models.llama_7b(), time.perf_counter()
+    print(memsafe.tensor_budget(case.model, case.batch, optimizer=torch.optim.AdamW, device="cuda", capacity="80GiB"))
+    seconds, peak_bytes = time.perf_counter() - start, own_peak_bytes()
+    print(f"\nestimated in {seconds:.1f} s, by a process that peaked at {format_bytes(peak_bytes)}")
+    return seconds < MOST_7B_SECONDS and peak_bytes < MOST_7B_BYTES
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("models", nargs="*", metavar="MODEL", help=f"of {', '.join(MODELS)} (default: the first seven)")
+    add("--batch-size", type=arguments.positive_int, help="in place of each model's own")
+    add("--no-variants", action="store_true", help="leave out autocast and checkpointing")
+    add("--no-rivals", action="store_true", help=f"leave out {', '.join(RIVALS)}")
+    add("--7b", dest="seven_billion", action="store_true", help="instead, time an estimate for a 7B model on meta")
+    add("--json", type=arguments.output_file, metavar="FILE")
+    options = parser.parse_args(argv)
+    if unknown := set(options.models) - set(MODELS):
+        parser.error(f"unknown model {min(unknown)!r}: choose from {', '.join(MODELS)}")
+    if options.seven_billion:
+        return int(not seven_billion())
+    device, rows = "cuda" if torch.cuda.is_available() else "cpu", []
+    for model in options.models or budget_models.MAIN:
+        variants = [(mode, size) for name, mode, size in VARIANTS if name == model and not options.no_variants]
+        for mode, size in [*((mode, None) for mode in OPTIMIZERS), *variants]:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                rows.append(compare(model, mode, options.batch_size or size, device, not options.no_rivals))
+            reports.progress(f"{model}, {mode}: {error(rows[-1], 'memsafe'):+.1%}")
+    print(reports.markdown(list(cells(rows, ("memsafe", *(() if options.no_rivals else RIVALS))))))
+    if options.json:
+        reports.write_json(options.json, machine=reports.machine(), device=device, rows=rows)
+    return int(not is_accurate(rows))
+
+
+if __name__ == "__main__":
+    sys.exit(arguments.exit_status(main))

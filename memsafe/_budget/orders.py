@@ -1,0 +1,98 @@
+"""Real steps, as the probing process runs them."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from memsafe._budget import torch_private
+from memsafe._budget.loop import Loop, standing_in
+from memsafe._budget.recorder import Hidden, record
+from memsafe._budget.step import Step
+from memsafe._budget.target import Target
+from memsafe._budget.tensors import Convert, held_bytes
+from memsafe._budget.timeline import Timeline
+from memsafe._system import trim_heap
+from memsafe._system.confinement import own_peak_bytes, own_size_bytes
+from memsafe._system.processes import forget_peak
+
+_STEPS_FOR_THE_ALLOCATOR, _STEPS_FOR_THE_HEAP = 2, 4
+"""The allocator's peak is steady from the second step. The C heap takes a few more to fragment."""
+
+
+@dataclass(frozen=True)
+class Recording:
+    timelines: dict[int, Timeline]
+    guessed_loss: bool
+
+
+@dataclass(frozen=True)
+class RecordOrder:
+    """Record steps on the CPU as a trace would, but with real tensors."""
+
+    sizes: tuple[int, ...]
+
+    def fill(self, step: Step, target: Target) -> Recording:
+        timelines = {}
+        with standing_in(step, _real_on(torch.device("cpu"))) as loop:
+            if any(map(torch.nn.parameter.is_lazy, step.weights())) or loop.optimizer:
+                loop.run(loop.batch(self.sizes[0]), self.sizes[0], step.autocast)
+            for size in self.sizes:
+                timelines[size] = record(loop, loop.batch(size), size, step.autocast, _measured, target.rounded)
+        return Recording(timelines, loop.guessed_loss)
+
+
+@dataclass(frozen=True)
+class Peak:
+    total_bytes: int
+    """Comparable with an estimate's total."""
+
+
+@dataclass(frozen=True)
+class RunOrder:
+    """Run steps on the target, and measure what counts against it."""
+
+    size: int
+
+    def fill(self, step: Step, target: Target) -> Peak:
+        with standing_in(step, _real_on(target.device)) as loop:
+            loop.drop_gradients()
+            if target.is_cuda:
+                self._run(loop, target, _STEPS_FOR_THE_HEAP)
+                return Peak(torch.cuda.max_memory_reserved(target.device) + target.context_bytes)
+            there_bytes = step.bucket_bytes * step.trains + held_bytes([*step.weights(), *loop.optimizer_state()])
+            if target.stated:  # The figure is not this machine's, so neither is the overhead of this process.
+                with torch_private.cpu_allocations() as changes:
+                    self._run(loop, target, _STEPS_FOR_THE_ALLOCATOR)
+                return Peak(there_bytes + max(itertools.accumulate(changes), default=0))
+            trim_heap()
+            forget_peak()
+            before_bytes = own_size_bytes()
+            self._run(loop, target, _STEPS_FOR_THE_HEAP)
+            return Peak(there_bytes + own_peak_bytes() - before_bytes)
+
+    def _run(self, loop: Loop, target: Target, steps: int) -> None:
+        batch = loop.batch(self.size)
+        for _ in range(steps):
+            loop.run(batch, self.size, loop.step.autocast, device_type=target.device.type)
+
+
+def _real_on(device: torch.device) -> Convert:
+    def convert(tensor: torch.Tensor) -> torch.Tensor:
+        if torch.nn.parameter.is_lazy(tensor):
+            return tensor
+        if tensor.is_meta:
+            made = torch.zeros_like(tensor, device=device)
+            return made.uniform_(0, 0.02) if made.is_floating_point() else made
+        # After a fork, writing to shared memory or a mapped file would reach the caller.
+        is_own = tensor.layout is not torch.strided or (tensor.untyped_storage().resizable() and not tensor.is_shared())
+        return tensor if tensor.device == device and is_own else tensor.detach().to(device, copy=True)
+
+    return convert
+
+
+def _measured(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Hidden]:
+    with torch_private.cpu_allocations() as changes:
+        result = operator(*args, **kwargs)
+    return result, Hidden(max(itertools.accumulate(changes), default=0) - max(0, sum(changes)))
