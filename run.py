@@ -122,7 +122,8 @@ def main(argv: list[str]) -> int:
         # Stay in the caller's folder, which relative paths in the arguments refer to.
         return python(ROOT / "examples" / "fashion_mnist.py", *args, cwd=None)
     if command == "test":
-        return python("-m", "pytest", *args)
+        # A file's tests share their slow fixtures. More than two at once would upset those that measure.
+        return python("-m", "pytest", "--numprocesses=2", "--dist=loadfile", *args)
     return lint()
 
 

@@ -33,8 +33,9 @@ class Tabular:
         return "\n".join(f"{label:{width}}  {value}" for label, value in rows)
 
     def _repr_html_(self) -> str:
-        left = 'style="text-align:left"'
-        cells = (
-            f"<th {left}>{html.escape(label)}</th><td {left}>{html.escape(value)}</td>" for label, value in self._rows()
+        rows = (
+            f'<tr><th style="text-align:left;white-space:nowrap">{html.escape(label)}</th>'
+            f'<td style="text-align:left">{html.escape(value)}</td></tr>'
+            for label, value in self._rows()
         )
-        return "<table>" + "".join(f"<tr>{row}</tr>" for row in cells) + "</table>"
+        return f"<table>{''.join(rows)}</table>"

@@ -1,5 +1,6 @@
 """The short examples, run as their docstrings say."""
 
+import json
 import re
 import sys
 
@@ -33,3 +34,14 @@ def test_stock_dies_where_memsafe_finishes(tmp_path, flags):
     stock, safe = launch(tmp_path, EXAMPLES / "survive_a_limit.py", *flags).splitlines()[:2]
     assert stock.startswith("stock: died after") and "not_memory" not in stock
     assert safe == "memsafe: finished all 96 batches"
+
+
+@needs("nbclient", "ipykernel")
+def test_the_notebook_runs_on_a_real_kernel_and_shows_its_results_as_tables(tmp_path):
+    execute = "import sys, nbclient, nbformat as f; f.write(nbclient.execute(f.read(sys.argv[1], 4)), 'done.ipynb')"
+    launch(tmp_path, "-c", execute, EXAMPLES / "tour.ipynb")
+    cells = json.loads((tmp_path / "done.ipynb").read_text(encoding="utf-8"))["cells"]
+    results = [each for cell in cells for each in cell.get("outputs", ()) if each["output_type"] == "execute_result"]
+    pages = ["".join(result["data"]["text/html"]) for result in results]
+    for page, word in zip(pages, ("num_workers", "parameters", "verdict", "batches"), strict=True):
+        assert "<table" in page and word in page

@@ -20,8 +20,7 @@ _SUBCOMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+def parse(words: list[str]) -> argparse.Namespace:
     # With abbreviations, a later flag could break a command line, and a script's own flags would be matched to ours.
     parser = argparse.ArgumentParser("memsafe", description="PyTorch data loading within memory.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"memsafe {__version__}")
@@ -33,7 +32,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = import_module(f"memsafe._cli.{name}")
             module.configure(subparser)
             subparser.set_defaults(execute=module.execute)
-    arguments = parser.parse_args(words)
+    return parser.parse_args(words)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    arguments = parse(words)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Users' file names and logs may hold characters that a Windows code page lacks.
         sys.stdout.reconfigure(errors="backslashreplace")

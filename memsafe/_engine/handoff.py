@@ -10,7 +10,7 @@ from typing import Any
 from memsafe import _notices
 from memsafe._engine.service import Options
 
-_REBUILDERS = {"accelerate": "Accelerate", "ignite": "Ignite", "opacus": "Opacus", "ray": "Ray"}
+_REBUILDERS = {"accelerate": "Accelerate", "opacus": "Opacus", "ray": "Ray"}
 
 
 class Baton(int):

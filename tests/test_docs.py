@@ -1,0 +1,87 @@
+"""The manual is true: its code runs, its commands parse and its links lead somewhere."""
+
+import json
+import re
+import shlex
+import sys
+
+import pytest
+
+import memsafe
+from memsafe import _cli
+from tests.launching import launch, needs
+from tests.scripts import ROOT
+
+PAGES = {path.relative_to(ROOT).as_posix(): path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+# One process for all pages, to import torch once. A page's blocks share a namespace and a folder.
+RUNNER = """
+import json, multiprocessing, os, sys, tempfile, traceback, types
+multiprocessing.set_start_method("fork")
+errors, top = {}, os.getcwd()
+for page, source in json.load(open("pages.json")).items():
+    os.chdir(tempfile.mkdtemp(dir=top))
+    sys.modules["__main__"] = main = types.ModuleType("__main__")
+    try:
+        exec(compile(source, page, "exec"), vars(main))
+        errors[page] = ""
+    except BaseException:
+        errors[page] = traceback.format_exc()
+    sys.modules["memsafe"].uninstall()
+json.dump(errors, open(os.path.join(top, "errors.json"), "w"))
+"""
+
+
+def text_of(page):
+    return PAGES[page].read_text(encoding="utf-8")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", text_of(page), re.MULTILINE | re.DOTALL)
+
+
+def prose_of(path):
+    return re.sub(r"^```.*?^```$", "", path.read_text(encoding="utf-8"), flags=re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def errors(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("docs")
+    (folder / "pages.json").write_text(json.dumps({page: "\n".join(blocks(page, "python")) for page in PAGES}))
+    launch(folder, "-c", RUNNER)
+    return json.loads((folder / "errors.json").read_text())
+
+
+@needs("accelerate")
+@pytest.mark.skipif(sys.platform != "linux", reason="the blocks are fragments with no guard, so workers must be forked")
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_the_code_on_a_page_runs(page, errors):
+    assert not errors[page], errors[page]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")])
+def test_the_commands_on_a_page_have_real_flags_and_scripts(page):
+    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+        for command in re.split(r" \| ", line):
+            words = shlex.split(re.sub(r" \d?[<>].*", "", command), comments=True)
+            if "memsafe" in words[:-1] and words[0] in ("memsafe", "python", "torchrun"):
+                assert _cli.parse(words[words.index("memsafe") + 1 :]).execute
+            for word in words:
+                assert not word.startswith(("benchmarks/", "examples/", "tests/")) or (ROOT / word).exists(), word
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_links_on_a_page_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!https?:)([^)]+)\)", prose_of(PAGES[page])):
+        name, _, anchor = target.partition("#")
+        path = PAGES[page].parent / name if name else PAGES[page]
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", prose_of(path), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], target
+
+
+def test_every_public_name_and_every_page_is_listed():
+    assert [name for name in memsafe.__all__ if f"`{name}" not in text_of("docs/api.md")] == []
+    linked = text_of("README.md") + text_of("docs/benchmarks.md").replace("](", "](docs/")
+    assert [page for page in PAGES if page != "README.md" and f"]({page}" not in linked] == []
