@@ -1,6 +1,6 @@
 """What `Monitor` costs a training loop.
 
-python benchmarks/monitor_cost.py [--seconds 50] [CASE...]
+python benchmarks/monitor_cost.py [--seconds 45] [CASE...]
 
 Two figures for each case. The slowdown compares slices of one loop, in pairs, with the monitor running in one slice
 and held still in the other. Slices are short, so that a noisy neighbour slows both alike, and the interval says how
@@ -136,7 +136,7 @@ def measure(case: Case, seconds: float) -> tuple[str, ...]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)} (default: all)")
-    parser.add_argument("--seconds", type=arguments.positive, default=50, help="for each case (default: 50)")
+    parser.add_argument("--seconds", type=arguments.positive, default=45, help="for each case (default: 45)")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"expected any of {', '.join(CASES)}, got {', '.join(sorted(unknown))}")
