@@ -60,6 +60,7 @@ class Step:
         accumulates = whole_number(accumulation_steps, "accumulation_steps", least=1) > 1
         if accumulates and optimizer is None:
             raise ValueError("accumulation_steps needs an optimizer: without one, no gradients are made")
+        torch_private.load_compiler()
         inner, bucket_bytes, notes = _unwrapped(model)
         dtype = _autocast_dtype(autocast)
         return cls(inner, batch, batch_dim, batch_size, optimizer, loss, dtype, accumulates, bucket_bytes, notes)

@@ -1,6 +1,7 @@
 """The private names of torch that tracing needs. They have been tried on torch 2.4 and 2.13."""
 
 import contextlib
+import importlib
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +20,11 @@ _aten: Any = torch.ops.aten
 READ_SCALAR = _aten._local_scalar_dense.default
 FUSED_ENCODER_LAYER = _aten._transformer_encoder_layer_fwd.default
 FUSED_ATTENTION = _aten._native_multi_head_attention.default
+
+
+def load_compiler() -> None:
+    """Tracing and every optimizer import it. It is large, so that must happen before the headroom is read."""
+    importlib.import_module("torch._dynamo")
 
 
 def new_fake_mode() -> FakeTensorMode:
