@@ -17,6 +17,12 @@ def format_bytes(size_bytes: float | None) -> str:
     return f"{size_bytes:.0f} {unit}" if abs(size_bytes) >= 100 else f"{size_bytes:.3g} {unit}"
 
 
+def free_of(free_bytes: int | None, total_bytes: int | None) -> str:
+    if total_bytes is None:
+        return "unknown"
+    return f"{format_bytes(free_bytes)} free of {format_bytes(total_bytes)}" if total_bytes else "none"
+
+
 def count(number: int, singular: str, plural: str = "") -> str:
     return f"{number} {singular if number == 1 else plural or singular + 's'}"
 

@@ -11,9 +11,9 @@ import torch
 from memsafe._budget.resizing import batch_size_of
 from memsafe._budget.result import Budget, judge
 from memsafe._budget.target import Target
-from memsafe._budget.tensors import dense_parts, leaves
+from memsafe._budget.tensors import dense_parts
 from memsafe._budget.torch_private import FakeTensor
-from memsafe._recommend.batches import size_bytes
+from memsafe._recommend.batches import leaves, size_bytes
 
 
 def is_shape(value: object) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from memsafe._budget import torch_private
 from memsafe._budget.child import Failure, summarise
 from memsafe._budget.fakes import Untraceable
-from memsafe._budget.orders import RecordOrder, Recording
+from memsafe._budget.orders import Recording, RecordOrder
 from memsafe._budget.probe import Probe
 from memsafe._budget.step import BadStep, Step
 from memsafe._budget.target import Target

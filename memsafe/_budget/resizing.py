@@ -53,12 +53,12 @@ class _ResizeCaptured(TorchFunctionMode):
     def __init__(self, output: Any, batch_dim: int, old_size: int, new_size: int, flattened: bool) -> None:
         super().__init__()
         self._batch_dim, self._old_size, self._new_size, self._flattened = batch_dim, old_size, new_size, flattened
-        self._derived: Any = WeakIdKeyDictionary({tensor: True for tensor in tensors_in(output)})
+        self._derived: Any = WeakIdKeyDictionary(dict.fromkeys(tensors_in(output), True))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = {name: item if "weight" in name else self._fit(item) for name, item in (kwargs or {}).items()}
         result = func(*map(self._fit, args), **kwargs)
-        self._derived.update({tensor: True for tensor in operands([result])})
+        self._derived.update(dict.fromkeys(operands([result]), True))
         return result
 
     def _fit(self, value: Any) -> Any:

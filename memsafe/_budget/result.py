@@ -50,7 +50,7 @@ class Budget(Tabular):
         if self.max_batch_size is not None:
             rows.append(("largest batch", f"{self.max_batch_size:,}" if self.max_batch_size else "none fits"))
         if self.modules:
-            rows.append(("heaviest", ", ".join(f"{name} {format_bytes(size)}" for name, size in self.modules)))
+            rows.append(("heaviest modules", "; ".join(f"{name}: {format_bytes(size)}" for name, size in self.modules)))
         for each in self.suggestions:
             outcome = "and fits" if each.fits else f"but still needs {format_bytes(each.total_bytes)}"
             rows.append(("would help", f"{each.change}: saves {format_bytes(each.saved_bytes)}, {outcome}"))

@@ -9,7 +9,7 @@ import torch
 from memsafe._budget.tensors import held_bytes
 from memsafe._plan.sizes import parse_size_bytes
 from memsafe._system import describe, remedy, snapshot
-from memsafe._text import MIB, format_bytes
+from memsafe._text import MIB, format_bytes, free_of
 
 CONTEXT_BYTES = 600 * MIB
 """The driver's context, the kernels that get loaded and cuBLAS's workspaces. It varies with the GPU and the driver."""
@@ -80,9 +80,7 @@ def _free(device: torch.device) -> tuple[int, int, str, str]:
         return limit.headroom_bytes, limit.total_bytes, describe(limit), remedy(limit)
     for gpu in machine.gpus:
         if gpu.index == device.index and gpu.free_bytes is not None and gpu.total_bytes is not None:
-            source = (
-                f"{gpu.name or 'the GPU'} has {format_bytes(gpu.free_bytes)} free of {format_bytes(gpu.total_bytes)}"
-            )
+            source = f"{gpu.name or 'the GPU'} has {free_of(gpu.free_bytes, gpu.total_bytes)}"
             return gpu.free_bytes, gpu.total_bytes, source, "free some of the GPU's memory or use a larger one"
     raise ValueError(
         f"NVML reports no free memory for {device}, so there is nothing to compare with. "

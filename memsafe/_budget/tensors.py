@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from memsafe._budget import torch_private
-from memsafe._recommend.batches import _leaves as leaves
+from memsafe._recommend.batches import leaves
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 _OBJECT_DEPTH = 3

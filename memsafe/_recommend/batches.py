@@ -14,13 +14,13 @@ _WORTH_READING_BYTES = 16 * KIB
 
 
 def size_bytes(value: object) -> int:
-    return sum(map(_leaf_bytes, _leaves(value)))
+    return sum(map(_leaf_bytes, leaves(value)))
 
 
 def consume(batch: object) -> int:
     """Read and count the large tensors' bytes, as a copy to a device would: only then do they cost page faults."""
     read_bytes = 0
-    for leaf in _leaves(batch):
+    for leaf in leaves(batch):
         if _is_dense(leaf) and leaf.is_cpu and leaf.nbytes >= _WORTH_READING_BYTES and leaf.is_contiguous():
             leaf.detach().resolve_conj().view(-1).view(torch.uint8).numpy().max()
             read_bytes += leaf.nbytes
@@ -31,7 +31,7 @@ def _is_dense(leaf: object) -> bool:
     return type(leaf) is torch.Tensor and leaf.layout == torch.strided and not (leaf.is_nested or leaf.is_quantized)
 
 
-def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
+def leaves(value: Any, depth: int = 0) -> Iterator[Any]:
     if isinstance(value, torch.Tensor | np.ndarray | str | bytes | type) or depth == _MAX_DEPTH:
         yield value
         return
@@ -46,7 +46,7 @@ def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
         # An object may point back at the dataset, so only what it holds near the surface is taken as its own.
         parts, depth = vars(value).values(), max(depth, _MAX_DEPTH - 4)
     for part in parts:
-        yield from _leaves(part, depth + 1)
+        yield from leaves(part, depth + 1)
 
 
 def _leaf_bytes(leaf: Any) -> int:

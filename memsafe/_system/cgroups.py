@@ -40,10 +40,10 @@ class _Group:
 
 
 class Cgroups:
-    """The groups of this process. It holds no lock and no descriptor, so it is safe across a fork."""
+    """The groups of a process, by default this one. It holds no lock and no descriptor, so it is safe across a fork."""
 
-    def __init__(self, root: str = "") -> None:
-        self._root = root
+    def __init__(self, root: str = "", pid: int | None = None) -> None:
+        self._root, self._process = root, pid or "self"
         self._mounts: list[_Mount] = []
         self._lineages: dict[tuple[str, str], list[_Group]] = {}
         self._ceilings: list[tuple[_Group, int]] = []
@@ -77,9 +77,9 @@ class Cgroups:
         return min((limit for limit in limits if limit is not None), default=None)
 
     def _lineage(self, controller: str) -> list[_Group]:
-        """Our group for a controller, then each ancestor that is visible."""
+        """The group for a controller, then each ancestor that is visible."""
         paths = {}
-        for line in read_lines(f"{self._root}/proc/self/cgroup"):
+        for line in read_lines(f"{self._root}/proc/{self._process}/cgroup"):
             if line.count(":") >= 2:
                 _, controllers, path = line.split(":", 2)
                 paths.update(dict.fromkeys(controllers.split(","), path))

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from memsafe._system import cgroups
 from memsafe._system.current import host
-from memsafe._system.files import kib_field_bytes, read, read_lines
+from memsafe._system.files import kib_field_bytes, read
 from memsafe._system.limits import Limit, tightest
 from memsafe._system.members import Member, Pages, beyond_owner_bytes, is_spawned_worker
 from memsafe._text import GIB
@@ -47,7 +47,7 @@ class _Tracked:
 class LinuxTree:
     def __init__(self, pid: int) -> None:
         self._pid = pid
-        self._cgroups = None if pid == os.getpid() else _CgroupsOf(pid)
+        self._cgroups = None if pid == os.getpid() else cgroups.Cgroups(pid=pid)
         self._seen: set[str] = set()
         root = _status(pid)
         self._tracked = {} if root is None else {pid: _Tracked(root, worker=False, correction_bytes=0)}
@@ -133,24 +133,6 @@ class LinuxTree:
                 inherited_bytes = min(status.anonymous_bytes, self._tracked[parent].status.anonymous_bytes)
                 self._tracked[pid] = _Tracked(status, _is_worker(pid, status), -inherited_bytes * status.forked)
                 parents.append(pid)
-
-
-class _CgroupsOf(cgroups.Cgroups):
-    """The groups of another process, such as one in a container that is watched from the host."""
-
-    def __init__(self, pid: int) -> None:
-        super().__init__()
-        self._pid, self._mounts = pid, cgroups._read_mounts("")
-
-    def _lineage(self, controller: str) -> list[cgroups._Group]:
-        lines = [line.split(":", 2) for line in read_lines(f"/proc/{self._pid}/cgroup") if line.count(":") >= 2]
-        lineages = (
-            cgroups._groups_under(mount, path)
-            for _, controllers, path in [line for line in lines if controller in line[1].split(",")] or lines
-            for mount in self._mounts
-            if (controller in mount.controllers if controllers else not mount.controllers)
-        )
-        return max(lineages, key=len, default=[])
 
 
 def _status(pid: int) -> _Status | None:

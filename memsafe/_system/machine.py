@@ -7,7 +7,7 @@ from memsafe._system import cpus, cuda, nvml
 from memsafe._system.current import host
 from memsafe._system.limits import Limit, Space, binding, describe
 from memsafe._system.nvml import Gpu
-from memsafe._text import Tabular, count, format_bytes
+from memsafe._text import Tabular, count, free_of
 
 _LABELS = {"ram": "RAM", "cgroup": "cgroup", "commit": "commit", "job": "job object", "address_space": "address space"}
 
@@ -59,12 +59,12 @@ class Snapshot(Tabular):
         rows = [("headroom", f"{_LABELS[self.binding.name]} binds: {describe(self.binding)}")]
         for limit in self.limits:
             scope = ", for each process" if limit.per_process else ""
-            rows.append((_LABELS[limit.name], _free_of(limit.headroom_bytes, limit.total_bytes) + scope))
+            rows.append((_LABELS[limit.name], free_of(limit.headroom_bytes, limit.total_bytes) + scope))
         if self.commit_limit_bytes is not None and all(limit.name != "commit" for limit in self.limits):
-            rows.append(("commit", _free_of(self.commit_headroom_bytes, self.commit_limit_bytes) + ", not enforced"))
-        rows.append(("swap", _free_of(self.swap_free_bytes, self.swap_total_bytes)))
+            rows.append(("commit", free_of(self.commit_headroom_bytes, self.commit_limit_bytes) + ", not enforced"))
+        rows.append(("swap", free_of(self.swap_free_bytes, self.swap_total_bytes)))
         if self.shm_total_bytes is not None:
-            rows.append(("/dev/shm", _free_of(self.shm_free_bytes, self.shm_total_bytes)))
+            rows.append(("/dev/shm", free_of(self.shm_free_bytes, self.shm_total_bytes)))
         for label, most in (("open files", self.open_files_limit), ("processes", self.process_limit)):
             if most is not None:
                 rows.append((label, f"at most {most}"))
@@ -97,13 +97,7 @@ def snapshot() -> Snapshot:
     )
 
 
-def _free_of(free_bytes: int | None, total_bytes: int | None) -> str:
-    if total_bytes is None:
-        return "unknown"
-    return f"{format_bytes(free_bytes)} free of {format_bytes(total_bytes)}" if total_bytes else "none"
-
-
 def _gpu_summary(gpu: Gpu) -> str:
-    memory = "memory unknown" if gpu.total_bytes is None else _free_of(gpu.free_bytes, gpu.total_bytes)
+    memory = "memory unknown" if gpu.total_bytes is None else free_of(gpu.free_bytes, gpu.total_bytes)
     load = "" if gpu.utilization_percent is None else f", {gpu.utilization_percent}% busy"
     return f"{gpu.name or 'unknown model'}, {memory}{load}"

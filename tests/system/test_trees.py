@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from memsafe._system import cgroups, linux_trees
+from memsafe._system import cgroups
 from memsafe._system.members import Pages, beyond_owner_bytes
 from memsafe._system.trees import PortableTree, ProcessTree
 from memsafe._text import GIB, MIB
@@ -114,13 +114,10 @@ def test_limits_are_those_of_the_watched_process_and_not_the_watchers(tmp_path):
         ("4:memory:/box\n0::/other", "cgroup cgroup rw,memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
     ],
 )
-def test_cgroup_of_another_process_is_found(tmp_path, monkeypatch, groups, filesystem, ceiling, usage):
+def test_cgroup_of_another_process_is_found(tmp_path, groups, filesystem, ceiling, usage):
     write_tree(tmp_path, {"proc/77/cgroup": groups, f"sys/box/{ceiling}": GIB, f"sys/box/{usage}": 600 * MIB})
-    write_tree(tmp_path, {"proc/self/mountinfo": f"1 1 0:1 / {tmp_path}/sys rw - {filesystem}"})
-    read_lines = cgroups.read_lines
-    for module in (cgroups, linux_trees):
-        monkeypatch.setattr(module, "read_lines", lambda path: read_lines(f"{tmp_path}{path}"))
-    limit = linux_trees._CgroupsOf(77).memory_limit()
+    write_tree(tmp_path, {"proc/self/mountinfo": f"1 1 0:1 / /sys rw - {filesystem}"})
+    limit = cgroups.Cgroups(str(tmp_path), pid=77).memory_limit()
     assert (limit.total_bytes, limit.headroom_bytes) == (GIB, 424 * MIB)
 
 

@@ -8,7 +8,7 @@ from memsafe._system import Limit, describe
 from memsafe._system.limits import binding
 from memsafe._system.nvml import GpuActivity
 from memsafe._system.trees import TreeProcess
-from memsafe._text import Tabular, count, format_bytes
+from memsafe._text import Tabular, count, format_bytes, free_of
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -122,10 +122,10 @@ def outlook(sample: Sample) -> str:
 
 def host_rows(sample: Sample) -> list[tuple[str, str]]:
     ram = sample.limits[0]
-    commit = wording.free_of(sample.commit_headroom_bytes, sample.commit_limit_bytes)
+    commit = free_of(sample.commit_headroom_bytes, sample.commit_limit_bytes)
     enforced = sample.commit_limit_bytes is None or any(limit.name == "commit" for limit in sample.limits)
     return [
-        ("RAM", wording.free_of(ram.headroom_bytes, ram.total_bytes)),
+        ("RAM", free_of(ram.headroom_bytes, ram.total_bytes)),
         ("commit", commit if enforced else f"{commit}, not enforced"),
         ("binding limit", fullness(sample)),
         ("growth", outlook(sample)),

@@ -49,10 +49,6 @@ def size(size_bytes: int | None) -> str:
     return "-" if size_bytes is None else format_bytes(size_bytes)
 
 
-def free_of(free_bytes: int | None, total_bytes: int | None) -> str:
-    return "-" if total_bytes is None else f"{size(free_bytes)} free of {size(total_bytes)}"
-
-
 def printable(name: str) -> str:
     """Any process can choose its name, and must not steer the terminal with it."""
     return "".join(character if character.isprintable() else "?" for character in name)
