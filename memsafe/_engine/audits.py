@@ -36,7 +36,7 @@ class HeldGenerators:
     def used(self) -> set[tuple[str, int]]:
         """Those that can be seeded again for each sample are told apart by their state afterwards too."""
         return {
-            (path, before if isinstance(generator, np.random.Generator) else before ^ after)
+            (path, before if isinstance(generator, np.random.Generator) else before << 32 | after)
             for path, generator, before in self._before
             if (after := _fingerprint(generator)) != before
         }

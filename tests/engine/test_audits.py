@@ -66,6 +66,31 @@ def test_a_harmless_generator_is_not_reported(options):
     assert not said(lambda: list(SafeDataLoader(batch_size=2, num_workers=2, **options)))
 
 
+class Drawing:
+    def __init__(self, kind):
+        self.generator = kind(0)
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return self.generator.random()
+
+
+def reseed_and_draw(_):
+    """After one draw, the next few change only a Mersenne Twister's position, which is the same in every worker."""
+    info = get_worker_info()
+    info.dataset.generator.seed(info.seed % 2**32)
+    info.dataset.generator.random()
+
+
+@pytest.mark.parametrize("kind", [np.random.RandomState, random.Random])
+@pytest.mark.parametrize(("init", "warnings_due"), [(None, 1), (reseed_and_draw, 0)])
+def test_generators_are_told_apart_by_their_seed_and_not_their_position(kind, init, warnings_due):
+    loader = SafeDataLoader(Drawing(kind), 2, num_workers=2, worker_init_fn=init)
+    assert len(said(lambda: list(loader))) == warnings_due
+
+
 @pytest.mark.parametrize(
     ("shuffle", "sets_epoch", "warnings_due"), [(True, False, 1), (True, True, 0), (False, False, 0)]
 )
