@@ -22,6 +22,13 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+def attributes(path):
+    """As `sys.platform`, where code reads it. The guard checker has such names as text."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+            yield f"{node.value.id}.{node.attr}"
+
+
 @pytest.mark.parametrize("name", sorted(SOURCES))
 def test_a_module_keeps_to_its_layer(name):
     layer, source = re.split(r"[/.]", name)[0], SOURCES[name].read_text(encoding="utf-8")
@@ -32,5 +39,5 @@ def test_a_module_keeps_to_its_layer(name):
         if package == "torch":
             assert layer not in WITHOUT_TORCH
             assert name in TOUCH_PRIVATE_NAMES or not any(part.startswith("_") for part in rest), imported
-    assert layer == "_system" or "sys.platform" not in source
+    assert layer == "_system" or "sys.platform" not in {*attributes(SOURCES[name]), *imports(SOURCES[name])}
     assert name in TOUCH_PRIVATE_NAMES or not re.search(r"\btorch\._[a-zA-Z]", source)

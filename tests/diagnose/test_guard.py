@@ -120,6 +120,84 @@ CASES = {
         main()  # <-
         fire.Fire(main)  # <-
     """,
+    "click": """
+        import click
+        @click.command()
+        @click.option("--num-workers", "-j", default=0)
+        def serial(num_workers):
+            list(DataLoader([], num_workers=num_workers))
+        serial()
+        @click.group()
+        def tool():
+            pass
+        @tool.command()
+        @click.option("--jobs", "workers", default=2)
+        def train(workers):
+            list(DataLoader([], num_workers=workers))
+        tool()  # <-
+    """,
+    "typer": """
+        import typer
+        app = typer.Typer()
+        @app.command()
+        def peek(workers: int = typer.Option(0)):
+            list(DataLoader([], num_workers=workers))
+        app()
+        @app.command("fit")
+        def train(workers: int = 2):
+            list(DataLoader([], num_workers=workers))
+        app()  # <-
+    """,
+    "functions that are handed over": """
+        import wandb
+        from concurrent.futures import ThreadPoolExecutor
+        def score(workers=2):
+            return sum(DataLoader([], num_workers=workers))
+        wandb.agent("sweep", function=score)  # <-
+        ThreadPoolExecutor().submit(score, 0)
+        ThreadPoolExecutor().submit(score, 1)  # <-
+        max([1, 2], key=score)  # <-
+        sorted([1, 2], key=score)  # <-
+        max([DataLoader([], num_workers=2)], key=len)
+    """,
+    "a model that came with its loader": """
+        import opacus, somewhere
+        model, optimizer, loader = opacus.PrivacyEngine().make_private(data_loader=DataLoader([], num_workers=2))
+        model.train()
+        model.eval()
+        somewhere.build_model(loader).train(True)
+        somewhere.build_trainer(loader).train()  # <-
+    """,
+    "libraries that start workers of their own": """
+        import lightning, ultralytics
+        from tqdm.contrib.concurrent import process_map
+        ultralytics.YOLO("small.pt").train(data="rows.yaml")  # <-
+        ultralytics.YOLO("small.pt").train(data="rows.yaml", workers=0)
+        lightning.Trainer(strategy="ddp_spawn").fit(model)  # <-
+        lightning.Trainer(strategy="ddp").fit(model)
+        process_map(abs, [1])  # <-
+    """,
+    "hyperparameters from a namespace or from keywords": """
+        import argparse, lightning
+        class Model(lightning.LightningModule):
+            def __init__(self, options=None, **more):
+                self.save_hyperparameters(options)
+            def train_dataloader(self):
+                return DataLoader([], num_workers=self.hparams.workers)
+        lightning.Trainer().fit(Model(argparse.Namespace(workers=0)))
+        lightning.Trainer().fit(Model(workers=0))
+        lightning.Trainer().fit(Model({"workers": 2}))  # <-
+    """,
+    "a script that refuses its default domain": """
+        if not os.environ.get("DOMAIN"):
+            sys.exit("set DOMAIN")
+        assert os.environ.get("DATA")
+        list(DataLoader([], num_workers=2))  # <-
+    """,
+    "an assertion that stops workers": """
+        assert __name__ == "__main__"
+        list(DataLoader([], num_workers=2))
+    """,
     "spawn": """
         import torch.multiprocessing as mp
         mp.spawn(print, nprocs=2)  # <-

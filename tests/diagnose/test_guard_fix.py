@@ -106,6 +106,8 @@ def test_a_line_after_a_form_feed_is_guarded_too(script):
         "import sys; import os\n",
         "import sys\nsys.path.append('lib')\n",
         "from PIL import ImageFile\nImageFile.LOAD_TRUNCATED_IMAGES = True\n",
+        "import torch\ntorch.set_default_dtype(torch.float64)\n",
+        "import collections\nRow = collections.namedtuple('Row', 'image label')\n",
         "try:\n    import cv2\nexcept ImportError:\n    cv2 = None\n",
         "@decorated\ndef helper():\n    return result\n",
         "TABLE = []\nTABLE.append(1)\n" + DATASET,
@@ -126,6 +128,7 @@ def test_what_workers_need_stays_outside_the_guard(script, statement):
         ("TABLE = []\nfor x in loader:\n    TABLE.append(x)\n", "workers may need `TABLE`"),
         ("def main():\n    global TABLE\n    TABLE = list(loader)\nmain()\n", "workers may need `TABLE`"),
         ("TABLE = [1]\nlist(loader)\nTABLE = [2]\n", "line 8 changes it after some have started"),
+        ("TABLE = [[1]]\nrow = TABLE[0]\nlist(loader)\nrow[0] = 2\n", "line 9 changes it after some have started"),
         ("Rows.mean = sum(loader)\n", "workers may need `Rows`"),
         ("with open('x'):\n    class More: pass\n    list(loader)\n", "workers may need `More`"),
         (f"list(loader)\n{GUARD}    size = 1\nTABLE = [size]\n", "`size` is set only under a guard"),
@@ -136,6 +139,19 @@ def test_an_unsafe_fix_is_declined_with_the_reason(script, body, reason):
     with pytest.raises(UnsafeError, match=reason):
         fixed(script, START + DATASET + body)
     assert script.read_bytes().decode() == START + DATASET + body
+
+
+def test_what_the_script_sets_in_a_module_beside_it_is_not_taken_from_workers(script):
+    script.with_name("settings.py").write_text("SCALE = 1\n")
+    with pytest.raises(UnsafeError, match="workers may need `settings`"):
+        fixed(script, f"import settings\n{START}for epoch in range(2):\n    settings.SCALE = epoch\n    list(loader)\n")
+    result = fixed(script, f"import settings\n{START}list(loader)\nsettings.save(loader)\n").decode()
+    assert result.endswith(f"{GUARD}    list(loader)\n    settings.save(loader)\n")
+
+
+def test_the_start_method_is_not_set_again_in_workers(script):
+    result = fixed(script, f"import multiprocessing as mp\n{START}list(loader)\nmp.set_start_method('spawn')\n")
+    assert result.endswith(b"\n    mp.set_start_method('spawn')\n")
 
 
 @pytest.mark.parametrize("line", ["from train import rows", "import os, train as t", "from . import train"])

@@ -1,21 +1,33 @@
-"""argparse and optparse: a parser is an instance whose cells are its defaults."""
+"""Command-line libraries. A parser of argparse or optparse is an instance whose cells are its defaults.
+
+click and typer pass the defaults to a function, and their groups hold the commands that were added to them.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from memsafe._diagnose.guard.folding import fold
+from memsafe._diagnose.guard.objects import call
 from memsafe._diagnose.guard.values import (
     UNKNOWN,
     Arguments,
+    Cells,
     Const,
     Container,
     External,
+    Function,
     Instance,
+    Member,
     Value,
+    either,
     last_name,
     sequence,
     text_of,
 )
 from memsafe._diagnose.guard.world import World
 
-_GROUPS = {"add_argument_group", "add_mutually_exclusive_group", "add_subparsers", "add_parser", "add_option_group"}
+_GROUPS = {"add_argument_group", "add_mutually_exclusive_group", "add_subparsers", "add_option_group"}
+_COMMAND_GROUP = External("click.Group")
 _SWITCHES = {"store_true": Const(False), "store_false": Const(True)}
 
 
@@ -31,6 +43,10 @@ def call_parser_method(world: World, parser: Instance, name: str, arguments: Arg
     """None if it is not a parser's method."""
     if name in _GROUPS:
         return parser
+    if name == "add_parser":
+        command = new_parser(parser.maker, arguments)
+        world.write(parser.cells, ("command", command), command)
+        return command
     if name in ("add_argument", "add_option"):
         _add(world, parser, arguments)
         return UNKNOWN
@@ -47,8 +63,7 @@ def call_parser_method(world: World, parser: Instance, name: str, arguments: Arg
 
 def _add(world: World, parser: Instance, arguments: Arguments) -> None:
     flags = [text_of(flag) for flag in arguments.positional]
-    main_flag = min(flags, key=lambda flag: not flag.startswith("--"), default="")
-    destination = text_of(arguments.get(None, "dest")) or main_flag.lstrip("-").replace("-", "_")
+    destination = text_of(arguments.get(None, "dest")) or _destination(flags)
     implied = parser.cells.get(destination) or _SWITCHES.get(text_of(arguments.get(None, "action")), UNKNOWN)
     default = arguments.get(None, "default", implied)
     if text_of(default) and arguments.get(None, "type") == External("int"):
@@ -58,13 +73,62 @@ def _add(world: World, parser: Instance, arguments: Arguments) -> None:
         world.write(parser.cells, ("flag", flag), Const(destination))
 
 
+def _destination(flags: Sequence[str]) -> str:
+    main_flag = min(flags, key=lambda flag: not flag.startswith("--"), default="")
+    return main_flag.lstrip("-").replace("-", "_")
+
+
+def _defaults(parser: Instance) -> Cells:
+    """Any of its subcommands may be chosen, and their defaults replace its own."""
+    entries = parser.cells.items()
+    commands = [_defaults(value) for key, value in entries if key == ("command", value) and isinstance(value, Instance)]
+    own: Cells = {key: value for key, value in entries if not isinstance(key, tuple)}
+    return own | {key: either(each[key] for each in commands if key in each) for command in commands for key in command}
+
+
 def _parse(parser: Instance, words: Value) -> Instance:
     """The defaults, but for what the script itself passes, as in `parse_args(["--workers", "2"])`."""
-    defaults = {key: value for key, value in parser.cells.items() if not isinstance(key, tuple)}
-    parsed = Instance(External("argparse.Namespace"), defaults)
+    parsed = Instance(External("argparse.Namespace"), _defaults(parser))
     texts = [text_of(word) for word in words.elements()] if isinstance(words, Container) else []
     for word, following in zip(texts, [*texts[1:], ""], strict=False):
         flag, _, attached = word.partition("=")
         if destination := parser.cells.get(("flag", flag)):
             parsed.cells[text_of(destination)] = fold(int, [Const(attached or following)])
     return parsed
+
+
+def call_click(world: World, callee: Value, arguments: Arguments) -> Value | None:
+    """None if the callee is not from click or typer."""
+    match callee:
+        case External("click.option"):
+            return _decorator(partial(_with_option, world, arguments))
+        case External("click.group"):
+            return _decorator(lambda function: Instance(_COMMAND_GROUP, held=[function]))
+        case External("typer.Typer"):
+            return Instance(_COMMAND_GROUP)
+        case External("typer.Option" | "typer.Argument"):
+            default = arguments.get(0, "default")
+            return UNKNOWN if default == Const(...) else default
+        case Member(Instance(maker=maker) as group, "command") if maker == _COMMAND_GROUP:
+            return _decorator(partial(_add_command, group))
+        case Member(Instance(maker=maker) as group, "add_command") if maker == _COMMAND_GROUP:
+            return _add_command(group, arguments.get(0))
+        case Instance(maker=maker) if maker == _COMMAND_GROUP:
+            return call(world, either(each for each in callee.held if isinstance(each, Function)))
+    return None
+
+
+def _decorator(change: Callable[[Value], Value]) -> Function:
+    return Function(lambda arguments: change(arguments.get(0)))
+
+
+def _add_command(group: Instance, command: Value) -> Value:
+    group.held.append(command)
+    return command
+
+
+def _with_option(world: World, option: Arguments, command: Value) -> Function:
+    flags = [text_of(flag).partition("/")[0] for flag in option.positional]
+    name = next(filter(str.isidentifier, flags), _destination(flags))
+    default = {name: option.get(None, "default")}
+    return Function(lambda given: call(world, command, Arguments(given.positional, default | given.keywords)))

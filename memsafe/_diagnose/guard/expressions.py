@@ -27,6 +27,7 @@ from memsafe._diagnose.guard.values import (
 from memsafe._diagnose.guard.world import Scope, World
 
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+_MAIN = Const("__main__")
 
 
 class Expressions:
@@ -187,7 +188,11 @@ class Expressions:
             if isinstance(operation, ast.In | ast.NotIn) and isinstance(right, Instance) and right.is_loader:
                 self.world.visit(node, self.scope)
                 objects.contents(self.world, right)
-            answers.add(truth(operate(operation, left, right)))
+            answer = truth(operate(operation, left, right))
+            if answer is None and isinstance(operation, ast.Eq | ast.NotEq) and _MAIN in (left, right):
+                # Whatever is compared with that text is the script's name, however it was fetched.
+                answer = truth(operate(operation, self.world.script.find("__name__"), _MAIN))
+            answers.add(answer)
             left = right
         return Const(False) if False in answers else UNKNOWN if None in answers else Const(True)
 

@@ -21,8 +21,10 @@ def with_guard(source: sources.Source) -> sources.Source:
     if not starting_lines:
         return source
     _refuse_if_imported(source.path)
+    folder = source.path.parent
+    neighbours = {path.stem for path in folder.glob("*.py")} | {path.parent.name for path in folder.glob("*/*.py")}
     try:
-        fixed = sources.parse(source.path, _rewrite(source, runs_to_guard(source.tree, starting_lines)))
+        fixed = sources.parse(source.path, _rewrite(source, runs_to_guard(source.tree, starting_lines, neighbours)))
         is_right = _meaning(fixed.tree) == _meaning(source.tree) and not check_source(fixed)
     except (sources.UnreadableError, RecursionError, SyntaxError, tokenize.TokenError):
         is_right = False

@@ -18,7 +18,9 @@ from memsafe._diagnose.guard.values import (
     Member,
     Value,
     last_name,
+    makers_of,
     sequence,
+    text_of,
 )
 from memsafe._diagnose.guard.world import World
 
@@ -32,7 +34,8 @@ _CONSUMER = re.compile(
 _PROGRESS_BARS = {"tqdm", "tqdm_notebook", "track", "progress_bar", "progressbar", "alive_it"}
 _PASS_THROUGH = {"prepare", "prepare_data_loader", "setup_dataloaders"}
 _WEBDATASET_STAGES = {"unbatched", "batched", "shuffle", "with_epoch", "with_length", "repeat", "slice", "map"}
-_RUNNERS = {"run", "Fire", "optimize", "timeit", "launch", "runcall"}
+_RUNNERS = {"run", "Fire", "optimize", "timeit", "launch", "runcall", "agent"}
+_TRAINER = re.compile(r"trainer|runner|learner|solver|engine|experiment", re.IGNORECASE)
 _FITTING_HOOKS = ("train_dataloader", "val_dataloader")
 # The methods that a trainer calls for its loaders: Lightning's, then those of the Hugging Face Trainer.
 _HOOKS = {
@@ -52,7 +55,12 @@ def call_library(world: World, callee: Value, arguments: Arguments) -> Value:
         known = standard.call_function(world, callee.name, arguments)
     else:
         known = _call_method(world, callee.owner, callee.name, arguments) if isinstance(callee, Member) else None
-    return known or processes.call_function(world, callee, arguments) or _call_by_name(world, callee, arguments)
+    return (
+        known
+        or processes.call_function(world, callee, arguments)
+        or command_line.call_click(world, callee, arguments)
+        or _call_by_name(world, callee, arguments)
+    )
 
 
 def _call_method(world: World, owner: Value, name: str, arguments: Arguments) -> Value | None:
@@ -72,15 +80,28 @@ def _call_method(world: World, owner: Value, name: str, arguments: Arguments) ->
         start_loader(world, owner)
         return UNKNOWN
     if name == "save_hyperparameters":
-        world.write(owner.cells, "hparams", Instance(UNKNOWN, dict(world.scope.cells)))
+        world.write(owner.cells, "hparams", _hyperparameters(world, arguments))
         return NONE
     if name == "start" and last_name(owner.maker) == "Thread":
         given = contents(world, owner.cells.get("args", sequence([])))
         return call(world, owner.cells.get("target", UNKNOWN), Arguments(given.elements()))
+    if name == "submit" and last_name(owner.maker) == "ThreadPoolExecutor":
+        call(world, arguments.get(0), arguments.without_first())
+        return UNKNOWN
     processes.call_method(world, owner, name)
     if name.endswith("dataloader") or name in _WEBDATASET_STAGES:
         return Instance(Member(owner, name), held=[owner])
     return command_line.call_parser_method(world, owner, name, arguments)
+
+
+def _hyperparameters(world: World, arguments: Arguments) -> Instance:
+    """Lightning saves the constructor's arguments, with those in `**kwargs` or in a namespace that it is given."""
+    saved = Instance(UNKNOWN)
+    for each in [*world.scope.cells.values(), *arguments.positional]:
+        if isinstance(each, Container) or (isinstance(each, Instance) and each in arguments.positional):
+            saved.cells.update(each.cells)
+    saved.cells.update(world.scope.cells)
+    return saved
 
 
 def _call_by_name(world: World, callee: Value, arguments: Arguments) -> Value:
@@ -93,14 +114,29 @@ def _call_by_name(world: World, callee: Value, arguments: Arguments) -> Value:
         return first if len(arguments.positional) == 1 else sequence(arguments.positional)
     if name == "ArgumentParser":
         return command_line.new_parser(callee, arguments)
-    if name in _RUNNERS and isinstance(first, Function):
-        return call(world, first)
+    if name in _RUNNERS and (functions := [each for each in arguments.all() if isinstance(each, Function)]):
+        return call(world, functions[0])
+    if isinstance(callee, Member) and name in ("train", "eval") and _sets_a_models_mode(callee.owner, arguments):
+        return callee.owner
+    if isinstance(callee, Member) and name == "train" and _is_from_ultralytics(callee.owner):
+        start_loader(world, Instance(callee, {"num_workers": arguments.get(None, "workers")}))
     if _CONSUMER.search(name):
         _consume(world, name, [callee.owner, *arguments.all()] if isinstance(callee, Member) else arguments.all())
         return UNKNOWN
     result = Instance(callee)
     _initialise(world, result, callee, arguments)
     return result
+
+
+def _sets_a_models_mode(owner: Value, arguments: Arguments) -> bool:
+    """`model.train()` reads no data, even if the model came from a call that was given a loader."""
+    is_trainer = any(_TRAINER.search(last_name(maker)) for maker in makers_of(owner))
+    return not is_trainer and all(isinstance(each, Const) for each in arguments.positional) and not arguments.keywords
+
+
+def _is_from_ultralytics(model: Value) -> bool:
+    """Its models build loaders of their own, which have workers by default."""
+    return any(isinstance(maker, External) and maker.name.startswith("ultralytics.") for maker in makers_of(model))
 
 
 def _is_loader_class(maker: Value) -> bool:
@@ -146,6 +182,8 @@ def _consume(world: World, verb: str, values: list[Value]) -> None:
     """What `trainer.fit` and the like do: iterate over the loaders that they are given or can ask for."""
     start_loaders(world, values)
     for each in reachable(values):
+        if isinstance(each, Instance) and text_of(each.cells.get("strategy", NONE)).endswith("_spawn"):
+            world.start("worker processes", Const("spawn"))
         hooks = [hook for name in _HOOKS.get(verb, ()) if (hook := own_attribute(world, each, name))]
         if hooks and (setup := own_attribute(world, each, "setup")):
             call(world, setup, Arguments([Const("fit" if _HOOKS[verb] is _FITTING_HOOKS else verb)]))

@@ -1,7 +1,7 @@
 """Which global names a script's statements read and change, and which of them its workers need."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -11,6 +11,7 @@ Import = ast.Import | ast.ImportFrom
 IMPORT_PATH = "sys.path"
 """Stands among the names for the folders that imports search."""
 _CHANGING_METHODS = {"append", "extend", "insert", "add", "update", "setdefault", "pop", "remove", "clear", "sort"}
+_CLASS_MAKERS = {"namedtuple", "NamedTuple", "make_dataclass", "Enum", "IntEnum", "type"}
 # Workers get their objects by unpickling, and a model's step runs in the loop.
 _NOT_RUN_BY_WORKERS = {"__init__", "__post_init__", "training_step", "validation_step", "test_step"}
 
@@ -37,9 +38,12 @@ class Usage:
 
 
 class Names:
-    def __init__(self, tree: ast.Module) -> None:
+    def __init__(self, tree: ast.Module, neighbours: Collection[str]) -> None:
+        """`neighbours` are the modules beside the script."""
         self._tree = tree
         self.imported = {name for node in ast.walk(tree) if isinstance(node, ast.alias) for name in _bound_by(node)}
+        self.from_neighbours = set(_imported_from(tree, neighbours))
+        self._aliases = list(_aliases(tree))
         self._bodies: dict[str, Usage] = {}
         self._methods: dict[str, Usage] = {}
         self._changed_parameters = {("setattr", 0), *_changed_parameters(tree)}
@@ -58,11 +62,19 @@ class Names:
                 usage.add(self._methods[node.attr])
         self._with_callees(usage)
         passed = {name for function, place, name in usage.handed if (function, place) in self._changed_parameters}
-        return Usage(usage.reads, usage.writes | ((usage.receivers | passed) - self.imported))
+        writes = usage.writes | ((usage.receivers | passed) - self.imported)
+        changed = writes - {name for node in _executed(statement) for name in _bound_by(node)}
+        for alias, original in reversed(self._aliases):
+            if alias in changed and original not in self.imported:
+                changed.add(original)
+        return Usage(usage.reads, writes | changed)
 
     def needed_by_workers(self) -> set[str]:
-        """Any class may be sent to a worker, and so may any function that is handed over instead of called."""
-        usage = Usage({IMPORT_PATH})
+        """Any class may be sent to a worker, and so may any function that is handed over instead of called.
+
+        The modules beside the script may hold datasets too, which read what the script sets there.
+        """
+        usage = Usage({IMPORT_PATH, *self.from_neighbours, *_classes_made_by_calls(self._tree)})
         classes = [node for node in self._definitions if isinstance(node, ast.ClassDef)]
         for method in (each for node in classes for each in node.body if isinstance(each, Function)):
             if method.name not in _NOT_RUN_BY_WORKERS:
@@ -89,6 +101,38 @@ def _executed(root: ast.AST, *, into_classes: bool = False) -> Iterator[ast.AST]
         is_closed = isinstance(node, Function) or (isinstance(node, ast.ClassDef) and not into_classes)
         body = set(node.body if is_closed and isinstance(node, Definition) else [])
         waiting += (child for child in ast.iter_child_nodes(node) if child not in body)
+
+
+def _imported_from(tree: ast.Module, modules: Collection[str]) -> Iterator[str]:
+    for node in _executed(tree):
+        if isinstance(node, Import):
+            for alias in node.names:
+                origin = alias.name if isinstance(node, ast.Import) else node.module or alias.name
+                yield from _bound_by(alias) if origin.partition(".")[0] in modules else ()
+
+
+def _aliases(tree: ast.Module) -> Iterator[tuple[str, str]]:
+    """The two names of each `part = whole.part` or `same = whole`, in the script's order."""
+    for statement in tree.body:
+        for node in _executed(statement):
+            match node:
+                case ast.Assign(targets=[ast.Name(id=alias)]):
+                    yield from ((alias, original) for original in _root(node.value))
+
+
+def _classes_made_by_calls(tree: ast.Module) -> Iterator[str]:
+    for node in _executed(tree):
+        match node:
+            case ast.Assign(targets=[ast.Name(id=name)], value=ast.Call(args=[_, _, *_]) as made):
+                if called_name(made) in _CLASS_MAKERS:
+                    yield name
+
+
+def called_name(call: ast.Call) -> str:
+    match call.func:
+        case ast.Name(id=name) | ast.Attribute(attr=name):
+            return name
+    return ""
 
 
 def _when_run(statement: ast.stmt) -> Usage:

@@ -64,6 +64,8 @@ def _foreign_attribute(world: World, owner: Value, name: str) -> Value:
     if isinstance(owner, External) and len(owner.name) < _LONGEST_NAME:
         dotted = f"{owner.name}.{name}"
         return Const(False) if name == "TYPE_CHECKING" else world.fact(dotted) or External(dotted)
+    if isinstance(owner, Const) and name == "value":  # A member of an enumeration is read as its value.
+        return owner
     return Member(owner.receiver if isinstance(owner, Super) else owner, name)
 
 

@@ -6,10 +6,14 @@ everything from the first start of workers on, but for imports, definitions and 
 
 import ast
 import builtins
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from memsafe._diagnose.guard.names import IMPORT_PATH, Definition, Import, Names, Usage
+from memsafe._diagnose.guard.names import IMPORT_PATH, Definition, Import, Names, Usage, called_name
+
+# A worker already has its start method, and setting it again raises.
+_SETTER = re.compile(r"(?!set_start_method)(set[_A-Z]|register)")
 
 
 class UnsafeError(Exception):
@@ -35,9 +39,9 @@ def is_guard(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'"
 
 
-def runs_to_guard(tree: ast.Module, starting_lines: Collection[int]) -> list[range]:
-    """The lines to put under each new guard."""
-    names = Names(tree)
+def runs_to_guard(tree: ast.Module, starting_lines: Collection[int], neighbours: Collection[str]) -> list[range]:
+    """The lines to put under each new guard. `neighbours` are the modules beside the script."""
+    names = Names(tree, neighbours)
     blocks = _blocks(tree, names)
     starters = [block for block in blocks if any(block.first_line <= n <= block.last_line for n in starting_lines)]
     for starter in starters:
@@ -97,16 +101,26 @@ def _kept(later: list[Block], starters: list[Block], names: Names) -> list[Block
 
 
 def _sets_up_modules(block: Block, names: Names) -> bool:
-    """An import, or a setting such as `ImageFile.LOAD_TRUNCATED_IMAGES = True`."""
-    is_import = all(isinstance(statement, Import) for statement in block.statements)
-    usage = block.usage
-    return is_import or (bool(usage.writes & names.imported) and usage.reads - set(dir(builtins)) <= names.imported)
+    """An import, or a setting such as `ImageFile.LOAD_TRUNCATED_IMAGES = True` or `cv2.setNumThreads(0)`."""
+    if all(isinstance(statement, Import) for statement in block.statements):
+        return True
+    is_setting = bool(block.usage.writes & names.imported) or all(map(_calls_a_setter, block.statements))
+    return is_setting and block.usage.reads - set(dir(builtins)) <= names.imported
+
+
+def _calls_a_setter(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Expr(value=ast.Call(func=ast.Name() | ast.Attribute(value=ast.Name() | ast.Attribute())) as call):
+            return bool(_SETTER.match(called_name(call)))
+    return False
 
 
 def _check_kept(block: Block, blocks: list[Block], starters: list[Block], names: Names) -> None:
     last_start = max(starter.first_line for starter in starters if starter.first_line < block.first_line)
     earlier = {name for each in blocks if each.first_line < last_start for name in each.usage.writes}
-    if changed := (block.usage.writes & earlier) - names.imported - {IMPORT_PATH}:
+    is_import = isinstance(block.statements[0], Import)
+    harmless = names.imported if is_import else names.imported - names.from_neighbours
+    if changed := (block.usage.writes & earlier) - harmless - {IMPORT_PATH}:
         # A worker runs the whole script first, so it would see only the last value.
         raise UnsafeError(
             f"workers may need `{min(changed)}`, but line {block.first_line} changes it after some have started. "

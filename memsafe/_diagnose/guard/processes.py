@@ -5,13 +5,13 @@ from memsafe._diagnose.guard.values import (
     NONE,
     UNKNOWN,
     Arguments,
-    Class,
     Const,
     External,
     Instance,
     Member,
     Value,
     last_name,
+    makers_of,
 )
 from memsafe._diagnose.guard.world import World
 
@@ -20,7 +20,7 @@ def call_function(world: World, callee: Value, arguments: Arguments) -> Value | 
     """None if the callee is not from multiprocessing or one of its contexts."""
     if isinstance(callee, Member) and isinstance(callee.owner, Instance) and "start_method" in callee.owner.cells:
         method = start_method(callee.owner)
-    elif _is_from_multiprocessing(callee):
+    elif _is_from_multiprocessing(callee) or callee == External("tqdm.contrib.concurrent.process_map"):
         method = NONE
     else:
         return None
@@ -38,7 +38,7 @@ def call_function(world: World, callee: Value, arguments: Arguments) -> Value | 
             return NONE  # Even in a worker, until the script has been imported. So it is no guard.
         case "Process":
             return Instance(External("multiprocessing.Process"), {"context": method})
-        case "Pool" | "Manager":
+        case "Pool" | "Manager" | "process_map":
             world.start("worker processes", method)
         case "spawn" | "start_processes":
             world.start("worker processes", arguments.get(5, "start_method", Const("spawn")))
@@ -48,7 +48,7 @@ def call_function(world: World, callee: Value, arguments: Arguments) -> Value | 
 
 
 def call_method(world: World, owner: Instance, name: str) -> None:
-    makers = owner.maker.lineage() if isinstance(owner.maker, Class) else [owner.maker]
+    makers = makers_of(owner)
     if name == "start" and any(_is_from_multiprocessing(each) and last_name(each) == "Process" for each in makers):
         world.start("a process", owner.cells.get("context", NONE))
     if name in ("submit", "map") and "ProcessPoolExecutor" in map(last_name, makers):

@@ -2,7 +2,9 @@
 
 import builtins
 import math
+import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from memsafe._diagnose.guard.folding import fold, truth
@@ -46,10 +48,14 @@ _FOLDED: dict[str, Callable[..., Any]] = {
     "float": float,
     "str": str,
     "abs": abs,
+    "round": lambda number: round(number),
     "math.ceil": math.ceil,
     "math.floor": math.floor,
 }
-_TEXT_METHODS = {"startswith", "endswith", "lower", "upper", "casefold", "strip", "lstrip", "rstrip", "find", "__eq__"}
+_TEXT_METHODS = {
+    *("startswith", "endswith", "find", "__eq__", "lower", "upper", "casefold"),
+    *("strip", "lstrip", "rstrip", "removeprefix", "removesuffix", "replace"),
+}
 
 
 def call_function(world: World, name: str, arguments: Arguments) -> Value | None:
@@ -62,6 +68,9 @@ def call_function(world: World, name: str, arguments: Arguments) -> Value | None
             return UNKNOWN if truth(first) is None else Const(truth(first))
         case "min" | "max" as which:
             values = contents(world, first).elements() if len(arguments.positional) == 1 else arguments.positional
+            if key := arguments.keywords.get("key"):
+                call(world, key, Arguments([either(values)]))
+                return either(values)
             if which == "min" and Const(0) in values:
                 return Const(0)  # No count of workers or CPUs is less.
             return fold(lambda *numbers: (min if which == "min" else max)(numbers), values)
@@ -71,7 +80,11 @@ def call_function(world: World, name: str, arguments: Arguments) -> Value | None
         case "list" | "tuple" | "set" | "frozenset" | "collections.deque":
             return contents(world, first) if arguments.positional else sequence([])
         case "sorted" | "reversed":
-            return many(either(contents(world, first).elements()))
+            element = either(contents(world, first).elements())
+            call(world, arguments.get(None, "key"), Arguments([element]))
+            return many(element)
+        case "re.match" | "re.fullmatch" | "re.search" as which if second == world.script.find("__name__"):
+            return fold(partial(_is_match, which), [first, second])
         case "any" | "all" as which:
             items, decisive = contents(world, first), which == "any"
             return Const(decisive) if items.is_exact and decisive in map(truth, items.elements()) else UNKNOWN
@@ -157,6 +170,13 @@ def _iterate(world: World, name: str, arguments: Arguments) -> Value | None:
                 lambda: concatenate([many(), *(contents(world, each) for each in contents(world, first).elements())])
             )
     return None
+
+
+def _is_match(function: str, pattern: str, text: str) -> bool:
+    try:
+        return bool(getattr(re, function.removeprefix("re."))(pattern, text))
+    except re.error as error:
+        raise ValueError(pattern) from error
 
 
 def _apply(world: World, function: Value, row: Value) -> Value:

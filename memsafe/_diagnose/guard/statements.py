@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import enum
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -27,6 +28,7 @@ from memsafe._diagnose.guard.values import (
 from memsafe._diagnose.guard.world import Scope, World
 
 _EXITS = {External(name) for name in ("sys.exit", "os._exit", "exit", "quit")}
+_NAMES_MAIN = re.compile(r"(?<![a-z])main(?![a-z])|MainProcess", re.IGNORECASE)
 
 
 class Flow(enum.IntEnum):
@@ -46,6 +48,11 @@ def read_script(world: World, tree: ast.Module) -> None:
         with contextlib.suppress(RecursionError):  # A chain of a thousand operators is valid Python.
             if reader.execute(statement) is not Flow.ONWARD:
                 return
+
+
+def _after_test(test: ast.expr, flow: Flow) -> Flow:
+    """A script that refuses its own defaults is run with other values. Only a guard stops every worker."""
+    return Flow.ONWARD if flow is Flow.ABORT and not _NAMES_MAIN.search(ast.dump(test)) else flow
 
 
 class Statements(Expressions):
@@ -76,8 +83,9 @@ class Statements(Expressions):
                     objects.call(self.world, Member(whole, "pop"), Arguments([self.evaluate(entry.slice)]))
             case ast.If():
                 flow = self._choose(truth(self.evaluate(node.test)), node.body, partial(self.block, node.orelse))
-                # A script that refuses its own defaults is run with other values. Only a guard stops every worker.
-                return Flow.ONWARD if flow is Flow.ABORT and "main" not in ast.dump(node.test).lower() else flow
+                return _after_test(node.test, flow)
+            case ast.Assert():
+                return _after_test(node.test, Flow.ABORT if truth(self.evaluate(node.test)) is False else Flow.ONWARD)
             case ast.Match():
                 return self._match(self.evaluate(node.subject), node.cases)
             case ast.For() | ast.AsyncFor():

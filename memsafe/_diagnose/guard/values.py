@@ -185,6 +185,13 @@ def may_be_number(value: Value) -> bool:
     return any(isinstance(each, Const) and type(each.value) in (int, float) for each in options(value))
 
 
+def makers_of(value: Value) -> list[Value]:
+    """The class of an instance with its ancestors, or the function that returned it."""
+    if not isinstance(value, Instance):
+        return []
+    return value.maker.lineage() if isinstance(value.maker, Class) else [value.maker]
+
+
 def last_name(value: Value) -> str:
     """`DataLoader` for `torch.utils.data.DataLoader`, and `fit` for `trainer.fit`."""
     return value.name.rpartition(".")[2] if isinstance(value, External | Member) else ""

@@ -85,14 +85,8 @@ class Platform:
 
     def answer(self, dotted_name: str) -> str | None:
         """What the standard library says there."""
-        match dotted_name.split("."):
-            case ["sys", "platform"]:
-                return self.identifier
-            case ["os", "name"]:
-                return self.os_name
-            case ["platform", "system()"]:
-                return self.system
-        return None
+        answers = {"sys.platform": self.identifier, "os.name": self.os_name, "platform.system()": self.system}
+        return answers.get(dotted_name)
 
 
 class World:
