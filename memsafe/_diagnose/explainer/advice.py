@@ -147,7 +147,7 @@ GPU_RUNTIME = Advice(
 )
 GPU_LIBRARY = Advice(
     "cuda_oom",
-    "cuBLAS or cuDNN could not start its work. That is most often a full GPU, though the message does not say so.",
+    "cuBLAS, cuDNN or torch's allocator gave up. That is most often a full GPU, though the message does not say so.",
     (_GPU_BATCH, _GPU_NEIGHBOURS, "Run one step on the CPU, to rule out a bad index or shape."),
 )
 MPS = Advice(

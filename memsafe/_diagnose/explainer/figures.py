@@ -6,7 +6,7 @@ from dataclasses import replace
 from memsafe._diagnose.explainer.advice import Advice, Kind
 from memsafe._diagnose.explainer.phrases import leading_size_bytes, unwrapped
 from memsafe._system import Snapshot, describe, remedy
-from memsafe._text import format_bytes
+from memsafe._text import format_bytes, free_of
 
 _MESSAGE_LENGTH = 1200
 _SIZE = r"(\d[\d.]*(?:[KMGT]iB|bytes))"
@@ -68,22 +68,18 @@ def machine_state(machine: Snapshot, kind: Kind) -> str:
     """The figures that bear on a kind of failure."""
     facts = [describe(machine.binding)]
     if machine.binding.name != "ram":
-        facts.append(f"RAM has {_free_of(machine.ram_available_bytes, machine.ram_total_bytes)}")
+        facts.append(f"RAM has {free_of(machine.ram_available_bytes, machine.ram_total_bytes)}")
     if kind in ("windows_commit", "fork_failed") and machine.binding.name != "commit" and machine.commit_limit_bytes:
-        facts.append(f"commit has {_free_of(machine.commit_headroom_bytes, machine.commit_limit_bytes)}")
+        facts.append(f"commit has {free_of(machine.commit_headroom_bytes, machine.commit_limit_bytes)}")
     if kind == "shared_memory" and machine.shm_total_bytes:
-        facts.append(f"/dev/shm has {_free_of(machine.shm_free_bytes, machine.shm_total_bytes)}")
+        facts.append(f"/dev/shm has {free_of(machine.shm_free_bytes, machine.shm_total_bytes)}")
     if kind == "too_many_open_files" and machine.open_files_limit:
         facts.append(f"a process may open {machine.open_files_limit} files")
     if kind == "fork_failed" and machine.process_limit:
         facts.append(f"there may be {machine.process_limit} processes")
     if kind == "cuda_oom":
-        facts += (f"GPU {gpu.index} has {_free_of(gpu.free_bytes, gpu.total_bytes)}" for gpu in machine.gpus)
+        facts += (f"GPU {gpu.index} has {free_of(gpu.free_bytes, gpu.total_bytes)}" for gpu in machine.gpus)
     return "; ".join(facts)
-
-
-def _free_of(free_bytes: int | None, total_bytes: int | None) -> str:
-    return f"{format_bytes(free_bytes)} free of {format_bytes(total_bytes)}"
 
 
 def _led_by(advice: Advice, fact: str, first_fix: str) -> Advice:

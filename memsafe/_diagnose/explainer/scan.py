@@ -20,7 +20,7 @@ _ONLY_SPEAKS_OF_IT = re.compile(
       | ^[\W\d]*\ \ [fr]?["'][^"':]*$  # A string on a line of its own.""",
     re.VERBOSE,
 )
-_WARNS = re.compile(r"Warning\b|\bWARN(?:ING)?\b")
+_WARNS = re.compile(r"Warning\b|(?<!NCCL )\bWARN(?:ING)?\b")  # NCCL has no higher level for its errors.
 
 
 @dataclass(frozen=True)

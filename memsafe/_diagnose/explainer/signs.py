@@ -30,6 +30,7 @@ class Sign:
 _WORD_START = r"~(?<![^\W\d])~"
 _NUMBER = r"~\W{0,200}\d+~"
 _IS_137 = r"~[\s:=\"']{0,20}(?:137|-9)(?!\.?\d)~"
+_KILLED = ("Killed", "Getötet", "Убито", "已杀死")  # The shell says it in the user's language.
 
 _Table = dict[Advice, tuple[str, ...]]
 
@@ -50,10 +51,12 @@ _CAUSES: _Table = {
         "memory allocation of {size} ... bytes failed",
         "C error: out of memory",
         "Cannot allocate memory (os error 12)",
+        "libgomp: Out of memory allocating {size}",
         "OpenBLAS ... Memory allocation still failed",
         "WinError 8",
         "WinError 14",
         "Not enough memory resources are available to",
+        "Not enough storage is available to",
         "内存资源不足",
     ),
     advice.MAPPED_FILE: ("unable to mmap {size} ... bytes from file ... Cannot allocate memory",),
@@ -72,6 +75,7 @@ _CAUSES: _Table = {
         "ERROR_COMMITMENT_LIMIT",
         "shared file mapping ... error code: <1450",
         "paging file is too small",
+        "page file is too small",
         # A failed import gives the text in the user's language, and no number.
         "Auslagerungsdatei ist zu klein",
         "fichier de pagination est insuffisant",
@@ -113,6 +117,10 @@ _CAUSES: _Table = {
         "CUDA error: out of memory",
         "HIP error: out of memory",
         "cuda runtime error (2) : out of memory",
+        "THCudaCheck FAIL ... error=2 : out of memory",
+        "CUDA failed with error out of memory",
+        "cuMemAlloc failed: out of memory",
+        "RESOURCE_EXHAUSTED: Out of memory while trying to allocate {size}",
         "Cuda failure 'out of memory",
         "Cuda failure 2 'out of memory",
         "CUDA driver error: out of memory",
@@ -138,6 +146,7 @@ _CAUSES: _Table = {
         "MPS backend out of memory ... Tried to allocate {size}",
         "MPS backend out of memory",
         "Error: Invalid buffer size: {size}",
+        "Failed to allocate private MTLBuffer for size {size}",
         "kIOGPUCommandBufferCallbackErrorOutOfMemory",
     ),
     advice.PINNING: (
@@ -159,6 +168,9 @@ _CAUSES: _Table = {
         "Can't pickle",
         "cannot pickle",
         "cannot be pickled",
+        "cannot be passed between processes or pickled",
+        "Error: cannot serialize ... object",
+        "Tried to serialize object ... which does not have",
         "Can't get local object",
         "PicklingError~(?<!UnpicklingError)(?=:)~",
         "should only be shared between processes through inheritance",
@@ -186,6 +198,9 @@ _CAUSES: _Table = {
         "fork: Resource temporarily unavailable",
         "can't start new thread",
         "Thread creation failed: Resource temporarily unavailable",
+        "pthread_create ... Resource temporarily unavailable",
+        "std::system_error ... Resource temporarily unavailable",
+        "unable to allocate necessary resources for OMP thread",
     ),
     advice.DAEMONIC: (
         "daemonic processes are not allowed",
@@ -204,10 +219,19 @@ _CAUSES: _Table = {
         "Exceeded job memory limit",
         "Exceeded step memory limit",
         r"srun: error: ... task~s?[\W\d]{1,200}~Out Of Memory",
+        f"Job{_NUMBER} ... exceeded memory limit",
+        "State: OUT_OF_MEMORY",
+        "OUT_OF_MEMORY 0:125",  # SLURM's `sacct`, which may cut the state short.
+        "OUT_OF_ME+ 0:125",
+        "PBS: job killed: ... mem ... exceeded limit",
+        "killed by YARN for exceeding ... memory limits",
         "TERM_MEMLIMIT",
         r"OOMKilled~(?!\W*(?:false|0\s))~",
         "due to the node running low on memory",
+        "node was low on resource: memory",
         "crashed after using all available RAM",
+        "notebook tried to allocate more memory than is available",
+        "use an instance type with more memory",
     ),
 }
 
@@ -217,13 +241,19 @@ _FAILURES: _Table = {
         "Caught MemoryError in",
         "ArrowMemoryError",
         "Cannot allocate memory",
+        "Memory allocation failed",
+        "Failed to allocate memory for requested buffer of size {size}",
+        "Failed to allocate memory",
+        "Could not allocate bytes object",
+        "Cannot recover from MemoryErrors",
+        "PytorchStreamReader failed ... allocation failed",
         "Error: out of memory",
         "Error: not enough memory",
     ),
     advice.GPU_RUNTIME: ("torch.OutOfMemoryError", "GPU out of memory"),
     advice.WORKER_KILLED: ("killed by signal: Killed", "killed by signal: 9", "killed by signal: SIGKILL"),
     advice.PROGRAM_KILLED: (
-        r"~(?:^|(?<=[\r\]])|(?<=: ))[ \t]*~`Killed`~(?=(?:: 9)?[ \t]*\r?$)~",
+        *(rf"~(?:^|(?<=[\r\]])|(?<=: ))[ \t]*~`{word}`~(?=(?:: 9)?[ \t]*\r?$)~" for word in _KILLED),
         r"~(?:: line \d+: +\d+|\[\d+\][+-]?) +~`Killed`~(?=[ :])~",
         r"~(?:zsh:|\[\d+\][ +-]+\d+) ~`killed `",
         f"exit code{_IS_137}",
@@ -268,13 +298,17 @@ _AFTERMATH: _Table = {
         "process pool was terminated abruptly",
         "ForkingPickler(file, protocol).dump(obj) ... BrokenPipeError",
     ),
-    advice.UNPICKLABLE: ("pickle.load(from_parent) ... Ran out of input",),
+    advice.UNPICKLABLE: (
+        "pickle.load(from_parent) ... Ran out of input",
+        "pickle.load(from_parent) ... pickle data was truncated",
+    ),
     advice.SHARED_MEMORY: ("unable to open shared memory object", "Bus error (core dumped"),
     advice.WINDOWS_COMMIT: ("Couldn't open shared file mapping", "Couldn't map view of shared file", "WinError 1450"),
     advice.MAPPED_FILE: ("failed to map segment from shared object",),
     advice.GPU_LIBRARY: (
         "CUBLAS_STATUS_NOT_INITIALIZED when calling cublasCreate",
         "Unable to find a valid cuDNN algorithm to run convolution",
+        "NVML_SUCCESS ... INTERNAL ASSERT FAILED ... CUDACachingAllocator",  # While it gathers the figures of an OOM.
     ),
 }
 

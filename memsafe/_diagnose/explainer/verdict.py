@@ -13,6 +13,14 @@ from memsafe._diagnose.explainer.signs import Rank
 _REFUSED_BY_THE_SYSTEM = ("cpu_allocator", "numpy_memory", "fork_failed")
 _LAST_FRAME_LENGTH = 300
 _PINNING = re.compile(r"pin_memory(?:\(|\.py)|inpinmemorythread|HostAllocator")
+_FRAME = re.compile(r",line\d+,in")
+_STARTS_A_PROCESS = re.compile(r"fork|popen|spawn|process|start\(|system\(", re.IGNORECASE)
+# Windows' words, and it has no fork; or the name of a file.
+_NOT_FROM_A_FORK = re.compile(r"Notenoughspace|allocatememory:['\"\\]")
+# Tables of a fixed size, which no amount of memory or descriptors enlarges.
+_FIXED_TABLE = re.compile(r"instaticTLSblock|inotifyinstancelimit")
+# torch.save, torch.load and deepcopy pickle with no worker in sight.
+_PICKLES_FOR_ITSELF = re.compile(r"serialization\.py|indeepcopy")
 _EXCEPTION_LINE = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception))(?::.*)?$", re.MULTILINE)
 # What a process sees when its peer has gone.
 _BROKEN_CONNECTION = re.compile(r"EOFError|BrokenPipe|Connection|\[Errno 2\] No such file or directory\s*$")
@@ -45,6 +53,10 @@ def _in_context(sighting: Sighting) -> Advice:
     frames = unwrapped(sighting.before.rpartition("Traceback")[2])
     last_frame, message = frames[-_LAST_FRAME_LENGTH:], unwrapped(sighting.after[:_LAST_FRAME_LENGTH])
     match given:
+        case advice.HOST_ALLOCATION | advice.OPEN_FILES if _FIXED_TABLE.search(message):
+            return advice.OTHER_ERROR
+        case advice.HOST_ALLOCATION if _is_about_a_gpu(sighting, message):
+            return advice.GPU_RUNTIME
         case advice.GPU_ALLOCATOR:
             return figures.with_gpu_figures(given, sighting.size_bytes, sighting.after)
         case advice.GPU_RUNTIME if _PINNING.search(frames + message):
@@ -53,10 +65,10 @@ def _in_context(sighting: Sighting) -> Advice:
             return advice.MANY_MAPPINGS
         case advice.FORK_WITHOUT_MEMORY if "mmap" in last_frame and "fork" not in last_frame:
             return advice.MAPPED_FILE
-        case advice.FORK_WITHOUT_MEMORY if "Notenoughspace" in message:  # Windows' words, and it has no fork.
+        case advice.FORK_WITHOUT_MEMORY if _is_no_fork(last_frame, message):
             return advice.HOST_ALLOCATION
-        case advice.UNPICKLABLE | advice.NOT_IMPORTABLE if "serialization.py" in frames and "multiproc" not in frames:
-            return advice.OTHER_ERROR  # torch.save or torch.load, with no worker in sight.
+        case advice.UNPICKLABLE | advice.NOT_IMPORTABLE if _PICKLES_FOR_ITSELF.search(frames):
+            return given if "multiproc" in frames else advice.OTHER_ERROR
         case advice.WORKER_STOPPED if earlier := _earlier_error(sighting):
             return replace(
                 advice.OTHER_ERROR, cause=f"{advice.OTHER_ERROR.cause} The worker was stopped after this: {earlier}"
@@ -65,6 +77,18 @@ def _in_context(sighting: Sighting) -> Advice:
             cause = f"A worker ended. The reason is probably the error before that: {earlier}"
             return replace(given, cause=cause, fixes=("Fix that error.", *given.fixes))
     return given
+
+
+def _is_about_a_gpu(sighting: Sighting, message: str) -> bool:
+    if sighting.rank == Rank.CAUSE:
+        return message.startswith("std::bad_alloc:out_of_memory")  # As RAPIDS' allocator says it.
+    return bool(re.search(r"\b(?:CUDA|GPU)\b", sighting.evidence))
+
+
+def _is_no_fork(last_frame: str, message: str) -> bool:
+    """Without a traceback, a fork is the most likely call to have failed."""
+    is_other_call = _FRAME.search(last_frame) and not _STARTS_A_PROCESS.search(last_frame)
+    return bool(is_other_call or "MemoryError:" in last_frame[-20:] or _NOT_FROM_A_FORK.search(message))
 
 
 def _earlier_error(sighting: Sighting) -> str | None:
