@@ -173,6 +173,7 @@ CASES = {
         from tqdm.contrib.concurrent import process_map
         ultralytics.YOLO("small.pt").train(data="rows.yaml")  # <-
         ultralytics.YOLO("small.pt").train(data="rows.yaml", workers=0)
+        ultralytics.nn.tasks.DetectionModel().train()
         lightning.Trainer(strategy="ddp_spawn").fit(model)  # <-
         lightning.Trainer(strategy="ddp").fit(model)
         process_map(abs, [1])  # <-

@@ -1,9 +1,9 @@
-"""Calls into code that is not read: loaders, trainers and wrappers, which are known by their names."""
+"""Calls into code that is not read: loaders and their wrappers, which are known by their names."""
 
 import re
 
-from memsafe._diagnose.guard import command_line, processes, standard
-from memsafe._diagnose.guard.objects import call, contents, own_attribute, reachable, start_loader, start_loaders
+from memsafe._diagnose.guard import command_line, processes, standard, trainers
+from memsafe._diagnose.guard.objects import call, contents, start_loader
 from memsafe._diagnose.guard.values import (
     NONE,
     UNKNOWN,
@@ -18,36 +18,17 @@ from memsafe._diagnose.guard.values import (
     Member,
     Value,
     last_name,
-    makers_of,
     sequence,
-    text_of,
 )
 from memsafe._diagnose.guard.world import World
 
 # Classes that take `num_workers` and default to none. Other names count only if the call passes it.
 _LOADER_CLASS = re.compile(r"DataLoader$|^WebLoader$")
 _LOADER_MAKER = re.compile(r"loader|datamodule$|^Lightning\w*Data", re.IGNORECASE)
-_CONSUMER = re.compile(
-    r"^(fit|train|eval|evaluate|validate|test|predict|infer|inference|run|tune|fine_tune|finetune|calibrate)(_|$)"
-    r"|^(lr_find|range_test|scale_batch_size|update_bn|first)$"
-)
 _PROGRESS_BARS = {"tqdm", "tqdm_notebook", "track", "progress_bar", "progressbar", "alive_it"}
 _PASS_THROUGH = {"prepare", "prepare_data_loader", "setup_dataloaders"}
 _WEBDATASET_STAGES = {"unbatched", "batched", "shuffle", "with_epoch", "with_length", "repeat", "slice", "map"}
 _RUNNERS = {"run", "Fire", "optimize", "timeit", "launch", "runcall", "agent"}
-_TRAINER = re.compile(r"trainer|runner|learner|solver|engine|experiment", re.IGNORECASE)
-_FITTING_HOOKS = ("train_dataloader", "val_dataloader")
-# The methods that a trainer calls for its loaders: Lightning's, then those of the Hugging Face Trainer.
-_HOOKS = {
-    "fit": _FITTING_HOOKS,
-    "lr_find": _FITTING_HOOKS,
-    "scale_batch_size": _FITTING_HOOKS,
-    "validate": ("val_dataloader",),
-    "test": ("test_dataloader",),
-    "predict": ("predict_dataloader", "get_test_dataloader"),
-    "train": ("get_train_dataloader",),
-    "evaluate": ("get_eval_dataloader",),
-}
 
 
 def call_library(world: World, callee: Value, arguments: Arguments) -> Value:
@@ -80,7 +61,7 @@ def _call_method(world: World, owner: Value, name: str, arguments: Arguments) ->
         start_loader(world, owner)
         return UNKNOWN
     if name == "save_hyperparameters":
-        world.write(owner.cells, "hparams", _hyperparameters(world, arguments))
+        world.write(owner.cells, "hparams", trainers.saved_hyperparameters(world, arguments))
         return NONE
     if name == "start" and last_name(owner.maker) == "Thread":
         given = contents(world, owner.cells.get("args", sequence([])))
@@ -92,16 +73,6 @@ def _call_method(world: World, owner: Value, name: str, arguments: Arguments) ->
     if name.endswith("dataloader") or name in _WEBDATASET_STAGES:
         return Instance(Member(owner, name), held=[owner])
     return command_line.call_parser_method(world, owner, name, arguments)
-
-
-def _hyperparameters(world: World, arguments: Arguments) -> Instance:
-    """Lightning saves the constructor's arguments, with those in `**kwargs` or in a namespace that it is given."""
-    saved = Instance(UNKNOWN)
-    for each in [*world.scope.cells.values(), *arguments.positional]:
-        if isinstance(each, Container) or (isinstance(each, Instance) and each in arguments.positional):
-            saved.cells.update(each.cells)
-    saved.cells.update(world.scope.cells)
-    return saved
 
 
 def _call_by_name(world: World, callee: Value, arguments: Arguments) -> Value:
@@ -116,27 +87,11 @@ def _call_by_name(world: World, callee: Value, arguments: Arguments) -> Value:
         return command_line.new_parser(callee, arguments)
     if name in _RUNNERS and (functions := [each for each in arguments.all() if isinstance(each, Function)]):
         return call(world, functions[0])
-    if isinstance(callee, Member) and name in ("train", "eval") and _sets_a_models_mode(callee.owner, arguments):
-        return callee.owner
-    if isinstance(callee, Member) and name == "train" and _is_from_ultralytics(callee.owner):
-        start_loader(world, Instance(callee, {"num_workers": arguments.get(None, "workers")}))
-    if _CONSUMER.search(name):
-        _consume(world, name, [callee.owner, *arguments.all()] if isinstance(callee, Member) else arguments.all())
-        return UNKNOWN
+    if trained := trainers.call_consumer(world, callee, arguments):
+        return trained
     result = Instance(callee)
     _initialise(world, result, callee, arguments)
     return result
-
-
-def _sets_a_models_mode(owner: Value, arguments: Arguments) -> bool:
-    """`model.train()` reads no data, even if the model came from a call that was given a loader."""
-    is_trainer = any(_TRAINER.search(last_name(maker)) for maker in makers_of(owner))
-    return not is_trainer and all(isinstance(each, Const) for each in arguments.positional) and not arguments.keywords
-
-
-def _is_from_ultralytics(model: Value) -> bool:
-    """Its models build loaders of their own, which have workers by default."""
-    return any(isinstance(maker, External) and maker.name.startswith("ultralytics.") for maker in makers_of(model))
 
 
 def _is_loader_class(maker: Value) -> bool:
@@ -176,15 +131,3 @@ def _loader_settings(maker: Value, arguments: Arguments) -> dict[str, Value]:
         "num_workers": Const(0) if uses_threads else workers,
         "multiprocessing_context": arguments.get(11, "multiprocessing_context", NONE),
     }
-
-
-def _consume(world: World, verb: str, values: list[Value]) -> None:
-    """What `trainer.fit` and the like do: iterate over the loaders that they are given or can ask for."""
-    start_loaders(world, values)
-    for each in reachable(values):
-        if isinstance(each, Instance) and text_of(each.cells.get("strategy", NONE)).endswith("_spawn"):
-            world.start("worker processes", Const("spawn"))
-        hooks = [hook for name in _HOOKS.get(verb, ()) if (hook := own_attribute(world, each, name))]
-        if hooks and (setup := own_attribute(world, each, "setup")):
-            call(world, setup, Arguments([Const("fit" if _HOOKS[verb] is _FITTING_HOOKS else verb)]))
-        start_loaders(world, [call(world, hook) for hook in hooks])
