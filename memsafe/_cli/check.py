@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import difflib
 import io
+import os
 import sys
 from pathlib import Path
 
@@ -18,8 +19,12 @@ from memsafe._text import count
 class _Repair:
     path: str
     is_written: bool = False
-    diff: str = ""
+    diff: bytes = b""
+    """In the script's own encoding and line endings, or it would not apply."""
     declined_because: str | None = None
+
+    def to_json(self) -> dict[str, object]:
+        return dataclasses.asdict(self) | {"diff": self.diff.decode(errors="replace")}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +49,7 @@ def execute(arguments: argparse.Namespace) -> int:
             {
                 "files_checked": len(scripts),
                 "findings": [dataclasses.asdict(finding) for finding in findings],
-                "fixes": [dataclasses.asdict(repair) for repair in repairs],
+                "fixes": [repair.to_json() for repair in repairs],
             }
         )
     else:
@@ -70,10 +75,11 @@ def _repair(script: Path, *, write: bool) -> _Repair:
     return _Repair(str(script), write, _diff(source, fixed))
 
 
-def _diff(before: sources.Source, after: sources.Source) -> str:
-    old, new = (io.StringIO(source.text).readlines() for source in (before, after))
-    lines = difflib.unified_diff(old, new, before.path.as_posix(), after.path.as_posix())
-    return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
+def _diff(before: sources.Source, after: sources.Source) -> bytes:
+    old, new = (io.BytesIO(source.content).readlines() for source in (before, after))
+    name = os.fsencode(before.path.as_posix())
+    lines = difflib.diff_bytes(difflib.unified_diff, old, new, name, name)
+    return b"".join(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)
 
 
 def _print(findings: list[Finding], repairs: list[_Repair], files: int, *, as_patch: bool) -> None:
@@ -86,6 +92,6 @@ def _print(findings: list[Finding], repairs: list[_Repair], files: int, *, as_pa
         elif repair.is_written:
             print(f"{repair.path}: added the guard.")
         else:
-            print(repair.diff, end="")
+            sys.stdout.buffer.write(repair.diff)
     sys.stdout.flush()
     print(f"Checked {count(files, 'file')}: {count(len(findings), 'finding')}.", file=sys.stderr)

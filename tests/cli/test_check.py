@@ -72,12 +72,18 @@ def test_a_declined_fix_keeps_the_finding_and_says_why(capsys):
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git to apply the patch")
-@pytest.mark.parametrize("flags", [["--diff"], ["--fix", "--diff"]])
-def test_diff_changes_nothing_and_prints_a_patch_that_applies(capsys, flags):
+@pytest.mark.parametrize(("flags", "newline"), [(["--diff"], "\n"), (["--fix", "--diff"], "\r\n")])
+def test_diff_changes_nothing_and_prints_a_patch_that_applies(capsysbinary, flags, newline):
+    before, after = (
+        f"# coding: latin-1\n{text}  # é".replace("\n", newline).encode("latin-1") for text in (UNGUARDED, GUARDED)
+    )
+    Path("train.py").write_bytes(before)
     assert main(["check", *flags, "."]) == 1
-    assert Path("train.py").read_text() == UNGUARDED
-    subprocess.run(["git", "apply", "-p0"], input=capsys.readouterr().out.encode(), check=True)
-    assert Path("train.py").read_text() == GUARDED
+    assert Path("train.py").read_bytes() == before
+    subprocess.run(
+        ["git", "-c", "core.autocrlf=false", "apply", "-p0"], input=capsysbinary.readouterr().out, check=True
+    )
+    assert Path("train.py").read_bytes() == after
 
 
 def test_it_needs_only_the_standard_library_as_the_pre_commit_hook_assumes(tmp_path):
