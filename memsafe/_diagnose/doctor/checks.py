@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from memsafe._diagnose.doctor.facts import Facts, Finding
 from memsafe._system import describe, remedy
-from memsafe._text import GIB, format_bytes
+from memsafe._text import GIB, format_bytes, free_of
 
 _FULL_SHARE = 0.8
 _COMPRESSED_SHARE = 0.1
@@ -97,7 +97,7 @@ def shared_memory(facts: Facts) -> Iterator[Finding]:
     elif _is_full(free_bytes, total_bytes):
         yield Finding(
             "shared_memory",
-            f"/dev/shm has only {format_bytes(free_bytes)} free of {format_bytes(total_bytes)}. {effect}",
+            f"/dev/shm has only {free_of(free_bytes, total_bytes)}. {effect}",
             "See what fills it with `du -ah /dev/shm`, and delete the files of runs that have ended.",
         )
 
@@ -135,7 +135,7 @@ def gpus(facts: Facts) -> Iterator[Finding]:
         if gpu.total_bytes and gpu.free_bytes is not None and _is_full(gpu.free_bytes, gpu.total_bytes):
             yield Finding(
                 "gpu_memory",
-                f"GPU {gpu.index} has only {format_bytes(gpu.free_bytes)} free of {format_bytes(gpu.total_bytes)}.",
+                f"GPU {gpu.index} has only {free_of(gpu.free_bytes, gpu.total_bytes)}.",
                 "See who holds it with `nvidia-smi`, or choose another GPU with CUDA_VISIBLE_DEVICES.",
             )
 
