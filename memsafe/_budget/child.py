@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -21,7 +22,7 @@ from memsafe._budget.step import BadStep, Step
 from memsafe._budget.target import Target
 from memsafe._engine.failures import is_out_of_memory
 from memsafe._system import snapshot
-from memsafe._system.confinement import cap_growth
+from memsafe._system.confinement import cap_growth, share_one_heap
 from memsafe._system.processes import volunteer_for_oom_kill
 
 JOB, ORDER, ANSWER = "job", "order", "answer"
@@ -69,7 +70,7 @@ def run_fresh() -> None:
     _prepare(int(caller_pid))
     torch.set_num_threads(int(threads))
 
-    def placed(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
+    def placed(storage: Any, location: str) -> Any:
         """What was on a GPU goes to the device in use, and the rest stays where it was."""
         return storage if location == "cpu" else torch.serialization.default_restore_location(storage, device)
 
@@ -79,6 +80,7 @@ def run_fresh() -> None:
 def _prepare(caller_pid: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the caller ends this process.
     volunteer_for_oom_kill()
+    share_one_heap()
     warnings.simplefilter("ignore")
     threading.Thread(target=_die_with, args=(psutil.Process(caller_pid),), daemon=True).start()
 

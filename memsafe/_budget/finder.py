@@ -15,7 +15,7 @@ from memsafe._text import format_bytes
 
 _CLOSE_ENOUGH = 0.04
 """A size that is confirmed is not tried again for a gain of less than this."""
-_RUNS_THAT_MAY_GROW = 5
+_RUNS_THAT_MAY_GROW = 6
 _SHARE_OF_PROBE_ROOM = 0.9
 _AFTER_RUNNING_OUT = 0.8
 
@@ -35,8 +35,8 @@ def find(step: Step, target: Target, fraction: float, at_most: int | None) -> in
     if not size:
         least_bytes = estimate.total_bytes(1) if len(estimate.known) > 1 else estimate.total_bytes(step.batch_size)
         raise MemoryLimitError(
-            f"not even a batch of 1 fits in {format_bytes(allowed_bytes)}, which is {fraction:.0%} of what is available "
-            f"({target.source}). The step is estimated at {format_bytes(least_bytes)}. "
+            f"not even a batch of 1 fits in {format_bytes(allowed_bytes)}, which is {fraction:.0%} of what is "
+            f"available ({target.source}). The step is estimated at {format_bytes(least_bytes)}. "
             f"See what tensor_budget() suggests, or {target.remedy}."
         )
     return size
@@ -58,7 +58,7 @@ def _confirmed(estimate: Estimate, proposed: int, allowed_bytes: int, at_most: i
             nonlocal has_run
             answer = probe.ask(RunOrder(size))
             logger.info("batch size %d, estimated at %d bytes: %s", size, estimate.total_bytes(size), answer)
-            # Native code that is refused memory often crashes, so a crash is blamed on the model only at the least size.
+            # Native code that is refused memory often crashes, so the model is blamed only at the least size.
             if isinstance(answer, Failure) and not (answer.crashed and (size > 1 or has_run)):
                 if size == 1 and step.batch_size != 1 and has_run:  # As batch normalisation does.
                     return None
@@ -86,25 +86,31 @@ def search(
     Steps can be run only within `room_bytes`. If that is the lower, the rest of the way is extrapolated.
     """
     limit_bytes = min(allowed_bytes, room_bytes)
-    peaks: dict[int, int] = {}
-    confirmed, ceiling, ratio, runs = 0, at_most, 1.0, 0
+    confirmed, ceiling, runs = 0, at_most, 0
+    ratio: float | None = None
+    least_ratio = 1.0
 
-    def proposal(most_bytes: int) -> int:
+    def proposal(most_bytes: int, ratio: float, ceiling: int) -> int:
         return largest(ceiling, lambda size: ratio * estimated_bytes(size) <= most_bytes)
 
-    while (size := max(1, proposal(limit_bytes))) <= ceiling and size > confirmed * (1 + _CLOSE_ENOUGH):
+    def next_size() -> int:
+        """Until one has run, each failure cuts deeper than the last. What was cut too deep is tried again later."""
+        cut = 1 if ratio else _AFTER_RUNNING_OUT ** max(0, runs - 1)
+        return max(1, int(proposal(limit_bytes, ratio or 1, ceiling) * cut))
+
+    while (size := next_size()) <= ceiling and size > confirmed * (1 + _CLOSE_ENOUGH):
         if confirmed and runs >= _RUNS_THAT_MAY_GROW:
             break
         peak_bytes, runs = measure(size), runs + 1
         if peak_bytes is None:
-            ceiling = max(confirmed, int(size * _AFTER_RUNNING_OUT ** (1 if confirmed else runs)), min(1, size - 1))
+            ceiling = max(confirmed, int(size * _AFTER_RUNNING_OUT), min(1, size - 1))
+            least_ratio = max(least_ratio, room_bytes / estimated_bytes(size))
             continue
-        ratio, peaks[size] = peak_bytes / estimated_bytes(size), peak_bytes
+        ratio = peak_bytes / estimated_bytes(size)
         if peak_bytes <= allowed_bytes:
             confirmed = size
         else:
             ceiling = size - 1
-    if confirmed and room_bytes < allowed_bytes:
-        ratio = max(1.0, peaks[confirmed] / estimated_bytes(confirmed))
-        return max(confirmed, proposal(allowed_bytes))
+    if confirmed and ratio and room_bytes < allowed_bytes:
+        return max(confirmed, proposal(allowed_bytes, max(ratio, least_ratio), at_most))
     return confirmed

@@ -94,7 +94,7 @@ def _scaled_up(operator: Any, call: Call, trains: bool) -> Use:
     if len(runs) == 1 or len(runs[0]) != len(runs[1]):
         changes = [change * work / probes.sizes[-1] for change in runs[-1]]
     else:
-        changes = [_carried(*pair, probes.sizes, work) for pair in zip(*runs, strict=True)]
+        changes = [_carried(first, second, probes.sizes, work) for first, second in zip(*runs, strict=True)]
     return Use(round(max(itertools.accumulate(changes), default=0)), round(sum(changes)))
 
 
@@ -194,9 +194,14 @@ def _recurrence(call: Call) -> _Probes:
     )
 
 
+def heads_of(call: Call) -> int:
+    """The two fused attention kernels spell it differently."""
+    return int(call.get("num_heads") or call["num_head"])
+
+
 def _attention(call: Call) -> _Probes:
     size, length, _ = next(iter(call.values())).shape
-    if 2 * 4 * call.get("num_heads", call.get("num_head")) * length**2 > _MOST_BYTES:
+    if 2 * 4 * heads_of(call) * length**2 > _MOST_BYTES:
         raise MemoryError
     batched = {"src", "query", "key", "value", *(["mask"] if call.get("mask_type") else [])}
     return _Probes(

@@ -59,15 +59,10 @@ class Replay:
         )
 
 
-def _described(values: Any) -> tuple[Hashable, ...]:
-    return tuple(
-        (each.shape, each.stride(), each.storage_offset(), each.dtype)
-        if isinstance(each, torch.Tensor)
-        else _described(each)
-        if isinstance(each, list | tuple)
-        else (type(each), each)
-        for each in values
-    )
+def _described(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.storage_offset(), value.dtype
+    return tuple(map(_described, value)) if isinstance(value, list | tuple) else (type(value), value)
 
 
 def _is_simple(item: object) -> bool:

@@ -79,7 +79,8 @@ class Copier:
         if isinstance(value, dict):
             return self._copy_dict(value, depth)
         if isinstance(value, UserDict) or (depth and _is_plain_object(value)):
-            twin = self._remember(value, type(value).__new__(type(value)))
+            kind: Any = type(value)
+            twin = self._remember(value, kind.__new__(kind))
             vars(twin).update({name: self(item, max(0, depth - 1)) for name, item in vars(value).items()})
             return twin
         return value

@@ -82,7 +82,7 @@ def stop_compiling(module: torch.nn.Module) -> None:
 
 def convolution_backend(given: dict[str, Any]) -> object:
     geometry = (given[name] for name in ("stride", "padding", "dilation", "transposed", "output_padding", "groups"))
-    return torch._C._select_conv_backend(given["input"], given["weight"], None, *geometry)  # type: ignore[attr-defined]
+    return torch._C._select_conv_backend(given["input"], given["weight"], None, *geometry)
 
 
 @contextlib.contextmanager

@@ -51,7 +51,7 @@ def _unmeasured(operator: Any, given: dict[str, Any], result: Any, on_cuda: bool
         saved_states = _SAVED_STATES_IN_CUDNN if on_cuda else _SAVED_STATES_IN_ONEDNN
         return Hidden(weight_bytes + _GATES * state_bytes, saves * saved_states * state_bytes)
     tokens = next(iter(given.values()))
-    score_bytes = _bytes(tokens[..., 0]) * tokens.size(1) * given.get("num_heads", given.get("num_head"))
+    score_bytes = _bytes(tokens[..., 0]) * tokens.size(1) * kernels.heads_of(given)
     wide_bytes = _bytes(tokens[..., 0]) * len(given.get("ffn_weight_1", ()))
     return Hidden(max(3 * _bytes(tokens) + 2 * score_bytes, 6 * _bytes(tokens), _bytes(tokens) + wide_bytes))
 

@@ -32,6 +32,13 @@ def test_the_search_ends_on_a_size_that_ran_and_is_near_the_largest(seed):
     assert int(0.75 * true_size) <= size <= true_size
 
 
+@pytest.mark.parametrize("most", [1, 7, 100, 300, 480, 570, 700, 899])
+def test_the_search_climbs_back_when_memory_runs_out_for_a_reason_that_no_peak_shows(most):
+    assert (
+        0.75 * most <= search(lambda size: size, lambda size: size if size <= most else None, 900, 1000, 10**9) <= most
+    )
+
+
 def test_the_search_extrapolates_past_the_room_that_a_probe_has():
     assert search(lambda size: 10 * size, lambda size: 12 * size if size < 50 else None, 900, 500, 10**9) == 75
 
@@ -141,12 +148,12 @@ def test_under_a_real_limit_the_size_trains_and_ctrl_c_leaves_no_probe(tmp_path)
         memsafe.tensor_budget(model, torch.ones(2, 2), optimizer=torch.optim.SGD)
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (400 << 20), -1))
         size = memsafe.find_batch_size(model, torch.ones(2, 2), optimizer=torch.optim.SGD, loss=torch.sum)
-        print(trains(size), trains(2 * size), flush=True)
+        print(trains(size), trains(size * 3 // 2), flush=True)
         memsafe.find_batch_size(model, torch.ones(2, 2), loss=stuck, max_batch_size=4)
     """
     with start_script(tmp_path, script) as process:
         try:
-            assert process.stdout.readline().split() == ["True", "False"], process.stderr.read()
+            assert process.stdout.readline().split() == ["True", "False"]
             probe = int(process.stdout.readline())
             process.send_signal(signal.SIGINT)
             assert "KeyboardInterrupt" in process.communicate(timeout=60)[1]
