@@ -1,5 +1,6 @@
 import gc
 import multiprocessing
+import os
 import sys
 import threading
 import time
@@ -7,6 +8,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+
+# Tests run side by side, and OpenMP's idle threads would spin on the cores that the others need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 START_METHODS = [name for name in multiprocessing.get_all_start_methods() if (name, sys.platform) != ("fork", "darwin")]
 

@@ -61,6 +61,7 @@ class Loop:
         self._example = Copier(lambda tensor: convert(tensor.detach()).requires_grad_(tensor.requires_grad))(example)
         self.optimizer = self._own_optimizer(copier) if step.trains else None
         self.guessed_loss = False
+        self._labels: list[torch.Tensor] = []
 
     def batch(self, size: int | None) -> Any:
         step = self.step
@@ -98,6 +99,7 @@ class Loop:
             entering("update")
             self.optimizer.step()
             self.drop_gradients()
+        self._labels = []
 
     def parameters(self) -> list[torch.Tensor]:
         """The optimizer may also hold some that are not the model's."""
@@ -122,7 +124,7 @@ class Loop:
         if step.loss is None:
             return self._default_loss(output) if step.trains else None
         if size and step.batch_size and size != step.batch_size:
-            loss = resizing.loss_at_other_size(step.loss, output, step.batch_dim, step.batch_size, size)
+            loss, self._labels = resizing.loss_at_other_size(step.loss, output, step.batch_dim, step.batch_size, size)
         else:
             loss = step.loss(output)
         if step.trains and not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.requires_grad):

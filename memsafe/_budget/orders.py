@@ -1,7 +1,8 @@
 """Real steps, as the probing process runs them."""
 
 import itertools
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from memsafe._budget.loop import Loop, standing_in
 from memsafe._budget.recorder import Hidden, record
 from memsafe._budget.step import Step
 from memsafe._budget.target import Target
-from memsafe._budget.tensors import Convert, held_bytes
+from memsafe._budget.tensors import Convert, Copier, held_bytes
 from memsafe._budget.timeline import Timeline
 from memsafe._system import trim_heap
 from memsafe._system.confinement import own_peak_bytes, own_size_bytes
@@ -35,8 +36,8 @@ class RecordOrder:
 
     def fill(self, step: Step, target: Target) -> Recording:
         timelines = {}
-        with standing_in(step, _real_on(torch.device("cpu"))) as loop:
-            if any(map(torch.nn.parameter.is_lazy, step.weights())) or loop.optimizer:
+        with _real_loop(step, torch.device("cpu")) as loop:
+            if loop.optimizer:
                 loop.run(loop.batch(self.sizes[0]), self.sizes[0], step.autocast)
             for size in self.sizes:
                 timelines[size] = record(loop, loop.batch(size), size, step.autocast, _measured, target.rounded)
@@ -56,7 +57,7 @@ class RunOrder:
     size: int
 
     def fill(self, step: Step, target: Target) -> Peak:
-        with standing_in(step, _real_on(target.device)) as loop:
+        with _real_loop(step, target.device) as loop:
             loop.drop_gradients()
             if target.is_cuda:
                 self._run(loop, target, _STEPS_FOR_THE_HEAP)
@@ -78,9 +79,18 @@ class RunOrder:
             loop.run(batch, self.size, loop.step.autocast, device_type=target.device.type)
 
 
+def _real_loop(step: Step, device: torch.device) -> AbstractContextManager[Loop]:
+    if any(map(torch.nn.parameter.is_lazy, step.weights())):
+        # A lazy module changes its class and drops a hook as it first runs, which it cannot do among stand-ins.
+        forward_only = replace(step, optimizer=None, loss=None, accumulates=False)
+        first = Loop(forward_only, _real_on(step.weights()[0].device), Copier(lambda tensor: tensor))
+        first.run(first.batch(2), 2, None)
+    return standing_in(step, _real_on(device))
+
+
 def _real_on(device: torch.device) -> Convert:
     def convert(tensor: torch.Tensor) -> torch.Tensor:
-        if torch.nn.parameter.is_lazy(tensor):
+        if torch.nn.parameter.is_lazy(tensor):  # Of a module that the step never calls.
             return tensor
         if tensor.is_meta:
             made = torch.zeros_like(tensor, device=device)
@@ -93,6 +103,8 @@ def _real_on(device: torch.device) -> Convert:
 
 
 def _measured(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Hidden]:
+    if operator is torch.ops.aten.clone.default and args[0].is_sparse and torch_private.is_storing_a_gradient():
+        return args[0].detach(), Hidden()  # Autograd copies it only because a dispatch mode holds it too.
     with torch_private.cpu_allocations() as changes:
         result = operator(*args, **kwargs)
     return result, Hidden(max(itertools.accumulate(changes), default=0) - max(0, sum(changes)))

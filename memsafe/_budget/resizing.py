@@ -35,16 +35,21 @@ def _has_dim(tensor: torch.Tensor, dim: int) -> bool:
     return tensor.dim() > dim and not tensor.is_nested
 
 
-def loss_at_other_size(loss: Callable[[Any], Any], output: Any, batch_dim: int, old_size: int, new_size: int) -> Any:
-    """`lambda output: cross_entropy(output, labels)` holds labels of the example's size, which have to be resized."""
+def loss_at_other_size(
+    loss: Callable[[Any], Any], output: Any, batch_dim: int, old_size: int, new_size: int
+) -> tuple[Any, list[torch.Tensor]]:
+    """`lambda output: cross_entropy(output, labels)` holds labels of the example's size, which have to be resized.
+
+    Gives the loss and those labels, which a real loop would hold until the end of the step.
+    """
     with contextlib.suppress(RuntimeError, ValueError, IndexError, AssertionError):
         if old_size > 1 < new_size:  # With a size of 1, broadcasting would hide the mismatch.
-            return loss(output)
+            return loss(output), []
     for flattened in (False, True):
         resizer = _ResizeCaptured(output, batch_dim, old_size, new_size, flattened)
         with contextlib.suppress(RuntimeError, ValueError, IndexError, AssertionError), resizer:
-            return loss(output)
-    return loss(output)
+            return loss(output), list(resizer.made.values())
+    return loss(output), []
 
 
 class _ResizeCaptured(TorchFunctionMode):
@@ -54,6 +59,7 @@ class _ResizeCaptured(TorchFunctionMode):
         super().__init__()
         self._batch_dim, self._old_size, self._new_size, self._flattened = batch_dim, old_size, new_size, flattened
         self._derived: Any = WeakIdKeyDictionary(dict.fromkeys(tensors_in(output), True))
+        self.made: Any = WeakIdKeyDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = {name: item if "weight" in name else self._fit(item) for name, item in (kwargs or {}).items()}
@@ -64,6 +70,11 @@ class _ResizeCaptured(TorchFunctionMode):
     def _fit(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or value in self._derived or value.requires_grad or not value.dim():
             return value
+        if value not in self.made and (fitted := self._resized(value)) is not value:
+            self.made[value] = fitted
+        return self.made.get(value, value)
+
+    def _resized(self, value: torch.Tensor) -> torch.Tensor:
         for dim in (self._batch_dim, 0):
             if _has_dim(value, dim) and value.size(dim) == self._old_size:
                 return resized(value, dim, self._old_size, self._new_size)

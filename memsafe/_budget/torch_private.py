@@ -60,6 +60,10 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
 
 
+def is_storing_a_gradient() -> bool:
+    return type(torch._C._current_autograd_node()).__name__ == "AccumulateGrad"
+
+
 def inner_tensors(tensor: Any) -> list[torch.Tensor]:
     """What a subclass that only wraps other tensors, such as a quantised or a jagged one, is made of."""
     return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]

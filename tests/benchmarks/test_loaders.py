@@ -52,12 +52,11 @@ def test_samples_are_counted_in_any_default_batch(batch):
     assert rows(batch) == 3
 
 
-@pytest.mark.parametrize(
-    ("peer", "options"), [("torchdata", {"processes": 1}), ("spdl", {"threads": 2}), ("grain", {"threads": 2})]
-)
-def test_a_peer_delivers_the_tensors_that_stock_does(peer, options):
+@pytest.mark.parametrize("peer", ["torchdata", "spdl", "grain"])
+def test_a_peer_delivers_the_tensors_that_stock_does(peer):
+    """On threads: with processes, torchdata now and then never finishes."""
     if find_spec(peer) is None:
         pytest.skip(f"{peer} is not installed")
-    result = run(Trial("tokens", peer, options, epochs=2, scale=0.002), memory=False)
+    result = run(Trial("tokens", peer, {"threads": 2}, epochs=2, scale=0.002), memory=False)
     expected = checksum(LOADERS["stock"](replace(workloads.tokens(0.002), epochs=2)))
     assert (result.error, result.checksum) == (None, expected)

@@ -100,7 +100,7 @@ def test_a_missing_guard_is_a_warning_and_the_script_runs(program):
     source = """\
         print("ran")
         import os
-        if os.environ.get("EPOCHS"):
+        if os.path.exists("data"):
             from torch.utils.data import DataLoader
             for batch in DataLoader(range(4), num_workers=2):
                 pass
