@@ -101,6 +101,15 @@ def swap_worker_info(info: Any) -> Any:
     return previous
 
 
+def keep_new_storages_private() -> None:
+    """For a worker. Collate functions that were copied from stock's, as PyG's was, would allocate in /dev/shm."""
+
+    def zeroed(size_bytes: int, *, device: Any = "cpu") -> torch.UntypedStorage:
+        return torch.zeros(size_bytes, dtype=torch.uint8, device=device).untyped_storage()  # As new shared pages are.
+
+    torch.UntypedStorage._new_shared = staticmethod(zeroed)  # type: ignore[method-assign]
+
+
 def compiled_accelerator() -> str:
     """The kind of accelerator that torch was built for, found without initialising it."""
     accelerator = _get_accelerator(False)

@@ -46,6 +46,7 @@ def main(connection: socket.socket, recipe: Recipe | None, stall_seconds: float,
     if torch_private.collate_fn_map.get(torch.Tensor) is torch_private.stock_collate_tensors:
         # For collate functions that call the default one, which would allocate in /dev/shm.
         torch_private.collate_fn_map[torch.Tensor] = collation.stack_privately
+    torch_private.keep_new_storages_private()
     with (
         contextlib.suppress(EOFError, ConnectionError),
         contextlib.closing(Channel(connection, blocking=True)) as channel,

@@ -93,6 +93,21 @@ def test_a_forked_child_keeps_its_batch_while_the_parent_goes_on():
     assert os.waitpid(child, 0)[1] == 0
 
 
+def collate_as_pyg_does(samples):
+    """It leaves the last row as it was allocated."""
+    rows = [image.flatten() for image, _ in samples]
+    storage = rows[0]._typed_storage()._new_shared((len(rows) + 1) * len(rows[0]), device=rows[0].device)
+    batch = rows[0].new(storage).resize_(len(rows) + 1, len(rows[0]))
+    torch.stack(rows, out=batch[:-1])
+    return batch, batch.is_shared()
+
+
+def test_a_collate_function_that_asks_for_shared_memory_takes_none_of_dev_shm():
+    options = {"dataset": Images(12, 0.1), "batch_size": 3, "num_workers": 1, "collate_fn": collate_as_pyg_does}
+    for ours, stocks in zip(SafeDataLoader(**options), torch.utils.data.DataLoader(**options), strict=True):
+        assert torch.equal(ours[0], stocks[0]) and (ours[1], stocks[1]) == (False, True)
+
+
 def clip(index):
     return torch.full((8 * MIB,), index, dtype=torch.uint8)[:16]
 
