@@ -18,7 +18,8 @@ from memsafe._notices import MemoryLimitError
 from memsafe._system import snapshot
 from memsafe._text import MIB, format_bytes
 
-_MOST_TRACES = 10
+_MOST_TRACES = 12
+_LEAST_SPAN = 0.2
 _WORTH_A_SECOND_OPINION_BYTES = 512 * MIB
 """Up to this size of model, any error on fake tensors is checked with real ones before the batch is blamed."""
 _SIGNS_OF_FAKES = ("fake", "meta", "data pointer", "subclass", "not allocated")
@@ -54,18 +55,26 @@ class Estimate:
             return None
         size = example
         for _ in range(_MOST_TRACES):  # Memory may grow faster than the batch, as with a contrastive loss.
-            fitting = max((each for each, known in self.known.items() if known.peak_bytes <= room_bytes), default=0)
-            too_large = min((each for each in self.known if each > fitting), default=math.inf)
+            fitting = self._largest_known(room_bytes)
+            too_large = min((each for each in self.known if each > fitting), default=None)
             guess = self._line_near(size).largest_size(room_bytes)
-            if guess is None and too_large == math.inf:
+            if fitting and too_large and (guess is None or not fitting <= guess < too_large):
+                guess = (fitting + too_large) // 2
+            if guess is None and too_large is None:
                 return None
-            size = int(max(fitting, min(too_large - 1 if guess is None else guess, too_large - 1)))
+            size = max(fitting, min(each for each in (guess, too_large and too_large - 1) if each is not None))
             if size == fitting or not self.learn(size):
                 return size
-        return max((each for each, known in self.known.items() if known.peak_bytes <= room_bytes), default=0)
+        return self._largest_known(room_bytes)
+
+    def _largest_known(self, room_bytes: float) -> int:
+        return max((size for size, known in self.known.items() if known.peak_bytes <= room_bytes), default=0)
 
     def _line_near(self, size: int) -> Line:
-        small, large = sorted(sorted(self.known, key=lambda each: abs(math.log(each / size)))[:2])
+        """An allocator's rounding makes memory grow in steps, so two sizes that are close together give no slope."""
+        nearest, *others = sorted(self.known, key=lambda each: abs(math.log(each / size)))
+        other = next((each for each in others if abs(each / nearest - 1) >= _LEAST_SPAN), others[-1])
+        small, large = sorted((nearest, other))
         return Line(small, self.known[small], large, self.known[large])
 
     def learn(self, size: int) -> bool:
@@ -131,7 +140,7 @@ def rejection(step: Step, summary: str) -> ValueError:
     hint = " A tuple is passed as positional arguments, a mapping as keywords, and anything else as one argument."
     return ValueError(
         f"the model rejects this batch ({shapes or 'no tensors'}), or the loss or the optimizer fails on it. "
-        f"{summary.rstrip('.')}.{hint * isinstance(step.batch, list | tuple | dict)}"
+        f"{summary.rstrip('.:')}.{hint * isinstance(step.batch, list | tuple | dict)}"
     )
 
 

@@ -74,8 +74,7 @@ def version_preserved(tensor: torch.Tensor) -> Any:
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
-    inner: torch.nn.Module = module._modules.get("_orig_mod") or module
-    return inner
+    return dict(module.named_children()).get("_orig_mod", module)
 
 
 def stop_compiling(module: torch.nn.Module) -> None:

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from memsafe import MemoryLimitError, tensor_budget
 from memsafe._text import GIB
 from tests.budget.helpers import Branching, labels_loss, mlp, real_peak_bytes
+from tests.oracle import needs_fork
 
 
 def convolutional():
@@ -143,6 +144,19 @@ def test_the_largest_batch_fits_and_the_next_does_not(make_loss, example):
     assert not ask(most + 1).fits
 
 
+@pytest.mark.parametrize("seed", [1, 3, 5])
+def test_the_largest_batch_is_found_although_cuda_rounds_in_steps(seed):
+    capacity = round(random.Random(seed).uniform(0.62, 0.7 + seed**3) * GIB)
+
+    def ask(size):
+        batch = torch.zeros(size, 3, 32, 32, device="meta")
+        return tensor_budget(convolutional(), batch, optimizer=SGD, device="cuda", capacity=capacity)
+
+    most = ask(8).max_batch_size
+    assert ask(most).fits
+    assert not ask(round(1.05 * most) + 1).fits
+
+
 def test_sequence_first_batches_are_resized_along_batch_dim():
     budget = tensor_budget(nn.GRU(8, 8), torch.zeros(5, 3, 8), batch_dim=1, capacity="1MiB")
     assert budget.batch_size == 3
@@ -188,7 +202,16 @@ def sparse():
     return nn.Sequential(nn.EmbeddingBag(1000, 512, sparse=True), nn.Linear(512, 10))
 
 
-@pytest.mark.parametrize("build", [Branching, sparse, lambda: nn.Sequential(nn.LazyLinear(1024), nn.Linear(1024, 10))])
+def lazy():
+    return nn.Sequential(nn.LazyLinear(1024), nn.Linear(1024, 10))
+
+
+def scripted():
+    return torch.jit.script(mlp(1024))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("build", [Branching, sparse, lazy, pytest.param(scripted, marks=needs_fork)])
 def test_what_cannot_be_traced_is_extrapolated_and_says_so(build):
     model, batch = build(), torch.ones(300, 32, dtype=torch.long if build is sparse else torch.float)
     kinds = [type(each) for each in model.modules()]
