@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from memsafe._engine import torch_private
+from memsafe._engine import service, torch_private
 from memsafe._loader import SafeDataLoader
 
 _OUR_ATTRIBUTES = ("memory_budget", "exact", "plan", "_memory", "_options")
@@ -23,10 +23,19 @@ def why_engine_cannot_serve(loader: DataLoader[Any]) -> str:
     return ""
 
 
-def why_class_cannot_be_wrapped(loader: DataLoader[Any]) -> str:
-    """Empty if a subclass that puts `SafeDataLoader` under this loader's own class would make its batches."""
-    if isinstance(loader, SafeDataLoader):
+def why_it_cannot_be_wrapped(loader: DataLoader[Any]) -> str:
+    """Empty if a copy whose class has `SafeDataLoader` under this loader's own would make its batches."""
+    if not issubclass(type(loader), DataLoader) or "batch_sampler" not in vars(loader):
+        return "it only passes for a loader. Wrap the one that it holds, or call memsafe.install()"
+    if not service.is_available():
         return ""
+    reason = "" if isinstance(loader, SafeDataLoader) else _why_class_is_unfit(loader)
+    if not reason and any(isinstance(value, torch_private.BaseIterator) for value in vars(loader).values()):
+        return "it already holds a running iterator. Wrap it before its first use, or call memsafe.install() first"
+    return reason or why_engine_cannot_serve(loader)
+
+
+def _why_class_is_unfit(loader: DataLoader[Any]) -> str:
     own_classes = [kind for kind in type(loader).__mro__ if kind not in DataLoader.__mro__]
     defined = {name for kind in own_classes for name in vars(kind)}
     used = {name for kind in own_classes for member in vars(kind).values() for name in _names_used_by(member)}
@@ -35,10 +44,12 @@ def why_class_cannot_be_wrapped(loader: DataLoader[Any]) -> str:
             "it has an iterator of its own. Use memsafe.DataLoader in its place, which has `state_dict()` and "
             "`load_state_dict()` too"
         )
-    if "_get_iterator" in defined or ("__iter__" in defined and not used & {"__iter__", "_get_iterator"}):
+    if "__iter__" in defined and any(isinstance(value, DataLoader) for value in vars(loader).values()):
+        return "its batches may come from another loader that it holds. Wrap that one, or call memsafe.install()"
+    iterators = {kind.__name__ for kind in torch_private.BaseIterator.__subclasses__()}
+    asks_stock = used & {"__iter__", "_get_iterator"} and not used & iterators
+    if "_get_iterator" in defined or ("__iter__" in defined and not asks_stock):
         return "it has an iterator of its own, which memsafe's would not match"
-    if any(isinstance(value, torch_private.BaseIterator) for value in vars(loader).values()):
-        return "it already holds a running iterator. Wrap it before its first use, or call memsafe.install() first"
     if clash := next((name for name in _OUR_ATTRIBUTES if name in defined or name in vars(loader)), None):
         return f"it has its own `{clash}`, a name that memsafe's loader needs. Call memsafe.install() instead"
     if any(vars(kind).get("__slots__") for kind in own_classes) or "__del__" in defined:

@@ -1,6 +1,7 @@
 """`wrap`: a safe twin of a loader that another library built."""
 
 import functools
+from types import MethodType
 from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
@@ -11,6 +12,13 @@ from memsafe._integrations import fitness
 from memsafe._loader import SafeDataLoader
 
 _T = TypeVar("_T")
+
+
+class PreparedLoader(SafeDataLoader[Any]):
+    """What Accelerate's loader holds once it is wrapped. Accelerate pickles this class by its name."""
+
+    # Accelerate reads one batch ahead, and would treat any state as torchdata's.
+    state_dict = load_state_dict = property()
 
 
 def wrap(loader: DataLoader[_T], *, memory_budget: int | str | None = None, exact: bool = False) -> SafeDataLoader[_T]:
@@ -29,9 +37,16 @@ def wrap(loader: DataLoader[_T], *, memory_budget: int | str | None = None, exac
             "an object that builds or holds a loader, call memsafe.install()."
         )
     if _is_accelerates_adapter(loader):
-        loader.base_dataloader = _twin(loader.base_dataloader, options, saves_state=False)  # type: ignore[attr-defined]
+        loader.base_dataloader = _twin(loader.base_dataloader, options, prepared=True)  # type: ignore[attr-defined]
         return loader  # type: ignore[return-value]
-    return _twin(loader, options, saves_state=True)
+    return _twin(loader, options, prepared=False)
+
+
+def own_options(loader: DataLoader[Any]) -> Options:
+    """A safe loader's, or those of the safe loader that a stock one was built from."""
+    if isinstance(loader, SafeDataLoader):
+        return Options(loader.memory_budget, loader.exact)
+    return handoff.options_handed_to(loader)
 
 
 def _is_accelerates_adapter(loader: object) -> bool:
@@ -39,45 +54,52 @@ def _is_accelerates_adapter(loader: object) -> bool:
     return not issubclass(type(loader), DataLoader) and "base_dataloader" in vars(loader)
 
 
-def _twin(loader: DataLoader[_T], options: Options, *, saves_state: bool) -> SafeDataLoader[_T]:
+def _twin(loader: DataLoader[_T], options: Options, *, prepared: bool) -> SafeDataLoader[_T]:
     if isinstance(loader, SafeDataLoader) and options == Options():
         return loader
-    if not issubclass(type(loader), DataLoader):
-        raise TypeError(f"cannot wrap this {type(loader).__name__}: it only passes for a loader. Use install().")
-    if service.is_available() and (
-        reason := fitness.why_class_cannot_be_wrapped(loader) or fitness.why_engine_cannot_serve(loader)
-    ):
-        raise TypeError(f"cannot wrap this {type(loader).__name__}: {reason}.")
-    options = options.over(loader._options if isinstance(loader, SafeDataLoader) else handoff.options_handed_to(loader))
-    twin = _blank(vars(type(loader)).get("_wrapped_class", type(loader)), options, saves_state)
-    vars(twin).update(vars(loader), _iterator=None, **options._asdict())
-    vars(twin).pop("_memory", None)
+    if reason := fitness.why_it_cannot_be_wrapped(loader):
+        raise _refusal(type(loader), reason)
+    options, theirs = options.over(own_options(loader)), vars(type(loader)).get("_wrapped_class", type(loader))
+    if prepared and theirs not in (DataLoader, PreparedLoader):
+        raise _refusal(theirs, "Accelerate holds it, but did not build it. Call memsafe.install() instead")
+    twin = object.__new__(PreparedLoader) if prepared else _blank(theirs, options)
+    for name, value in vars(loader).items():
+        # With `collate_fn=self.collate`, the twin's batches must follow the twin's attributes.
+        is_own_method = isinstance(value, MethodType) and value.__self__ is loader
+        vars(twin)[name] = MethodType(value.__func__, twin) if is_own_method else value
+    vars(twin).update(_iterator=None, **options._asdict())
+    if memory := vars(twin).pop("_memory", None):
+        twin._memory.checkpoint = memory.checkpoint
     twin.pin_memory = twin.pin_memory  # A baton has done its job.
-    service.make_first_plan(twin, twin._memory, options)
+    service.make_first_plan(twin, twin._memory, twin._options)
     return twin
 
 
-def _blank(theirs: type, options: Options, saves_state: bool) -> SafeDataLoader[Any]:
-    blank: SafeDataLoader[Any] = object.__new__(_safe_class(theirs, options, saves_state))
+def _refusal(theirs: type, reason: str) -> TypeError:
+    return TypeError(f"cannot wrap this {theirs.__name__}: {reason}.")
+
+
+def _blank(theirs: type, options: Options) -> SafeDataLoader[Any]:
+    blank: SafeDataLoader[Any] = object.__new__(_safe_class(theirs, options))
     return blank
 
 
 @functools.cache
-def _safe_class(theirs: type, options: Options, saves_state: bool) -> type:
+def _safe_class(theirs: type, options: Options) -> type:
     """The options are in the class, since a framework that rebuilds the loader passes only the arguments it knows."""
-    if theirs is DataLoader and options == Options() and saves_state:
+    if theirs is DataLoader and options == Options():
         return SafeDataLoader
 
     def reduce(self: object, protocol: int) -> tuple[Any, ...]:
         # The class has no name to be found by.
         state = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
-        return _blank, (theirs, options, saves_state), state
+        return _blank, (theirs, options), state
 
-    members: dict[str, Any] = {**options._asdict(), "__reduce_ex__": reduce, "_wrapped_class": theirs}
-    if not saves_state:
-        # Accelerate reads one batch ahead, and would treat any state as torchdata's.
-        members["state_dict"] = members["load_state_dict"] = property()
+    members = {**options._asdict(), "__reduce_ex__": reduce, "_wrapped_class": theirs}
     if theirs is DataLoader:
         return type(SafeDataLoader.__name__, (SafeDataLoader,), members)
     bases = (theirs,) if issubclass(theirs, SafeDataLoader) else (theirs, SafeDataLoader)
-    return type(theirs.__name__, bases, members)
+    try:
+        return type(theirs.__name__, bases, members)
+    except TypeError as error:
+        raise _refusal(theirs, "its class cannot be subclassed. Call memsafe.install() instead") from error

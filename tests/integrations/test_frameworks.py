@@ -83,9 +83,10 @@ class TestHuggingFace:
         [warning] = dropped["warnings"]
         assert "Accelerate" in warning and "memsafe.install()" in warning and dropped["makers"] == [False]
 
-    def test_the_budget_outlasts_prepare(self, trials):
+    def test_the_budget_outlasts_prepare_and_pickling(self, trials):
         [seen] = trials("on_hugging_face", 1)
         assert seen["accelerate/wrapped"]["notes"] == {"budget": "1GiB", "batches": 12}
+        assert seen["accelerate/pickled"]["notes"] == {"budget": "1GiB", "makers": [True]}
         assert seen["accelerate/budget"]["notes"]["refusal"].startswith("memory_budget is 1000 B")
 
     def test_torchdatas_loader_is_refused_by_wrap_and_pointed_out_by_install(self, trials):

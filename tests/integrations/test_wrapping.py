@@ -3,6 +3,7 @@ import pickle
 
 import pytest
 from torch.utils.data import DataLoader as Stock
+from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
 import memsafe
 from memsafe import SafeDataLoader, wrap
@@ -45,7 +46,47 @@ def test_a_twin_can_resume():
     twin, other = (wrap(Graphs(Witnessed(), 3, num_workers=WORKERS)) for _ in range(2))
     next(iter(twin))
     other.load_state_dict(twin.state_dict())
-    assert len(list(other)) == 3
+    assert len(list(memsafe.wrap(other, exact=True))) == len(list(other)) == 3
+
+
+class Summing(Stock):
+    def __init__(self, dataset):
+        self.scale = 1
+        super().__init__(dataset, 2, collate_fn=self.collate)
+
+    def collate(self, samples):
+        return sum(samples) * self.scale
+
+
+def test_a_loaders_own_method_follows_the_twins_attributes():
+    original = Summing(range(4))
+    twin = wrap(original)
+    twin.scale = 10
+    assert (list(twin), list(pickle.loads(pickle.dumps(twin))), list(original)) == ([10, 50], [10, 50], [1, 5])
+
+
+class Shell(Stock):
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        return self.loader.__iter__()
+
+
+class Holder(Shell):
+    def __init__(self, loader):
+        Stock.__init__(self, loader.dataset)
+        self.loader = loader
+
+
+class PartlyOwn(Stock):
+    def __iter__(self):
+        return super().__iter__() if self.num_workers else _SingleProcessDataLoaderIter(self)
+
+
+class Final(Stock):
+    def __init_subclass__(cls):
+        raise TypeError("no subclasses")
 
 
 class Planner(Stock):
@@ -63,6 +104,10 @@ class Closing(Stock):
         (lambda: Witnessed(), "takes a torch DataLoader, not Witnessed"),
         (lambda: OwnIterator(Witnessed()), "iterator of its own"),
         (lambda: OwnLoop(Witnessed()), "iterator of its own"),
+        (lambda: PartlyOwn(Witnessed()), "iterator of its own"),
+        (lambda: Shell(Stock(Witnessed())), "only passes for a loader"),
+        (lambda: Holder(Stock(Witnessed())), "another loader that it holds"),
+        (lambda: Final(Witnessed()), "cannot be subclassed"),
         (lambda: Endless(Witnessed()), "running iterator"),
         (lambda: Planner(Witnessed()), "its own `plan`"),
         (lambda: Closing(Witnessed()), "cannot be copied"),
@@ -74,11 +119,12 @@ def test_what_cannot_be_served_faithfully_is_refused_with_the_reason(build, reas
         wrap(build())
 
 
-def test_persistent_workers_that_have_started_are_refused_since_their_random_state_is_out_of_reach():
-    loader = Stock(Witnessed(2), num_workers=1, persistent_workers=True)
+@pytest.mark.parametrize("kind", [Stock, SafeDataLoader])
+def test_persistent_workers_that_have_started_are_refused_since_their_random_state_is_out_of_reach(kind):
+    loader = kind(Witnessed(2), num_workers=1, persistent_workers=True)
     list(loader)
     with pytest.raises(TypeError, match="before its first use"):
-        wrap(loader)
+        wrap(loader, exact=True)
 
 
 def test_a_bad_option_is_refused():

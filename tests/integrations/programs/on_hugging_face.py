@@ -1,6 +1,7 @@
 """Accelerate, the Trainer and `datasets`, in one process or in a rank under torchrun."""
 
 import os
+import pickle
 
 import accelerate
 import datasets
@@ -10,7 +11,7 @@ from torch.utils.data import DataLoader as Stock
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import memsafe
-from tests.integrations.loaders import Witnessed, engine_is_running
+from tests.integrations.loaders import Witnessed, engine_is_running, epochs
 from tests.integrations.programs import CONTEXT, WORKERS, trial
 
 OPTIONS = {"num_workers": WORKERS, "multiprocessing_context": CONTEXT}
@@ -94,6 +95,10 @@ def try_accelerate():
         safe = memsafe.DataLoader(Witnessed(), 2, shuffle=True, memory_budget="1GiB", **OPTIONS)
         prepared = loop(record, safe, memsafe.wrap)
         record.notes = {"budget": prepared.memory_budget, "batches": prepared.stats().batches}
+    with trial("accelerate/pickled") as record:
+        wrapped = memsafe.wrap(accelerate.data_loader.DataLoaderShard(Witnessed(), batch_size=6), memory_budget="1GiB")
+        copied = pickle.loads(pickle.dumps(wrapped))
+        record.notes = {"budget": copied.memory_budget, "makers": [*epochs(copied)[1]]}
     for name, after_prepare in (("stock", lambda loader: loader), ("wrapped", memsafe.wrap)):
         with trial(f"accelerate stream/{name}") as record:
             loop(record, Stock(stream(), 2, collate_fn=collate, **OPTIONS), after_prepare)
