@@ -13,36 +13,38 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from memsafe import _notices
-from memsafe._engine import handoff, service, torch_private
+from memsafe._engine import service, torch_private
 from memsafe._engine.iterators import Memory
 from memsafe._engine.service import Options
 from memsafe._integrations import fitness
+from memsafe._integrations.wrapping import own_options
+from memsafe._loader import SafeDataLoader
 
 _ABSENT = object()
+_USE_OURS = "use memsafe.DataLoader in its place"
 _originals: list[tuple[type, str, object]] = []
 _options = Options()
 _unprotected: set[type] = set()
 
 
-def install(*, memory_budget: int | str | None = None, exact: bool = False) -> contextlib.AbstractContextManager[Any]:
+def install(
+    *, memory_budget: int | str | None = None, exact: bool | None = None
+) -> contextlib.AbstractContextManager[Any]:
     """From now on, memsafe makes the batches of every `torch.utils.data.DataLoader` in this process.
 
     Calling it again changes only the options that are given. `uninstall()` undoes it, and so does leaving
     `with install():`.
 
     Args:
-        memory_budget: As for `SafeDataLoader`. Each loader has this much.
-        exact: As for `SafeDataLoader`.
+        memory_budget: As for `SafeDataLoader`. Each loader that has no budget of its own has this much.
+        exact: As for `SafeDataLoader`. It is off at first.
     """
     global _options
     undo = _Undo(bool(_originals), _options)
-    _options = Options(memory_budget, exact).checked().over(_options)
-    if service.is_available() and not _originals:
-        _replace(DataLoader, "_get_iterator", _get_iterator)
-        _replace(DataLoader, "check_worker_number_rationality", lambda loader: None)  # The plan takes its place.
-        _replace(DataLoader, "plan", _Computed(lambda loader: _memory_of(loader).journal.plan))
-        _replace(DataLoader, "stats", lambda loader: _memory_of(loader).journal.stats())
-        _replace(torch_private.BaseIterator, "__init__", _noticing(torch_private.BaseIterator.__init__))
+    _options = Options(
+        _options.memory_budget if memory_budget is None else memory_budget, _options.exact if exact is None else exact
+    ).checked()
+    _patch()
     return undo
 
 
@@ -67,7 +69,9 @@ class _Undo(contextlib.AbstractContextManager[None]):
 
     def __exit__(self, *_: object) -> None:
         global _options
-        if not self._was_installed:
+        if self._was_installed:
+            _patch()
+        else:
             uninstall()
         _options = self._options
 
@@ -95,13 +99,26 @@ class _Attachment:
         return tuple, ()
 
 
+def _patch() -> None:
+    if _originals or not service.is_available():
+        return
+    _replace(DataLoader, "_get_iterator", _get_iterator)
+    _replace(DataLoader, "check_worker_number_rationality", lambda loader: None)  # The plan takes its place.
+    _replace(DataLoader, "plan", _Computed(lambda loader: _memory_of(loader).journal.plan))
+    _replace(DataLoader, "stats", lambda loader: _memory_of(loader).journal.stats())
+    _replace(SafeDataLoader, "_options", property(_options_of))
+    # The engine's iterators never run stock's methods, so one that does has gone round the engine.
+    _warn_on_call("__init__", "it has an iterator of its own", _USE_OURS)
+    _warn_on_call("_reset", "its persistent workers started before install()", "call install() before its first epoch")
+
+
 def _replace(owner: type, name: str, value: object) -> None:
     _originals.append((owner, name, vars(owner).get(name, _ABSENT)))
     setattr(owner, name, value)
 
 
 def _options_of(loader: DataLoader[Any]) -> Options:
-    return handoff.options_handed_to(loader).over(_options)
+    return own_options(loader).over(_options)
 
 
 def _memory_of(loader: DataLoader[Any]) -> Memory:
@@ -114,26 +131,27 @@ def _memory_of(loader: DataLoader[Any]) -> Memory:
 
 def _get_iterator(loader: DataLoader[Any]) -> Any:
     if reason := fitness.why_engine_cannot_serve(loader):
-        _warn_unprotected(loader, reason)
+        _warn_unprotected(loader, reason, _USE_OURS)
         return torch_private.stock_iterator(loader)
     return service.make_iterator(loader, _memory_of(loader), _options_of(loader))
 
 
-def _noticing(stock_init: Callable[..., None]) -> Callable[..., None]:
-    """The engine's iterators never run stock's constructor, so one that does has gone round the engine."""
+def _warn_on_call(name: str, reason: str, fix: str) -> None:
+    if (stock_method := vars(torch_private.BaseIterator).get(name)) is None:
+        return
 
-    @functools.wraps(stock_init)
-    def init(iterator: object, loader: DataLoader[Any], *arguments: Any, **keywords: Any) -> None:
-        _warn_unprotected(loader, "it has an iterator of its own")
-        stock_init(iterator, loader, *arguments, **keywords)
+    @functools.wraps(stock_method)
+    def method(iterator: object, loader: DataLoader[Any], *arguments: Any, **keywords: Any) -> Any:
+        _warn_unprotected(loader, reason, fix)
+        return stock_method(iterator, loader, *arguments, **keywords)
 
-    return init
+    _replace(torch_private.BaseIterator, name, method)
 
 
-def _warn_unprotected(loader: DataLoader[Any], reason: str) -> None:
+def _warn_unprotected(loader: DataLoader[Any], reason: str, fix: str) -> None:
     if type(loader) not in _unprotected:
         _unprotected.add(type(loader))
         _notices.warn(
             f"memory is not protected for this {type(loader).__name__}: {reason}. Its batches are unchanged. "
-            "To protect it, use memsafe.DataLoader in its place."
+            f"To protect it, {fix}."
         )

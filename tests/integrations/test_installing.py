@@ -57,6 +57,39 @@ def test_leaving_a_block_puts_back_what_held_before_it():
     assert len(list(heavy)) == 2 and heavy.stats().batches >= 2
 
 
+@pytest.mark.parametrize("build", [memsafe.DataLoader, lambda *args, **kwargs: memsafe.wrap(Stock(*args, **kwargs))])
+def test_the_budget_reaches_safe_loaders_that_have_none_until_it_is_undone(build):
+    with memsafe.install(memory_budget="3MiB"), pytest.raises(memsafe.MemoryLimitError, match="3 MiB"):
+        loader = build(Images(4, 2), 2, num_workers=1)
+        assert len(list(memsafe.wrap(loader, memory_budget="1GiB"))) == 2
+        list(loader)
+    assert len(list(loader)) == 2
+
+
+def test_installing_again_changes_only_the_options_that_are_given():
+    memsafe.install(memory_budget="1GiB", exact=True)
+    memsafe.install(memory_budget="2GiB")
+    assert memsafe.DataLoader(range(4))._options == ("2GiB", True)
+    memsafe.install(exact=False)
+    assert memsafe.DataLoader(range(4))._options == ("2GiB", False)
+
+
+def test_leaving_a_block_installs_again_what_was_undone_inside_it():
+    memsafe.install()
+    with memsafe.install():
+        memsafe.uninstall()
+    assert epochs(Stock(Witnessed()))[1] == {True}
+
+
+def test_persistent_workers_that_started_earlier_get_one_warning():
+    loader = Stock(Witnessed(2), num_workers=1, persistent_workers=True)
+    list(loader)
+    memsafe.install()
+    with pytest.warns(memsafe.MemsafeWarning, match="started before install.*before its first epoch") as caught:
+        assert epochs(loader)[1] == {False}
+    assert len(caught) == 1
+
+
 def test_a_bad_option_is_refused_and_installs_nothing():
     with pytest.raises(TypeError, match="exact"):
         memsafe.install(exact="yes")
