@@ -38,6 +38,9 @@ def parse(words: list[str]) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     arguments = parse(words)
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # Closed by the shell, or absent under pythonw.
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Users' file names and logs may hold characters that a Windows code page lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -49,8 +52,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         return BAD_USAGE
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would fail again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # The reader has gone, as `head` does.
+        _drop_output()
         return FINDINGS
+    except OSError as error:  # Such as a full disk under `>`.
+        print(f"memsafe {words[0]}: {error}", file=sys.stderr)
+        _drop_output()
+        return BAD_USAGE
     return code
+
+
+def _drop_output() -> None:
+    """If it cannot be written, Python would fail again when it flushes at exit."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

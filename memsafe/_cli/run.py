@@ -3,6 +3,8 @@
 import argparse
 import json
 import os
+import re
+import shutil
 import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -19,9 +21,10 @@ _STARTUP_FOLDER = Path(__file__).resolve().parent.parent / "_integrations" / "st
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "memsafe run [--memory-budget SIZE] [--exact] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.usage = "memsafe run [--memory-budget SIZE] [--exact] [-u] (SCRIPT | -m MODULE) [ARGS ...]"
     parser.add_argument("--memory-budget", metavar="SIZE", help="the most that each loader may hold, such as 2GiB")
     parser.add_argument("--exact", action="store_true", help="raise an error rather than replace or merge workers")
+    parser.add_argument("-u", dest="unbuffered", action="store_true", help="do not buffer output, as `python -u` does")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]", help="what to run")
 
@@ -31,7 +34,8 @@ def execute(arguments: argparse.Namespace) -> int:
     if not program:
         raise UsageError("nothing to run. Give a script, as in `memsafe run train.py`, or `-m MODULE`.")
     environment = _environment(arguments.memory_budget, arguments.exact)
-    command = [sys.executable, *_interpreter_flags(), "-m" if arguments.is_module else "--", *program]
+    lead = ["-m"] if arguments.is_module else ["--"] if program[0].startswith("-") else []
+    command = [sys.executable, *_interpreter_flags(), *["-u"] * arguments.unbuffered, *lead, *program]
     source = _source_of_module(program[0]) if arguments.is_module else _source_of_script(program[0])
     if source and source.is_file() and os.environ.get("LOCAL_RANK", "0") == "0":
         _warn_of_missing_guards(source)
@@ -61,23 +65,27 @@ def _interpreter_flags() -> list[str]:
     if sys.flags.ignore_environment or sys.flags.no_site:
         raise UsageError("it cannot reach a Python that runs with -E, -I or -S. Call memsafe.install() in the script.")
     flags = sys.orig_argv[1 : -len(sys.argv)]
-    if sys.orig_argv[-len(sys.argv)] == "memsafe":
+    if flags and re.fullmatch("-[a-zA-Z]*m", flags[-1]):
         flags[-1] = flags[-1].removesuffix("m")
     return [flag for flag in flags if flag != "-"]
 
 
 def _source_of_script(name: str) -> Path:
-    path = Path(name)
-    if not os.path.exists(name):
-        hint = " Leave out `python`." if path.name.startswith("python") else ""
-        hint = " For torchrun, use `memsafe run -m torch.distributed.run ARGS`." if name == "torchrun" else hint
-        raise UsageError(f"there is no script {name!r}. Give the path of a Python file, or `-m MODULE`.{hint}")
-    return path
+    if os.path.exists(name):
+        return Path(name)
+    if Path(name).name.startswith("python"):
+        hint = " Leave out `python`."
+    elif name == "torchrun":
+        hint = " For torchrun, use `memsafe run -m torch.distributed.run ARGS`."
+    else:
+        path = shutil.which(name)
+        hint = f" If that command is written in Python, give its path: {path}" if path else ""
+    raise UsageError(f"there is no script {name!r}. Give the path of a Python file, or `-m MODULE`.{hint}")
 
 
 def _source_of_module(name: str) -> Path | None:
     """Found without running its packages. If it is not there, Python will say so."""
-    folders, spec = [os.getcwd(), *sys.path], None
+    folders, spec = ["", *sys.path], None
     for part in name.split("."):
         spec = PathFinder.find_spec(part, folders) if part else None
         folders = list(spec.submodule_search_locations or ()) if spec else []

@@ -1,6 +1,7 @@
 """What `memsafe run` says when its program has ended badly."""
 
 import sys
+from contextlib import suppress
 from dataclasses import replace
 
 from memsafe._diagnose.explainer import Explanation, explain
@@ -28,4 +29,5 @@ def explain_exit(exit_code: int, *, kernel_killed_for_memory: bool) -> None:
 
 
 def _say(heading: str, explanation: Explanation) -> None:
-    print(f"\nmemsafe: {heading}\n{explanation}", file=sys.stderr, flush=True)
+    with suppress(OSError):  # A full disk, or a `tee` that was killed too, must not change how the run ends.
+        print(f"\nmemsafe: {heading}\n{explanation}", file=sys.stderr, flush=True)

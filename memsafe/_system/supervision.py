@@ -18,13 +18,15 @@ from typing import NoReturn
 from memsafe._system.files import field, read
 
 _WITNESS = """
-import contextlib, os, signal, sys
-pid = int(input())
+import contextlib, os, signal, sys, time
+pid, *numbers = map(int, input().split())
+had_at = {}
+for number in numbers:
+    signal.signal(number, lambda number, _: had_at.update({number: time.monotonic()}))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
 for line in sys.stdin:
-    had_it = int(line) in signal.sigpending()
-    if had_it:
-        signal.sigwait([int(line)])
-    print(int(had_it), flush=True)
+    # An old one, as from a `killall python` that missed the parent, says nothing of this one.
+    print(int(time.monotonic() - had_at.pop(int(line), float("-inf")) < 5), flush=True)
 with contextlib.suppress(OSError):
     os.kill(pid, 9)
 """
@@ -38,8 +40,9 @@ def oom_kills() -> int | None:
 
 
 @contextlib.contextmanager
-def _witness(creation_flags: int = 0) -> Iterator["subprocess.Popen[bytes]"]:
-    command, pipe = [sys.executable, "-I", "-S", "-c", _WITNESS], subprocess.PIPE
+def _witness(watched: Sequence[str], creation_flags: int = 0) -> Iterator["subprocess.Popen[bytes]"]:
+    # It shows the program's words, so that `pkill -f train.py`, which finds the other two processes, finds it too.
+    command, pipe = [sys.executable, "-I", "-S", "-c", _WITNESS, *watched[1:]], subprocess.PIPE
     with subprocess.Popen(
         command, bufsize=0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, creationflags=creation_flags
     ) as witness:
@@ -50,10 +53,10 @@ def _witness(creation_flags: int = 0) -> Iterator["subprocess.Popen[bytes]"]:
             witness.wait()  # Before its input is closed, which would tell it to kill.
 
 
-def _tell(witness: "subprocess.Popen[bytes]", number: int) -> None:
+def _tell(witness: "subprocess.Popen[bytes]", *numbers: int) -> None:
     assert witness.stdin
     with contextlib.suppress(OSError):
-        witness.stdin.write(b"%d\n" % number)
+        witness.stdin.write(" ".join(f"{number:d}" for number in numbers).encode() + b"\n")
 
 
 if sys.platform == "win32":
@@ -62,7 +65,10 @@ if sys.platform == "win32":
         """The child's exit code. The console sends Ctrl-C and Ctrl-Break to the child itself."""
         for number in (signal.SIGINT, signal.SIGBREAK):
             signal.signal(number, lambda *_: None)
-        with _witness(subprocess.CREATE_NO_WINDOW) as witness, subprocess.Popen(command, env=environment) as child:
+        with (
+            _witness(command, subprocess.CREATE_NO_WINDOW) as witness,
+            subprocess.Popen(command, env=environment) as child,
+        ):
             _tell(witness, child.pid)
             return child.wait()
 
@@ -79,14 +85,14 @@ else:
         awaited = {signal.SIGCHLD, *(signal.Signals[f"SIG{name}"] for name in _NAMES)}
         signal.signal(signal.SIGCHLD, lambda *_: None)  # macOS drops a signal that would be ignored, even if blocked.
         usual_mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)  # The witness inherits this.
-        with _witness() as witness:
+        with _witness(command) as witness:
             child = subprocess.Popen(
                 command,
                 env=environment,
                 close_fds=False,
                 preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, usual_mask),
             )
-            _tell(witness, child.pid)
+            _tell(witness, child.pid, *awaited)
             while child.poll() is None:
                 number = signal.sigwait(awaited)
                 if number != signal.SIGCHLD and not _had_it_too(witness, number):
@@ -96,13 +102,14 @@ else:
     def _had_it_too(witness: "subprocess.Popen[bytes]", number: int) -> bool:
         assert witness.stdout
         time.sleep(_ROUND_OF_SIGNALS_SECONDS)
+        if number in signal.sigpending():  # `timeout` signals its child and then the group, and means one signal.
+            signal.sigwait([number])
         _tell(witness, number)
         return witness.stdout.readline().strip() == b"1"
 
     def end_as(exit_code: int) -> NoReturn:
         """End as the child did, by the same signal if one killed it."""
         if exit_code < 0:
-            sys.stderr.flush()
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # This process's core would overwrite the child's.
             with contextlib.suppress(OSError):  # SIGKILL's action cannot be set.
                 signal.signal(-exit_code, signal.SIG_DFL)

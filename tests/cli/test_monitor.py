@@ -98,6 +98,17 @@ def test_reader_that_goes_away_ends_it_quietly(tmp_path):
         assert process.stderr.read() == ""
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.parametrize(
+    ("redirection", "code", "errors"),
+    [(">/dev/full", 2, "memsafe monitor: [Errno 28] No space left on device\n"), (">&-", 0, "")],
+)
+def test_output_that_cannot_be_written_gives_no_traceback(redirection, code, errors):
+    command = ["sh", "-c", f'exec "$@" {redirection}', "sh", sys.executable, "-c", COMMAND, "--count", "1", *QUICK]
+    done = subprocess.run(command, stderr=subprocess.PIPE, text=True, timeout=200)
+    assert (done.returncode, done.stderr) == (code, errors)
+
+
 @posix_only
 def test_terminal_is_redrawn_and_given_back_before_the_verdict():
     ours, theirs = os.openpty()

@@ -1,6 +1,7 @@
 """`memsafe run`, with real processes and real signals."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -51,6 +52,7 @@ def test_a_program_cannot_tell_it_from_python(program, ending):
     source = f"""
         import os, sys
         print(sys.argv, __name__, __file__, __spec__ and __spec__.name, sys.path, input(), sys.flags.optimize)
+        print(sys.orig_argv[1:])
         print([name for name in ("torch", "numpy", "memsafe") if name in sys.modules], sys.stdout.write_through)
         {ending}
     """
@@ -60,6 +62,12 @@ def test_a_program_cannot_tell_it_from_python(program, ending):
     expected = finish(sys.executable, "-O", "-u", *arguments, input="typed\n")
     assert finish(sys.executable, "-O", "-um", "memsafe", "run", *arguments, input="typed\n") == expected
     assert "typed" in expected[1]
+
+
+def test_u_is_passed_on_to_python(monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    write("import sys; print(sys.stdout.write_through, sys.argv)")
+    assert finish(*RUN, "-u", "train.py", "-u") == (0, "True ['train.py', '-u']\n", "")
 
 
 def test_the_environments_own_sitecustomize_still_runs(monkeypatch):
@@ -73,6 +81,8 @@ def test_loaders_are_safe_in_spawned_workers_and_ranks_and_keep_to_the_options()
     write("""
         import json, multiprocessing, os
         os.environ["OMP_NUM_THREADS"] = "1"
+        for name in [name for name in os.environ if "MEMSAFE" in name and __name__ == "__main__"]:
+            del os.environ[name]
         from memsafe import SharedList, MemoryLimitError  # So that memsafe is what first imports torch.
         import torch
         from torch.utils.data import DataLoader
@@ -127,10 +137,33 @@ def test_a_kill_is_explained_and_passed_on():
     assert exit_code == -signal.SIGKILL and "worker_killed" in errors and "fix 1" in errors
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.parametrize("redirection", ["2>/dev/full", "2>&-"])
+def test_a_kill_is_passed_on_even_if_it_cannot_be_explained(redirection):
+    write("import os; os.kill(os.getpid(), 9)")
+    assert finish("sh", "-c", f'exec "$@" {redirection}', "sh", *RUN, "train.py") == (-signal.SIGKILL, "", "")
+
+
+def to_group(pid, number):
+    os.killpg(pid, number)
+
+
+def to_all_that_name_the_script(pid, number):
+    """As `pkill -f train.py` does."""
+    family = [psutil.Process(pid), *psutil.Process(pid).children()]
+    for process in [process for process in family if "train.py" in process.cmdline()]:
+        process.send_signal(number)
+
+
 @needs_posix
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
-@pytest.mark.parametrize("to_group", [False, True], ids=["alone", "group"])
-def test_a_signal_reaches_the_script_once(name, to_group):
+@pytest.mark.parametrize(
+    ("name", "send"),
+    [
+        *itertools.product(["SIGINT", "SIGTERM", "SIGUSR1"], [os.kill, to_group]),
+        ("SIGTERM", to_all_that_name_the_script),
+    ],
+)
+def test_a_signal_reaches_the_script_once(name, send):
     source = f"""
         import os, signal, time
         seen = []
@@ -143,7 +176,7 @@ def test_a_signal_reaches_the_script_once(name, to_group):
     """
     number = signal.Signals[name]
     with started(source) as (process, _):
-        (os.killpg if to_group else os.kill)(process.pid, number)
+        send(process.pid, number)
         assert process.stdout.readline() == f"{number:d}\n"
         process.send_signal(signal.SIGUSR2)
         assert process.communicate(timeout=60) == (f"{signal.SIGUSR2:d}\n", "") and process.returncode == 0

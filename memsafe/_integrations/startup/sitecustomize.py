@@ -4,6 +4,8 @@ That reaches the ranks that a launcher starts too. torch is not imported here, s
 variables that it reads: `install` waits for the script's own import.
 """
 
+from __future__ import annotations  # The script may start a tool that runs on an older Python.
+
 import atexit
 import importlib.util
 import json
@@ -16,6 +18,7 @@ from typing import Any
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(_FOLDER))
+_OPTIONS = os.environ.get("_MEMSAFE_RUN_OPTIONS", "{}")  # Now, since the script may clear its environment.
 
 
 class _AfterTorch:
@@ -61,7 +64,7 @@ def _memsafe() -> Any:
 
 def _install() -> None:
     try:
-        _memsafe().install(**json.loads(os.environ.get("_MEMSAFE_RUN_OPTIONS", "{}")))
+        _memsafe().install(**json.loads(_OPTIONS))
     except Exception as error:  # The script may have started another environment's Python, which must still work.
         print(f"memsafe run: loaders are not protected in {sys.executable}: {error!r}", file=sys.stderr)
 
@@ -70,12 +73,13 @@ def _explain_last_error() -> None:
     """Python keeps the error that ended the program, whichever hook printed it."""
     error = getattr(sys, "last_value", None)
     # A worker's parent reports for it, and at a prompt the error did not end the program.
-    if not isinstance(error, Exception) or "--multiprocessing-fork" in sys.orig_argv or hasattr(sys, "ps1"):
+    is_worker = "--multiprocessing-fork" in getattr(sys, "orig_argv", ())
+    if not isinstance(error, Exception) or is_worker or hasattr(sys, "ps1"):
         return
     try:
         _memsafe()
         from memsafe._diagnose.ending import explain_error
-    except (ImportError, MemoryError, OSError):
+    except Exception:  # No memory is left, or memsafe cannot run on this Python.
         return
     explain_error(error)
 
