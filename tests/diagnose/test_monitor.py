@@ -282,6 +282,14 @@ def test_prints_as_a_table_in_which_names_stay_text():
     assert "color" not in monitor._repr_html_()
 
 
+def test_long_section_name_is_shortened_only_in_the_table():
+    name = f"first{'-' * 300}last"
+    with Monitor(alarm_percent=100) as monitor, monitor.section(name):
+        pass
+    label = str(monitor).splitlines()[-1].split()[1]
+    assert (len(label), label[:5], label[-4:], monitor.report.sections[0].name) == (48, "first", "last", name)
+
+
 def test_monitor_can_be_copied_and_used_again_but_not_twice_at_once():
     monitor = Monitor(alarm_percent=100)
     with pytest.raises(RuntimeError, match="has not started"):

@@ -74,6 +74,7 @@ def test_unknown_keys_and_records_are_skipped(tmp_path):
         ([], "does not start with the header"),
         (["epoch 1", "epoch 2"], "does not start with the header"),
         (LINES[1:], "does not start with the header"),
+        ([LINES[0].replace('"alarm_percent"', '"other"'), *LINES[1:]], "line 1: .*Correct the line$"),
         (LINES[:1], "holds no samples"),
         ([*LINES[:2], LINES[2][:50], *LINES[3:]], "line 3: not a JSON object"),
         ([*LINES[:2], LINES[3], LINES[2]], "line 4: the sample is out of order"),

@@ -134,4 +134,5 @@ def _decode(kind: type, name: str, number: int, record: Record) -> Any:
     try:
         return from_plain(kind, record, "the record")
     except TypeError as error:
-        raise ValueError(f"{name}, line {number}: {error}. Correct the line or delete it") from None
+        fix = "Correct the line" if kind is Header else "Correct the line or delete it"
+        raise ValueError(f"{name}, line {number}: {error}. {fix}") from None

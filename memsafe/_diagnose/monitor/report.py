@@ -8,7 +8,7 @@ from typing import Any
 from memsafe._diagnose.monitor import verdict, wording
 from memsafe._diagnose.monitor.history import History
 from memsafe._diagnose.monitor.plot import draw
-from memsafe._diagnose.monitor.samples import Sample, Section, host_rows
+from memsafe._diagnose.monitor.samples import Sample, Section, host_rows, work_rows
 from memsafe._diagnose.monitor.verdict import TITLES, Finding, Kind
 from memsafe._system.trees import TreeProcess
 from memsafe._text import Tabular
@@ -54,9 +54,7 @@ class Report(Tabular):
             ("watched for", wording.duration(self.seconds) + ("" if self.finished else ", with no end on record")),
             *host_rows(last),
             *wording.process_rows(self.processes, "peak memory"),
-            *map(wording.gpu_row, last.gpus),
-            *(allocator.row() for allocator in last.allocators),
-            *(section.row() for section in self.sections),
+            *work_rows(last),
         ]
 
 

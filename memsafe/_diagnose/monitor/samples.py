@@ -97,13 +97,7 @@ class Sample(Tabular):
         return self.binding.headroom_bytes / rate if rate > 0 else None
 
     def _rows(self) -> Sequence[tuple[str, str]]:
-        return [
-            *host_rows(self),
-            *wording.process_rows(self.processes),
-            *map(wording.gpu_row, self.gpus),
-            *(allocator.row() for allocator in self.allocators),
-            *(section.row() for section in self.sections),
-        ]
+        return [*host_rows(self), *wording.process_rows(self.processes), *work_rows(self)]
 
 
 def used_bytes(limit: Limit) -> int:
@@ -129,4 +123,12 @@ def host_rows(sample: Sample) -> list[tuple[str, str]]:
         ("commit", commit if enforced else f"{commit}, not enforced"),
         ("binding limit", fullness(sample)),
         ("growth", outlook(sample)),
+    ]
+
+
+def work_rows(sample: Sample) -> list[tuple[str, str]]:
+    return [
+        *map(wording.gpu_row, sample.gpus),
+        *(allocator.row() for allocator in sample.allocators),
+        *(section.row() for section in sample.sections),
     ]

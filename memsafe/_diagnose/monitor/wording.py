@@ -8,6 +8,7 @@ from memsafe._system.trees import TreeProcess
 from memsafe._text import count, format_bytes
 
 _LISTED_PROCESSES = 12
+_LONGEST_NAME = 48
 
 
 class Column(NamedTuple):
@@ -50,7 +51,9 @@ def size(size_bytes: int | None) -> str:
 
 
 def printable(name: str) -> str:
-    """Any process can choose its name, and must not steer the terminal with it."""
+    """Any process can choose its name, and must not steer the terminal or stretch the table with it."""
+    if len(name) > _LONGEST_NAME:
+        name = f"{name[: _LONGEST_NAME // 2 - 3]}...{name[-_LONGEST_NAME // 2 :]}"
     return "".join(character if character.isprintable() else "?" for character in name)
 
 
