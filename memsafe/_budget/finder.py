@@ -18,6 +18,8 @@ _CLOSE_ENOUGH = 0.04
 _RUNS_THAT_MAY_GROW = 6
 _SHARE_OF_PROBE_ROOM = 0.9
 _AFTER_RUNNING_OUT = 0.8
+_FRAGMENTATION_TO_COME = 0.25
+"""What a real peak has over the estimate is mostly holes in the heap, and a long run adds about this share to them."""
 
 
 def find(step: Step, target: Target, fraction: float, at_most: int | None) -> int:
@@ -64,7 +66,11 @@ def _confirmed(estimate: Estimate, proposed: int, allowed_bytes: int, at_most: i
                     return None
                 raise rejection(step, f"At batch size {size}: {answer.summary}") from RuntimeError(answer.details)
             has_run |= not isinstance(answer, Failure)
-            return answer.total_bytes if isinstance(answer, Peak) else None
+            if not isinstance(answer, Peak):
+                return None
+            return answer.total_bytes + int(
+                _FRAGMENTATION_TO_COME * max(0, answer.total_bytes - estimate.total_bytes(size))
+            )
 
         return search(estimate.total_bytes, measure, allowed_bytes, room_bytes, at_most or 4 * proposed)
 
@@ -88,7 +94,7 @@ def search(
     limit_bytes = min(allowed_bytes, room_bytes)
     confirmed, ceiling, runs = 0, at_most, 0
     ratio: float | None = None
-    least_ratio = 1.0
+    ran_out: list[int] = []
 
     def proposal(most_bytes: int, ratio: float, ceiling: int) -> int:
         return largest(ceiling, lambda size: ratio * estimated_bytes(size) <= most_bytes)
@@ -104,13 +110,15 @@ def search(
         peak_bytes, runs = measure(size), runs + 1
         if peak_bytes is None:
             ceiling = max(confirmed, int(size * _AFTER_RUNNING_OUT), min(1, size - 1))
-            least_ratio = max(least_ratio, room_bytes / estimated_bytes(size))
+            ran_out.append(size)
             continue
         ratio = peak_bytes / estimated_bytes(size)
         if peak_bytes <= allowed_bytes:
             confirmed = size
         else:
             ceiling = size - 1
-    if confirmed and ratio and room_bytes < allowed_bytes:
-        return max(confirmed, proposal(allowed_bytes, max(ratio, least_ratio), at_most))
+    # A size that ran out although it seemed to have room shows that the estimate cannot be followed any further.
+    is_understood = ratio and all(ratio * estimated_bytes(size) > room_bytes for size in ran_out)
+    if confirmed and ratio and is_understood and room_bytes < allowed_bytes:
+        return max(confirmed, proposal(allowed_bytes, max(1.0, ratio), at_most))
     return confirmed

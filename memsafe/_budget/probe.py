@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import cloudpickle
 import torch
@@ -89,7 +90,8 @@ class Probe:
 
     def _run_forked(self) -> int | None:
         arguments = self._folder, os.getpid(), self._step, self._target
-        process = multiprocessing.get_context("fork").Process(target=child.run_forked, args=arguments, daemon=True)
+        context: Any = multiprocessing.get_context("fork")
+        process = context.Process(target=child.run_forked, args=arguments, daemon=True)
         try:
             process.start()
             return _watch(lambda: process.exitcode)

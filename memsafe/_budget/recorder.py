@@ -60,7 +60,7 @@ def record(
         with Through(recorder.run):
             loop.run(batch, size, autocast, entering=recorder.enter_phase)
         recorder.label_state()
-    return Timeline.of(recorder.blocks, recorder.now + 1, rounded)
+    return Timeline.of(recorder.blocks, recorder.operators, rounded)
 
 
 class _Recorder:
@@ -68,6 +68,7 @@ class _Recorder:
         self._loop, self._execute = loop, execute
         self.blocks = [Block(loop.step.bucket_bytes * loop.step.trains, "gradients", None)]
         self.now = 0
+        self.operators = ["start"]
         self._alive: dict[int, tuple[Block, weakref.ref[torch.UntypedStorage]]] = {}
         self._phase: Phase = "forward"
         model = loop.step.model
@@ -112,6 +113,7 @@ class _Recorder:
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result, hidden = self._execute(operator, args, kwargs)
         self.now += 1
+        self.operators.append(operator.name())
         if operator is not torch.ops.aten.lift_fresh.default:
             for tensor in operands(args):  # One that has not been seen was there all along, like a loss's labels.
                 for dense in dense_parts(tensor):

@@ -26,19 +26,21 @@ class Block:
 class Timeline:
     rows: NDArray[np.int64]
     """Bytes alive, with a row for each operator and a column for each of `PARTS`."""
+    operators: Sequence[str] = field(default=(), repr=False)
+    """The name of each row's operator, in a recording."""
     sources: Sequence[tuple[float, int, Sequence[Block]]] = field(default=(), repr=False)
     """The recordings behind it: each one's weight, number of operators and blocks."""
 
     @classmethod
-    def of(cls, blocks: Sequence[Block], operators: int, rounded: Callable[[int], int]) -> "Timeline":
-        changes = np.zeros((operators + 1, len(PARTS)), np.int64)
+    def of(cls, blocks: Sequence[Block], operators: Sequence[str], rounded: Callable[[int], int]) -> "Timeline":
+        changes = np.zeros((len(operators) + 1, len(PARTS)), np.int64)
         for block in blocks:
-            end = operators if block.last is None else block.last + 1
+            end = len(operators) if block.last is None else block.last + 1
             spare_bytes = rounded(block.size_bytes) - block.size_bytes
             for column, size_bytes in ((PARTS.index(block.part), block.size_bytes), (-1, spare_bytes)):
                 changes[block.first, column] += size_bytes
                 changes[end, column] -= size_bytes
-        return cls(changes.cumsum(0)[:-1], [(1.0, operators, blocks)])
+        return cls(changes.cumsum(0)[:-1], operators, [(1.0, len(operators), blocks)])
 
     @property
     def totals(self) -> NDArray[np.int64]:
@@ -56,7 +58,7 @@ class Timeline:
         """With all the gradients there throughout, as they are after the first of several passes."""
         rows, column = self.rows.copy(), PARTS.index("gradients")
         rows[:, column] = rows[:, column].max()
-        return Timeline(rows)
+        return Timeline(rows, self.operators)
 
     def parts_at_peak(self) -> dict[str, int]:
         return dict(zip(PARTS, self.rows[self.totals.argmax()].tolist(), strict=True))
@@ -90,7 +92,8 @@ class Line:
         share = (size - self.small_size) / (self.large_size - self.small_size)
         rows = np.maximum(0, np.rint(small + share * (large - small))).astype(np.int64)
         weighted = ((1 - share, self.small), (share, self.large))
-        return Timeline(rows, [(weight, *source[1:]) for weight, each in weighted for source in each.sources])
+        sources = [(weight, *source[1:]) for weight, each in weighted for source in each.sources]
+        return Timeline(rows, sources=sources)
 
     def largest_size(self, room_bytes: int) -> int | None:
         """None if memory does not grow with the batch."""
@@ -104,13 +107,24 @@ class Line:
         return max(0, self.small_size + int(np.floor(more.min() + 1e-9)))
 
     def _aligned_rows(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Steps that ran different operators are compared by the peaks of equal stretches."""
+        """Steps may run different operators, if only to resize the labels. Their common start and end still match."""
         small, large = self.small.rows, self.large.rows
         if len(small) == len(large):
             return small, large
-        stretches = max(1, min(_STRETCHES, len(small) // 8, len(large) // 8))
-        small, large = (
-            np.array([part[part.sum(1).argmax()] for part in np.array_split(rows, stretches)])
-            for rows in (small, large)
+        # The last row of the start goes to the middle, so that neither middle is empty.
+        start = _common_length(self.small.operators, self.large.operators) - 1
+        end = _common_length(self.small.operators[:start:-1], self.large.operators[:start:-1])
+        middles = [rows[start : len(rows) - end] for rows in (small, large)]
+        stretches = max(1, min(_STRETCHES, *(len(middle) // 8 for middle in middles)))
+        small_peaks, large_peaks = (
+            np.array([part[part.sum(1).argmax()] for part in np.array_split(middle, stretches)]) for middle in middles
         )
-        return small, large
+        return (
+            np.vstack([small[:start], small_peaks, small[len(small) - end :]]),
+            np.vstack([large[:start], np.maximum(small_peaks, large_peaks), large[len(large) - end :]]),
+        )
+
+
+def _common_length(first: Sequence[str], second: Sequence[str]) -> int:
+    differences = (place for place, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
+    return next(differences, min(len(first), len(second)))

@@ -15,10 +15,9 @@ from memsafe._engine.gather import Gather, without_workers
 from memsafe._engine.iterators import DirectIterator, Memory, PooledIterator
 from memsafe._engine.terms import Terms
 from memsafe._plan.model import Plan
-from memsafe._plan.sizes import parse_size_bytes
+from memsafe._plan.sizes import BUDGET_VARIABLE, parse_size_bytes
 from memsafe._text import GIB, count
 
-_BUDGET_VARIABLE = "MEMSAFE_MEMORY_BUDGET"
 # Workers that wait on storage can be many times the CPUs. Past both of these, the number is probably a mistake.
 _EXCESSIVE_WORKERS, _EXCESSIVE_WORKERS_PER_CPU = 32, 16
 _check_worker_number = DataLoader.check_worker_number_rationality  # Taken now, since `install` replaces it.
@@ -89,8 +88,8 @@ def _read_terms(loader: DataLoader[Any], options: Options, *, starting: bool) ->
     budget: tuple[str, object] | None = None
     if options.memory_budget is not None:
         budget = "memory_budget", options.memory_budget
-    elif text := os.environ.get(_BUDGET_VARIABLE, "").strip():
-        budget = _BUDGET_VARIABLE, text
+    elif text := os.environ.get(BUDGET_VARIABLE, "").strip():
+        budget = BUDGET_VARIABLE, text
     return Terms.read(loader, budget, options.exact, starting=starting)
 
 

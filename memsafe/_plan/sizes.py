@@ -4,6 +4,7 @@ import math
 import numbers
 import re
 
+BUDGET_VARIABLE = "MEMSAFE_MEMORY_BUDGET"
 _SIZE = re.compile(r"(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*(%|b|bytes?|[kmgt]i?b?|)", re.IGNORECASE | re.ASCII)
 _FORMS = 'a number of bytes, a size such as "2GiB" or "512 MB", or a share of the memory such as "25%"'
 

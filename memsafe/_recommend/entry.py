@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from torch.utils.data import Dataset
 
-from memsafe._plan.sizes import parse_size_bytes
+from memsafe._plan.sizes import BUDGET_VARIABLE, parse_size_bytes
 from memsafe._recommend import diagnosis
 from memsafe._recommend.bench import Bench
 from memsafe._recommend.job import Job, positive_seconds
@@ -18,7 +18,6 @@ from memsafe._recommend.sweep import Sweep
 from memsafe._system import Snapshot, snapshot
 from memsafe._system.resident import own_held_bytes
 
-_BUDGET_VARIABLE = "MEMSAFE_MEMORY_BUDGET"
 _CLEAN_UP_SHARE = 0.05
 
 
@@ -77,8 +76,8 @@ def _budget_bytes(memory_budget: object, machine: Snapshot) -> int | None:
     whole_bytes = min(limit.total_bytes for limit in machine.limits if limit.name in ("ram", "cgroup", "job"))
     if memory_budget is not None:
         return parse_size_bytes(memory_budget, whole_bytes, "memory_budget")
-    text = os.environ.get(_BUDGET_VARIABLE, "").strip()
-    return parse_size_bytes(text, whole_bytes, _BUDGET_VARIABLE) if text else None
+    text = os.environ.get(BUDGET_VARIABLE, "").strip()
+    return parse_size_bytes(text, whole_bytes, BUDGET_VARIABLE) if text else None
 
 
 def _conclude(sweep: Sweep, caller_bytes: int) -> Recommendation:

@@ -43,6 +43,10 @@ def test_the_search_extrapolates_past_the_room_that_a_probe_has():
     assert search(lambda size: 10 * size, lambda size: 12 * size if size < 50 else None, 900, 500, 10**9) == 75
 
 
+def test_the_search_does_not_extrapolate_past_a_size_that_ran_out_for_no_known_reason():
+    assert search(lambda size: 10 * size, lambda size: 10 * size if size < 35 else None, 900, 500, 10**9) < 35
+
+
 @pytest.mark.parametrize(("build", "fraction"), [(mlp, 0.9), (Branching, 0.5)])
 def test_the_size_found_fills_the_fraction_of_a_stated_capacity(build, fraction):
     model, batch = build(), torch.randn(8, 32)

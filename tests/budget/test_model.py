@@ -169,6 +169,18 @@ def test_a_step_that_works_at_one_size_only_has_no_largest_batch():
     assert "another batch size" in budget.notes[0]
 
 
+@pytest.mark.parametrize("example", [300, 1000, 1700, 5000])
+def test_the_smaller_batch_that_is_suggested_fits_when_labels_are_resized(example):
+    def ask(size, **arguments):
+        loss, capacity = labels_loss(size), example * 3000
+        return tensor_budget(mlp(), torch.zeros(size, 32), optimizer=AdamW, loss=loss, capacity=capacity, **arguments)
+
+    [suggested] = (each for each in ask(example).suggestions if each.change.startswith("batch"))
+    size, passes = (int(word) for word in suggested.change.split() if word.isdigit())
+    assert suggested.fits
+    assert suggested.total_bytes == pytest.approx(ask(size, accumulation_steps=passes).total_bytes, rel=0.02)
+
+
 def test_each_suggestion_is_what_the_change_gives():
     ask = functools.partial(tensor_budget, optimizer=AdamW, loss=torch.sum, capacity="6MiB")
     batch = torch.zeros(1000, 32)
