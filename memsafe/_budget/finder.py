@@ -120,5 +120,6 @@ def search(
     # A size that ran out although it seemed to have room shows that the estimate cannot be followed any further.
     is_understood = ratio and all(ratio * estimated_bytes(size) > room_bytes for size in ran_out)
     if confirmed and ratio and is_understood and room_bytes < allowed_bytes:
-        return max(confirmed, proposal(allowed_bytes, max(1.0, ratio), at_most))
+        ceiling = min(at_most, ceiling * allowed_bytes // room_bytes)
+        return max(confirmed, proposal(allowed_bytes, max(1.0, ratio), ceiling))
     return confirmed

@@ -61,7 +61,7 @@ class Loop:
         self._example = Copier(lambda tensor: convert(tensor.detach()).requires_grad_(tensor.requires_grad))(example)
         self.optimizer = self._own_optimizer(copier) if step.trains else None
         self.guessed_loss = False
-        self._labels: list[torch.Tensor] = []
+        self._labels: list[torch.Tensor] = []  # Resized ones, held so that the recorder counts them.
 
     def batch(self, size: int | None) -> Any:
         step = self.step

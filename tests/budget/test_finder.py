@@ -40,7 +40,13 @@ def test_the_search_climbs_back_when_memory_runs_out_for_a_reason_that_no_peak_s
 
 
 def test_the_search_extrapolates_past_the_room_that_a_probe_has():
-    assert search(lambda size: 10 * size, lambda size: 12 * size if size < 50 else None, 900, 500, 10**9) == 75
+    assert search(lambda size: 10 * size, lambda size: 12 * size if size <= 50 else None, 900, 500, 10**9) == 75
+
+
+def test_the_search_keeps_clear_of_a_size_that_ran_out_when_it_has_little_more_room():
+    """While the optimizer's update is the peak, the estimate hardly grows, but the heap does."""
+    size = search(lambda size: max(110, 60 + size // 30), lambda size: 175 if size < 1600 else None, 195, 176, 10**9)
+    assert 800 < size < 1600
 
 
 def test_the_search_does_not_extrapolate_past_a_size_that_ran_out_for_no_known_reason():
@@ -150,7 +156,7 @@ def test_under_a_real_limit_the_size_trains_and_ctrl_c_leaves_no_probe(tmp_path)
 
         assert trains(500)  # OpenMP's threads now exist, and will not survive a fork.
         memsafe.tensor_budget(model, torch.ones(2, 2), optimizer=torch.optim.SGD)
-        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (400 << 20), -1))
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (150 << 20), -1))
         size = memsafe.find_batch_size(model, torch.ones(2, 2), optimizer=torch.optim.SGD, loss=torch.sum)
         print(trains(size), trains(size * 3 // 2), flush=True)
         memsafe.find_batch_size(model, torch.ones(2, 2), loss=stuck, max_batch_size=4)
