@@ -44,11 +44,13 @@ def attach(error: BaseException, explanation: str) -> None:
     if sys.version_info >= (3, 11):
         error.add_note(note)
         return
-    vars(error).setdefault("__notes__", []).append(note)
     # Python 3.10 prints no notes, so the text must join the message where that is safe.
     if type(error).__str__ is BaseException.__str__ and [type(each) for each in error.args] in ([], [str]):
         error.args = ("\n".join([*error.args, note]),)
+    else:
+        vars(error).setdefault("__notes__", []).append(note)
 
 
 def is_explained(error: BaseException) -> bool:
-    return any(str(note).startswith(_EXPLANATION_HEAD) for note in getattr(error, "__notes__", ()))
+    texts = *getattr(error, "__notes__", ()), *error.args[:1]
+    return any(isinstance(text, str) and _EXPLANATION_HEAD in text for text in texts)

@@ -1,6 +1,7 @@
 import gc
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 import time
@@ -11,6 +12,9 @@ import pytest
 
 # Tests run side by side, and OpenMP's idle threads would spin on the cores that the others need.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+# A shell starts a background job with Ctrl-C ignored, and the scripts that are tested would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 START_METHODS = [name for name in multiprocessing.get_all_start_methods() if (name, sys.platform) != ("fork", "darwin")]
 

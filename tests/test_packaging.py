@@ -90,7 +90,8 @@ def test_a_git_url_runs_the_main_job(sources, tmp_path):
 def test_importing_patches_nothing_starts_nothing_and_prints_nothing(tmp_path):
     source = """
         import logging, multiprocessing, os, signal, sys, threading, warnings
-        import numpy.random, psutil, torch
+        import numpy.random, psutil, torch, torch.utils.checkpoint
+        import sympy  # Parts of an older torch import it, and it adds a warning filter.
         from torch.utils.data import dataloader
         from torch.utils.data._utils import collate
 

@@ -4,6 +4,7 @@ Linux has `memfd`, macOS an unlinked POSIX object, and Windows a named mapping. 
 """
 
 import contextlib
+import ctypes
 import errno
 import mmap
 import os
@@ -16,6 +17,7 @@ from typing import Any
 
 DESCRIPTORS_PER_SEGMENT = 2  # Its own, and the copy that `mmap` keeps.
 _MADV_POPULATE_WRITE = 23  # Linux 5.14 and later. Python has no name for it.
+_MFD_CLOEXEC = 1
 
 
 class Segment:
@@ -104,10 +106,20 @@ def _new_descriptor(name: str) -> int | None:
     if sys.platform == "darwin":
         return _posix_object(name)
     try:
-        return os.memfd_create(name)
+        return _memory_file(name)
     except (AttributeError, OSError):  # An old C library, or a sandbox that forbids the call.
         with tempfile.TemporaryFile(prefix=name) as file:
             return os.dup(file.fileno())
+
+
+def _memory_file(name: str) -> int:
+    if sys.platform == "linux" and hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    # conda's Python is built for a C library too old to have the call, whatever library it runs on.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    return descriptor
 
 
 def _posix_object(name: str) -> int:

@@ -8,6 +8,7 @@ import torch
 
 from benchmarks import tree
 from benchmarks.trial import Result, Trial, median, run
+from memsafe._system.segments import _new_descriptor
 from memsafe._text import MIB
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and fork")
@@ -56,7 +57,7 @@ def test_the_median_is_per_figure_and_one_failure_fails_it():
 @linux_only
 def test_shared_memory_that_nobody_maps_is_counted():
     before_bytes = tree.memory_bytes(os.getpid())
-    with open(os.memfd_create("batch"), "wb") as file:
+    with open(_new_descriptor("batch"), "wb") as file:
         os.posix_fallocate(file.fileno(), 0, 128 * MIB)
         assert tree.memory_bytes(os.getpid()) - before_bytes == pytest.approx(128 * MIB, rel=0.2)
 

@@ -86,7 +86,8 @@ def test_the_estimate_is_the_allocators_peak(build, shape, optimizer, autocast):
     batch = torch.randint(2000, shape) if build is Tied else torch.randn(shape)
     loss = labels_loss(len(batch)) if build is not encoder and shape[1] != 100 else torch.sum
     budget = tensor_budget(model, batch, optimizer=optimizer, loss=loss, autocast=autocast, capacity=1)
-    assert budget.method == "traced"
+    # An older torch has no fake kernel for its fused operators.
+    assert budget.method == "traced" or (torch.__version__ < "2.13" and "no fake kernel" in budget.notes[0])
     assert budget.total_bytes == sum(budget.breakdown.values())
     assert budget.total_bytes == pytest.approx(real_peak_bytes(model, batch, optimizer, loss, autocast), rel=0.04)
 

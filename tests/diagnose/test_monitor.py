@@ -84,7 +84,7 @@ def test_slow_dataset_is_waiting_for_data(loader, workers):
     report = watch(LOADERS[loader](Items(seconds=0.02), 2, num_workers=workers, **context))
     assert report.verdict == "waiting_for_data"
     assert report.waiting_percent > 70
-    assert sum(process.worker for process in report.processes) >= workers
+    assert max(sum(process.worker for process in sample.processes) for sample in report.samples) >= workers
 
 
 @pytest.mark.parametrize("loader", LOADERS)

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from memsafe._system import ProcessUsage, linux, snapshot
+from memsafe._system import ProcessUsage, linux, segments, snapshot
 from memsafe._system.limits import Space
 from memsafe._system.linux import Linux
 from memsafe._text import KIB, MIB
@@ -189,6 +189,7 @@ def test_forked_child_is_charged_only_for_its_own_memory(tmp_path, action, priva
     output = run_python(f"""
         import mmap, os
         from memsafe._system import process_usage
+        from memsafe._system.segments import _new_descriptor
 
         def touch(buffer):
             for offset in range(0, SIZE, mmap.PAGESIZE):
@@ -196,7 +197,7 @@ def test_forked_child_is_charged_only_for_its_own_memory(tmp_path, action, priva
 
         SIZE = 64 << 20
         inherited = bytearray(b"x") * SIZE
-        slab = os.memfd_create("slab")
+        slab = _new_descriptor("slab")
         os.ftruncate(slab, SIZE)
         with open({str(tmp_path / "data")!r}, "w+b") as file:
             file.truncate(SIZE)
@@ -227,3 +228,11 @@ def test_trimming_returns_freed_blocks():
         print(before_bytes - process_usage(os.getpid()).private_bytes)
     """)
     assert int(output) > 48 * MIB
+
+
+@linux_only
+def test_slabs_stay_off_the_disk_in_a_python_that_lacks_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with open(segments._new_descriptor("slab"), "rb") as file:
+        assert os.readlink(f"/proc/self/fd/{file.fileno()}").startswith("/memfd:slab")
+        assert not os.get_inheritable(file.fileno())
