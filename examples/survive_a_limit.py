@@ -47,10 +47,15 @@ def limit_by_kernel() -> None:
 
 
 def limit_by_watchdog() -> None:
+    def held_bytes(process: psutil.Process) -> int:
+        """Without torch's libraries, where the system can tell them apart."""
+        memory = process.memory_info()
+        return memory.rss - getattr(memory, "shared", 0)
+
     def watch() -> None:
         while True:
             with contextlib.suppress(psutil.Error):
-                sizes_bytes = {child: child.memory_info().rss for child in psutil.Process().children(recursive=True)}
+                sizes_bytes = {child: held_bytes(child) for child in psutil.Process().children(recursive=True)}
                 if sum(sizes_bytes.values()) > WATCHDOG_ALLOWS_BYTES:
                     max(sizes_bytes, key=sizes_bytes.get).kill()
             time.sleep(0.02)

@@ -41,12 +41,14 @@ class Probe:
         self._step, self._target, self._device = step, target, device
         machine = snapshot()
         # A fork is quick, shares the caller's torch and needs no pickling. But CUDA and autograd's threads for it do
-        # not survive one, and under a commit limit it would be charged the whole caller again.
+        # not survive one, and under a commit limit it would be charged the whole caller again. A CUDA build starts
+        # those threads for a trace even with no GPU.
         self._forks = (
             FORK_IS_SAFE
             and multiprocessing.get_start_method(allow_none=True) in (None, "fork")
             and not multiprocessing.current_process().daemon
             and machine.cuda_available is False
+            and not (step.trains and torch_has_gpu_support())
             and all(each.device.type in ("cpu", "meta") for each in step.weights())
             and not any(limit.name == "commit" for limit in machine.limits)
         )
@@ -82,6 +84,9 @@ class Probe:
             answer = pickle.loads(answer_path.read_bytes())
             if isinstance(answer, Failure) and answer.is_bad_step:
                 raise BadStep(answer.summary)
+            if isinstance(answer, Failure) and self._forks and "fork" in answer.summary:  # Some library has refused it.
+                self._forks = False
+                return self.ask(order)
             return answer
         log = log_path.read_text(errors="replace")[-2000:] if log_path.exists() else ""
         if exit_code is None or was_killed(exit_code) or any(sign in log for sign in _SIGNS_OF_SHORTAGE):

@@ -1,9 +1,17 @@
+import sys
+
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
 from benchmarks.budget_accuracy import Setup, measured_bytes
 from benchmarks.budget_models import Case
+from memsafe._system import torch_has_gpu_support
+
+needs_forked_probes = pytest.mark.skipif(
+    sys.platform != "linux" or torch_has_gpu_support(), reason="real steps are forked only on Linux, with a CPU build"
+)
 
 
 def mlp(width=256):

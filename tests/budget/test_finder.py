@@ -1,4 +1,5 @@
 import copy
+import multiprocessing
 import os
 import random
 import signal
@@ -12,7 +13,7 @@ from torch.optim import SGD, AdamW
 from memsafe import MemoryLimitError, MemsafeWarning, find_batch_size, tensor_budget
 from memsafe._budget.finder import search
 from memsafe._text import MIB
-from tests.budget.helpers import Branching, labels_loss, mlp, real_peak_bytes
+from tests.budget.helpers import Branching, labels_loss, mlp, needs_forked_probes, real_peak_bytes
 from tests.scripts import eventually, is_running, run_script, start_script
 
 
@@ -79,7 +80,9 @@ def test_real_steps_change_nothing_even_in_shared_memory():
 class Killed(nn.Linear):
     """As by the OOM killer, in any other process and above 100 samples."""
 
-    caller = os.getpid()
+    def __init__(self):
+        super().__init__(4, 4)
+        self.caller = os.getpid()
 
     def forward(self, x):
         if len(x) > 100 and os.getpid() != self.caller:
@@ -89,7 +92,18 @@ class Killed(nn.Linear):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="each probe starts an interpreter, and Windows has no SIGKILL")
 def test_a_probe_that_is_killed_only_lowers_the_size():
-    assert 70 <= find_batch_size(Killed(4, 4), torch.ones(2, 4), optimizer=SGD, max_batch_size=400) <= 100
+    assert 70 <= find_batch_size(Killed(), torch.ones(2, 4), optimizer=SGD, max_batch_size=400) <= 100
+
+
+class RefusesForks(Killed):
+    def forward(self, x):
+        if multiprocessing.parent_process():
+            raise RuntimeError("cannot be used in a forked process")
+        return super().forward(x)
+
+
+def test_a_model_that_refuses_a_fork_is_run_in_a_new_interpreter():
+    assert find_batch_size(RefusesForks(), torch.ones(2, 4), max_batch_size=5, capacity="1GiB") == 5
 
 
 def test_an_absent_gpu_gets_the_estimate_and_a_warning():
@@ -132,7 +146,7 @@ def test_a_script_without_a_guard_works_where_processes_are_spawned(tmp_path):
     assert run_script(tmp_path, script)[0].split() == ["top", "50"]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space that is enforced")
+@needs_forked_probes
 def test_under_a_real_limit_the_size_trains_and_ctrl_c_leaves_no_probe(tmp_path):
     script = """
         import os, resource, time, psutil, torch, memsafe

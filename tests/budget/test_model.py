@@ -13,8 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from memsafe import MemoryLimitError, tensor_budget
 from memsafe._text import GIB
-from tests.budget.helpers import Branching, labels_loss, mlp, real_peak_bytes
-from tests.oracle import needs_fork
+from tests.budget.helpers import Branching, labels_loss, mlp, needs_forked_probes, real_peak_bytes
 
 
 def convolutional():
@@ -224,7 +223,7 @@ def scripted():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("build", [Branching, sparse, lazy, pytest.param(scripted, marks=needs_fork)])
+@pytest.mark.parametrize("build", [Branching, sparse, lazy, pytest.param(scripted, marks=needs_forked_probes)])
 def test_what_cannot_be_traced_is_extrapolated_and_says_so(build):
     model, batch = build(), torch.ones(300, 32, dtype=torch.long if build is sparse else torch.float)
     kinds = [type(each) for each in model.modules()]
