@@ -137,7 +137,7 @@ def test_a_kill_is_explained_and_passed_on():
     assert exit_code == -signal.SIGKILL and "worker_killed" in errors and "fix 1" in errors
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a device that is always full")
 @pytest.mark.parametrize("redirection", ["2>/dev/full", "2>&-"])
 def test_a_kill_is_passed_on_even_if_it_cannot_be_explained(redirection):
     write("import os; os.kill(os.getpid(), 9)")
