@@ -3,6 +3,7 @@
 import collections
 import itertools
 import multiprocessing
+import os
 import random
 from dataclasses import replace
 
@@ -159,7 +160,8 @@ def draw_program(seed):
 
 
 def seeds(number):
-    return range(number if HAS_FORK else 1 + number // 40)  # A spawned worker takes seconds to start.
+    """A spawned worker takes seconds to start."""
+    return range(1 + number // 40 if not HAS_FORK else number if os.environ.get("MEMSAFE_SOAK") else number // 2)
 
 
 @pytest.mark.parametrize("seed", seeds(150))

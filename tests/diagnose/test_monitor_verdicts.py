@@ -5,7 +5,6 @@ import pytest
 
 from memsafe._diagnose.monitor import wording
 from memsafe._diagnose.monitor.trends import Point, find_leak, present_rate
-from memsafe._diagnose.monitor.waiting import WaitClock
 from memsafe._text import MIB
 from tests.diagnose.monitor_samples import allocator, report_of, sample
 
@@ -97,22 +96,6 @@ def test_torchs_allocator_gets_its_verdict(state, verdict):
 def test_wait_for_workers_to_start_is_not_waiting_for_data():
     assert report_of(lambda t: sample(t, waiting=min(1, 24 / (t or 1)))).verdict == "compute_bound"
     assert report_of(lambda t: sample(t, waiting=max(0, t - 50) / (t or 1) / 3)).verdict == "waiting_for_data"
-
-
-@pytest.mark.parametrize(
-    ("looks", "percent"),
-    [
-        ([(0, 0.006), (1, 0.002)], 0),  # A step in pure Python.
-        ([(1, 0.006), (0, 0.002)], 100),  # A dataset in pure Python.
-        ([(0, 0.006), (1, 0.0001)], 50),
-        ([(0, 0.0001), (1, 0.002)], 50),
-    ],
-)
-def test_looks_that_waited_for_the_gil_follow_those_that_forced_it(looks, percent):
-    clock = WaitClock()
-    for second, (in_loader, delay_seconds) in enumerate(looks * 50, 1):
-        clock.note(in_loader, second - delay_seconds, second)
-    assert clock.waited_seconds == percent
 
 
 def test_leak_is_placed_and_timed_and_comes_before_the_other_findings():

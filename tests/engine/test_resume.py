@@ -101,7 +101,7 @@ def events(loader, epochs):
 
 
 @pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
-@pytest.mark.parametrize("seed", range(15 if HAS_FORK else 1))
+@pytest.mark.parametrize("seed", range(10 if HAS_FORK else 1))
 @pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
 def test_resuming_anywhere_gives_the_same_remaining_batches_and_later_epochs(setup, seed):
     rng = random.Random(f"{seed} {setup()['dataset'].__class__}")

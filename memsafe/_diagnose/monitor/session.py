@@ -21,7 +21,6 @@ from memsafe._diagnose.monitor.report import Report, summarize
 from memsafe._diagnose.monitor.samples import Sample, fullness, outlook, used_bytes
 from memsafe._diagnose.monitor.subjects import Subject
 from memsafe._diagnose.monitor.trends import Point, present_rate
-from memsafe._diagnose.monitor.waiting import WaitClock
 from memsafe._system import remedy
 from memsafe._system.current import host
 from memsafe._system.nvml import Devices
@@ -64,8 +63,8 @@ class Session:
         self._tree = None if subject.pid is None else ProcessTree(subject.pid)
         self._random = random.Random()  # The global generator is the program's.
         self._recent: deque[Sample] = deque(maxlen=_RECENT_SAMPLES)
-        self._wait = WaitClock()
-        self._walked_seconds = self._sample_cost_seconds = 0.0
+        self._waited_seconds: float | None = None
+        self._looked_at_seconds = self._walked_seconds = self._sample_cost_seconds = 0.0
         self._armed, self._finished = True, False
         self._writer: log.Writer | None = None
         started_at = datetime.now().astimezone().isoformat(timespec="seconds")
@@ -96,12 +95,9 @@ class Session:
         while (left_seconds := due_seconds - self._seconds()) > 0:
             # At random, so as not to fall in step with the loop.
             gap_seconds = min(max(self._seconds() / 30, 0.05), 0.25) * self._random.uniform(0.5, 1.5)
-            gap_seconds = min(gap_seconds, left_seconds)
-            look_at_seconds = self._seconds() + gap_seconds
-            if pause(gap_seconds):
+            if pause(min(gap_seconds, left_seconds)):
                 return False
-            woke_at_seconds = self._seconds()
-            self._wait.note(self._subject.peek(), look_at_seconds, woke_at_seconds)
+            self._look()
         return True
 
     def sample(self) -> Sample | None:
@@ -134,6 +130,12 @@ class Session:
             self._devices.close()
             self._close_log()
 
+    def _look(self) -> None:
+        """What it sees stands for the time since the last look."""
+        before_seconds, self._looked_at_seconds = self._looked_at_seconds, self._seconds()
+        if (waiting := self._subject.peek()) is not None:
+            self._waited_seconds = (self._waited_seconds or 0) + waiting * (self._looked_at_seconds - before_seconds)
+
     def _seconds(self) -> float:
         return time.monotonic() - self._started_at
 
@@ -161,7 +163,7 @@ class Session:
             limits=tree.limits() if tree else host.memory_limits(),
             commit_limit_bytes=commit.total_bytes,
             commit_headroom_bytes=commit.free_bytes,
-            waited_seconds=self._wait.waited_seconds and round(self._wait.waited_seconds, 3),
+            waited_seconds=self._waited_seconds and round(self._waited_seconds, 3),
             processes=processes,
             gpus=self._devices.activity(),
         )
