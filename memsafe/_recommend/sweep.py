@@ -131,7 +131,10 @@ class Sweep:
         self.search.problems[num_workers] = problem
 
     def _nothing_worked(self) -> Exception:
-        num_workers, problem = min(self.search.problems.items())
+        problems = self.search.problems
+        # A dataset that needs a worker fails without one, and that is not why nothing worked.
+        num_workers = min(problems, key=lambda each: (problems[each] != _OUT_OF_TIME, each))
+        problem = problems[num_workers]
         if shortage := self.shortages.get(num_workers):
             return MemoryLimitError(
                 f"no setting fits: with batches of {format_bytes(self.profile.batch_bytes)}, "

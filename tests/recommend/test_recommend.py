@@ -23,7 +23,8 @@ STARTING_SECONDS = 0 if HAS_FORK else 40
 
 
 def recommend(*arguments, time_limit=4, **options):
-    return memsafe.recommend(*arguments, time_limit=time_limit + STARTING_SECONDS, progress=False, **options)
+    time_limit += STARTING_SECONDS if time_limit else 0
+    return memsafe.recommend(*arguments, time_limit=time_limit, progress=False, **options)
 
 
 @pytest.fixture(scope="module")
@@ -170,7 +171,7 @@ def test_a_dataset_that_needs_its_worker_init_fn_gets_a_worker():
     def prepare(_):
         get_worker_info().dataset.fetch = None
 
-    found = recommend(Rows(8, fetch=lambda _: 1 / 0), 8, worker_init_fn=prepare)
+    found = recommend(Rows(8, fetch=lambda _: 1 / 0), 8, worker_init_fn=prepare, time_limit=4 + 2 * STARTING_SECONDS)
     assert found.kwargs["num_workers"] == 1 and "ZeroDivisionError" in found.trials[0].problem
 
 
