@@ -239,7 +239,9 @@ def test_what_cannot_be_measured_gets_a_clear_error(dataset, options, error, tex
         recommend(dataset, **options)
 
 
+@forked
 def test_workers_that_die_are_a_row():
+    """Spawned ones would not be tried: they take longer to start than so few rows take to load."""
     found = recommend(Rows(8, fetch=lambda _: get_worker_info() and os._exit(1)), 8, time_limit=20)
     assert found.kwargs["num_workers"] == 0 and "exited unexpectedly" in found.trials[-1].problem
 
