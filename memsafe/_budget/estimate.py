@@ -58,11 +58,12 @@ class Estimate:
             fitting = self._largest_known(room_bytes)
             too_large = min((each for each in self.known if each > fitting), default=None)
             guess = self._line_near(size).largest_size(room_bytes)
-            if fitting and too_large and (guess is None or not fitting <= guess < too_large):
-                guess = (fitting + too_large) // 2
-            if guess is None and too_large is None:
+            if too_large is not None and (guess is None or not fitting <= guess < too_large):
+                # The line is no guide. Halve the gap, or with nothing that fits yet, come down from above.
+                guess = (fitting + too_large) // 2 if fitting else too_large - 1
+            if guess is None:
                 return None
-            size = max(fitting, min(each for each in (guess, too_large and too_large - 1) if each is not None))
+            size = max(fitting, guess)
             if size == fitting or not self.learn(size):
                 return size
         return self._largest_known(room_bytes)

@@ -117,9 +117,10 @@ def search(
             confirmed = size
         else:
             ceiling = size - 1
+    if not confirmed or ratio is None or room_bytes >= allowed_bytes:
+        return confirmed
     # A size that ran out although it seemed to have room shows that the estimate cannot be followed any further.
-    is_understood = ratio and all(ratio * estimated_bytes(size) > room_bytes for size in ran_out)
-    if confirmed and ratio and is_understood and room_bytes < allowed_bytes:
-        ceiling = min(at_most, ceiling * allowed_bytes // room_bytes)
-        return max(confirmed, proposal(allowed_bytes, max(1.0, ratio), ceiling))
-    return confirmed
+    if any(ratio * estimated_bytes(size) <= room_bytes for size in ran_out):
+        return confirmed
+    ceiling = min(at_most, ceiling * allowed_bytes // room_bytes)
+    return max(confirmed, proposal(allowed_bytes, max(1.0, ratio), ceiling))

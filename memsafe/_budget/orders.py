@@ -63,23 +63,23 @@ class RunOrder:
         with _real_loop(step, target.device) as loop:
             loop.drop_gradients()
             if target.is_cuda:
-                self._run(loop, target, _LEAST_STEPS_FOR_THE_HEAP, _MOST_STEPS_FOR_THE_HEAP)
+                self._run(loop, target, _MOST_STEPS_FOR_THE_HEAP)
                 return Peak(torch.cuda.max_memory_reserved(target.device) + target.context_bytes)
             there_bytes = step.bucket_bytes * step.trains + held_bytes([*step.weights(), *loop.optimizer_state()])
             if target.stated:  # The figure is not this machine's, so neither is the overhead of this process.
                 with torch_private.cpu_allocations() as changes:
-                    self._run(loop, target, _STEPS_FOR_THE_ALLOCATOR, _STEPS_FOR_THE_ALLOCATOR)
+                    self._run(loop, target, _STEPS_FOR_THE_ALLOCATOR)
                 return Peak(there_bytes + max(itertools.accumulate(changes), default=0))
             trim_heap()
             forget_peak()
             before_bytes = own_size_bytes()
-            self._run(loop, target, _LEAST_STEPS_FOR_THE_HEAP, _MOST_STEPS_FOR_THE_HEAP)
+            self._run(loop, target, _MOST_STEPS_FOR_THE_HEAP)
             return Peak(there_bytes + own_peak_bytes() - before_bytes)
 
-    def _run(self, loop: Loop, target: Target, least_steps: int, most_steps: int) -> None:
+    def _run(self, loop: Loop, target: Target, most_steps: int) -> None:
         deadline = time.monotonic() + _SECONDS_FOR_THE_HEAP
         for done in range(most_steps):
-            if done >= least_steps and time.monotonic() > deadline:
+            if done >= _LEAST_STEPS_FOR_THE_HEAP and time.monotonic() > deadline:
                 return
             loop.run(loop.batch(self.size), self.size, loop.step.autocast, device_type=target.device.type)
 

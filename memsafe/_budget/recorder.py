@@ -67,7 +67,6 @@ class _Recorder:
     def __init__(self, loop: Loop, execute: Execute) -> None:
         self._loop, self._execute = loop, execute
         self.blocks = [Block(loop.step.bucket_bytes * loop.step.trains, "gradients", None)]
-        self.now = 0
         self.operators = ["start"]
         self._alive: dict[int, tuple[Block, weakref.ref[torch.UntypedStorage]]] = {}
         self._phase: Phase = "forward"
@@ -75,6 +74,10 @@ class _Recorder:
         self._names = {id(module): name or type(model).__name__ for name, module in model.named_modules()}
         self._running: list[str] = []
         self.label_state()
+
+    @property
+    def now(self) -> int:
+        return len(self.operators) - 1
 
     def label_state(self) -> None:
         """Count what outlasts a step, under the first module that owns it."""
@@ -112,7 +115,6 @@ class _Recorder:
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result, hidden = self._execute(operator, args, kwargs)
-        self.now += 1
         self.operators.append(operator.name())
         if operator is not torch.ops.aten.lift_fresh.default:
             for tensor in operands(args):  # One that has not been seen was there all along, like a loss's labels.
