@@ -1,13 +1,12 @@
 """At native speed, the process tree stays within its budget and the batches stay stock's."""
 
-import contextlib
+import gc
 import itertools
+import mmap
 import multiprocessing
-import os
 import re
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,8 +14,9 @@ import torch
 
 from memsafe import MemoryLimitError, MemsafeWarning, SafeDataLoader
 from memsafe._engine import governor, terms
-from memsafe._system import Limit, process_usage
+from memsafe._system import Limit
 from tests.datasets import Decoder, Images, Leaky, Rows, Shards
+from tests.engine.tree import Tree, watched_tree
 from tests.oracle import MIB, assert_same, assert_same_epochs, seed_all
 
 pytestmark = [
@@ -29,44 +29,6 @@ pytestmark = [
 def many_cpus(monkeypatch):
     """So that it is memory, and not this machine's CPUs, that holds the workers back."""
     monkeypatch.setattr(terms, "cpus_per_rank", lambda: 16)
-
-
-def tree_bytes(parent):
-    """The workers' anonymous memory that is theirs alone, and every slab once."""
-    total_bytes = 0
-    for pid in Path(f"/proc/{parent}/task/{parent}/children").read_text().split():
-        if int(pid) != os.getpid() and int(pid) not in BYSTANDERS and (usage := process_usage(int(pid))):
-            total_bytes += usage.private_bytes
-    slabs = {}
-    for link in Path(f"/proc/{parent}/fd").iterdir():
-        with contextlib.suppress(OSError):
-            if "memfd:memsafe" in (name := os.readlink(link)):
-                slabs[name] = link.stat().st_blocks * 512
-    return total_bytes + sum(slabs.values())
-
-
-BYSTANDERS = set()
-
-
-@contextlib.contextmanager
-def watched_tree():
-    """Yields a value that another process keeps at the tree's peak."""
-    parent, context = os.getpid(), multiprocessing.get_context("fork")
-    BYSTANDERS.update(map(int, Path(f"/proc/{parent}/task/{parent}/children").read_text().split()))
-    peak, done = context.RawValue("q"), context.Event()
-
-    def watch():
-        while not done.is_set():
-            peak.value = max(peak.value, tree_bytes(parent))
-
-    watcher = context.Process(target=watch)
-    watcher.start()
-    BYSTANDERS.add(watcher.pid)
-    try:
-        yield peak
-    finally:
-        done.set()
-        watcher.join()
 
 
 class Annotations:
@@ -114,6 +76,28 @@ def test_the_tree_stays_within_its_budget(make, options, budget_mib, excused_mib
     with watched_tree() as peak:
         assert digests(loader) == expected
     assert budget_mib / 4 < peak.value / MIB <= 1.1 * budget_mib + excused_mib, loader.stats()
+
+
+@pytest.mark.parametrize("at_once", [1, 3])
+def test_the_watcher_adds_up_only_what_is_held_at_once(at_once):
+    context = multiprocessing.get_context("fork")
+    turns, together = context.Semaphore(at_once), context.Barrier(at_once)
+
+    def take_turns():
+        gc.disable()  # It would copy the parent's objects.
+        for _ in range(10):
+            with turns, mmap.mmap(-1, 40 * MIB, mmap.MAP_PRIVATE) as scratch:
+                scratch[:: mmap.PAGESIZE] = bytes(len(scratch) // mmap.PAGESIZE)
+                together.wait()
+                time.sleep(0.05)
+
+    with watched_tree() as peak:
+        children = [context.Process(target=take_turns) for _ in range(3)]
+        for child in children:
+            child.start()
+        for child in children:
+            child.join()
+    assert 0 <= peak.value / MIB - 40 * at_once < 20
 
 
 @pytest.mark.parametrize(
@@ -170,14 +154,13 @@ def test_a_budget_too_small_for_one_worker_says_what_would_do():
 @pytest.fixture
 def container(monkeypatch):
     """A limit that is smaller than the machine's and that nothing enforces. What counts against it is real."""
-    parent = os.getpid()
-    BYSTANDERS.update(map(int, Path(f"/proc/{parent}/task/{parent}/children").read_text().split()))
 
     class Container:
         free_mib = 0
+        tree = Tree()
 
     def limits():
-        return (Limit("cgroup", 4096 * MIB, max(0, Container.free_mib * MIB - tree_bytes(parent))),)
+        return (Limit("cgroup", 4096 * MIB, max(0, Container.free_mib * MIB - Container.tree.held_bytes())),)
 
     monkeypatch.setattr(governor, "memory_limits", limits)
     return Container
@@ -226,7 +209,7 @@ def test_a_stream_that_leaks_is_stopped_before_the_limit(container):
     stream = Shards([1000, 1000], lambda row: cache.append(np.ones(MIB, np.uint8)) or row)
     with pytest.raises(MemoryLimitError, match="container's memory limit"):
         for _ in SafeDataLoader(stream, 4, num_workers=2, multiprocessing_context="fork"):
-            assert tree_bytes(os.getpid()) < 100 * MIB
+            assert container.tree.held_bytes() < 100 * MIB
 
 
 def test_a_mapped_file_larger_than_the_budget_is_no_pressure(tmp_path):
