@@ -22,8 +22,8 @@ from memsafe._budget.step import BadStep, Step
 from memsafe._budget.target import Target
 from memsafe._engine.failures import is_out_of_memory
 from memsafe._system import snapshot
-from memsafe._system.confinement import cap_growth, share_one_heap
-from memsafe._system.processes import volunteer_for_oom_kill
+from memsafe._system.confinement import cap_growth
+from memsafe._system.processes import share_one_heap, volunteer_for_oom_kill
 
 JOB, ORDER, ANSWER = "job", "order", "answer"
 """Files in the probe's folder."""

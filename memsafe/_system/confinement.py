@@ -1,7 +1,6 @@
 """What a process that may run out of memory on purpose sets for itself, and how large it has been."""
 
 import contextlib
-import ctypes
 import sys
 
 from memsafe._system.files import kib_field_bytes, read
@@ -9,7 +8,6 @@ from memsafe._system.processes import bytes_below_peak, rough_own_usage
 
 FORK_IS_SAFE = sys.platform == "linux"
 """macOS has fork, but its system libraries, which torch computes with, do not survive one."""
-_M_ARENA_MAX = -8
 
 
 def cap_growth(most_bytes: int) -> None:
@@ -21,13 +19,6 @@ def cap_growth(most_bytes: int) -> None:
         cap_bytes = data_bytes + most_bytes
         with contextlib.suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_DATA, (cap_bytes if soft < 0 else min(soft, cap_bytes), hard))
-
-
-def share_one_heap() -> None:
-    """glibc would reserve 64 MiB for each new thread's heap, which counts against a limit on address space."""
-    if sys.platform == "linux":
-        with contextlib.suppress(AttributeError, OSError):
-            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def own_size_bytes() -> int:

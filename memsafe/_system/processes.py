@@ -15,7 +15,7 @@ import psutil
 from memsafe._system.files import kib_field_bytes, read, read_number
 from memsafe._system.limits import ProcessUsage
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 CPU_TICK_SECONDS = 1 / 64 if sys.platform == "win32" else 0.0
 """The step of `time.process_time` and `time.thread_time`. A shorter burst of work may not show in them at all."""
@@ -86,11 +86,20 @@ def forget_peak() -> None:
 def keep_freed_heap() -> None:
     """Have glibc keep freed blocks until it is asked to trim. It would give back each batch's samples, and fault the
     same pages in again for the next."""
-    if sys.platform == "linux" and not any(name.startswith("MALLOC_") for name in os.environ):
+    if not any(name.startswith("MALLOC_") for name in os.environ):
+        _set_malloc_option(_M_MMAP_THRESHOLD, 32 << 20)
+        _set_malloc_option(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+def share_one_heap() -> None:
+    """glibc would reserve 64 MiB for each new thread's heap, which counts against a limit on address space."""
+    _set_malloc_option(_M_ARENA_MAX, 1)
+
+
+def _set_malloc_option(option: int, value: int) -> None:
+    if sys.platform == "linux":
         with contextlib.suppress(AttributeError, OSError):
-            mallopt = ctypes.CDLL(None).mallopt
-            mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-            mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def volunteer_for_oom_kill() -> None:
