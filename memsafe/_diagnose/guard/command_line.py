@@ -1,15 +1,18 @@
 """Command-line libraries. A parser of argparse or optparse is an instance whose cells are its defaults.
 
 click and typer pass the defaults to a function, and their groups hold the commands that were added to them.
+absl keeps its defaults in one global object, and tyro and Hugging Face take them from a dataclass.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from memsafe._diagnose.guard.folding import fold
+from memsafe._diagnose.guard.folding import fold, truth
 from memsafe._diagnose.guard.objects import call
 from memsafe._diagnose.guard.values import (
+    NONE,
     UNKNOWN,
+    UNSET,
     Arguments,
     Cells,
     Const,
@@ -21,6 +24,7 @@ from memsafe._diagnose.guard.values import (
     Value,
     either,
     last_name,
+    makers_of,
     sequence,
     text_of,
 )
@@ -33,7 +37,7 @@ _SWITCHES = {"store_true": Const(False), "store_false": Const(True)}
 
 def new_parser(maker: Value, arguments: Arguments) -> Instance:
     parents = arguments.get(None, "parents")
-    parser = Instance(maker)
+    parser = Instance(maker, held=list(arguments.positional))
     for parent in parents.elements() if isinstance(parents, Container) else []:
         parser.cells.update(parent.cells if isinstance(parent, Instance) else {})
     return parser
@@ -58,13 +62,18 @@ def call_parser_method(world: World, parser: Instance, name: str, arguments: Arg
         parsed = _parse(parser, arguments.get(0, "args"))
         gives_pair = name == "parse_known_args" or last_name(parser.maker) == "OptionParser"
         return sequence([parsed, UNKNOWN]) if gives_pair else parsed
+    if name == "parse_args_into_dataclasses" and parser.held:
+        kinds = parser.held[0]
+        return sequence(call(world, each) for each in (kinds.elements() if isinstance(kinds, Container) else [kinds]))
     return None
 
 
 def _add(world: World, parser: Instance, arguments: Arguments) -> None:
     flags = [text_of(flag) for flag in arguments.positional]
     destination = text_of(arguments.get(None, "dest")) or _destination(flags)
-    implied = parser.cells.get(destination) or _SWITCHES.get(text_of(arguments.get(None, "action")), UNKNOWN)
+    is_optional = text_of(arguments.get(0)).startswith("-") or arguments.get(None, "nargs") == Const("?")
+    absent = UNSET if is_optional and not arguments.is_open else UNKNOWN
+    implied = parser.cells.get(destination) or _SWITCHES.get(text_of(arguments.get(None, "action")), absent)
     default = arguments.get(None, "default", implied)
     if text_of(default) and arguments.get(None, "type") == External("int"):
         default = fold(int, [default])
@@ -97,9 +106,16 @@ def _parse(parser: Instance, words: Value) -> Instance:
     return parsed
 
 
-def call_click(world: World, callee: Value, arguments: Arguments) -> Value | None:
-    """None if the callee is not from click or typer."""
+def call_function(world: World, callee: Value, arguments: Arguments) -> Value | None:
+    """None if the callee is not from absl, tyro, click or typer."""
     match callee:
+        case External(name) if name.startswith("absl.flags.DEFINE_"):
+            default = arguments.get(1, "default")
+            default = UNSET if default == NONE else default
+            world.write(world.settings, f"absl.flags.FLAGS.{text_of(arguments.get(0, 'name'))}", default)
+            return Instance(callee, {"value": default})
+        case External("tyro.cli"):
+            return arguments.keywords.get("default") or call(world, arguments.get(0))
         case External("click.option"):
             return _decorator(partial(_with_option, world, arguments))
         case External("click.group"):
@@ -113,6 +129,8 @@ def call_click(world: World, callee: Value, arguments: Arguments) -> Value | Non
             return _decorator(partial(_add_command, group))
         case Member(Instance(maker=maker) as group, "add_command") if maker == _COMMAND_GROUP:
             return _add_command(group, arguments.get(0))
+        case Member(command, "main") if isinstance(command, Function) or _COMMAND_GROUP in makers_of(command):
+            return call(world, command)
         case Instance(maker=maker) if maker == _COMMAND_GROUP:
             return call(world, either(each for each in callee.held if isinstance(each, Function)))
     return None
@@ -130,5 +148,6 @@ def _add_command(group: Instance, command: Value) -> Value:
 def _with_option(world: World, option: Arguments, command: Value) -> Function:
     flags = [text_of(flag).partition("/")[0] for flag in option.positional]
     name = next(filter(str.isidentifier, flags), _destination(flags))
-    default = {name: option.get(None, "default")}
+    is_supplied = option.is_open or any(truth(option.get(None, key, NONE)) for key in ("required", "prompt"))
+    default = {name: option.get(None, "default", UNKNOWN if is_supplied else UNSET)}
     return Function(lambda given: call(world, command, Arguments(given.positional, default | given.keywords)))

@@ -9,7 +9,7 @@ from typing import Literal
 from memsafe._diagnose.guard import sources
 from memsafe._diagnose.guard.library import call_library
 from memsafe._diagnose.guard.statements import read_script
-from memsafe._diagnose.guard.values import Const
+from memsafe._diagnose.guard.values import Cells, Const
 from memsafe._diagnose.guard.world import Platform, Scope, Start, World
 
 GUARD = 'if __name__ == "__main__":'
@@ -82,13 +82,18 @@ def _fatal_starts(source: sources.Source, platform: Platform) -> tuple[list[Star
     if not starts:
         return [], worker.asked_for_platform
     parent = _read(source, platform, in_worker=False)
-    only_forks = bool(parent.starts) and all(start.is_forked for start in parent.starts)  # Nothing imports it again.
-    return [] if only_forks else starts, worker.asked_for_platform or parent.asked_for_platform
+    if parent.starts and all(start.is_forked for start in parent.starts):
+        starts = []  # Nothing imports it again.
+    elif parent.starts and (inherited := parent.starts[0].environment):  # One of the variables may be a guard.
+        worker = _read(source, platform, in_worker=True, inherited=inherited)
+        starts = [start for start in worker.starts if not start.is_forked]
+    return starts, worker.asked_for_platform or parent.asked_for_platform
 
 
-def _read(source: sources.Source, platform: Platform, *, in_worker: bool) -> World:
+def _read(source: sources.Source, platform: Platform, *, in_worker: bool, inherited: Cells | None = None) -> World:
     script = Scope(source.path.absolute(), cells={"__name__": Const("__mp_main__" if in_worker else "__main__")})
     world = World(script, platform, call_library, in_worker=in_worker)
+    world.environment.cells.update(inherited or {})
     read_script(world, source.tree)
     return world
 

@@ -8,8 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from memsafe._diagnose.guard.values import (
+    IF_GIVEN,
     NONE,
     UNKNOWN,
+    UNSET,
     Class,
     Const,
     Container,
@@ -60,6 +62,8 @@ def fold(function: Callable[..., Any], operands: Sequence[Value]) -> Value:
 
 
 def _apply(function: Callable[..., Any], operands: Sequence[Value]) -> Value:
+    if IF_GIVEN in operands:
+        return IF_GIVEN
     try:
         result = function(*map(_concrete, operands))
     except (TypeError, ValueError, ArithmeticError, LookupError, AttributeError):
@@ -87,6 +91,8 @@ def operate(operation: ast.AST, *operands: Value) -> Value:
         case ast.Not():
             known = truth(left)
             return UNKNOWN if known is None else Const(not known)
+        case ast.Is() | ast.IsNot() | ast.Eq() | ast.NotEq() if left is UNSET and right == NONE:
+            return operate(operation, NONE, NONE)
         case ast.Is() | ast.IsNot() if right == NONE and all(map(_is_an_object, options(left))):
             return Const(isinstance(operation, ast.IsNot))
         case ast.Mult() | ast.Div() | ast.FloorDiv() if _ZERO in operands:
@@ -110,6 +116,8 @@ def truth(value: Value) -> bool | None:
 def _truth_of_one(value: Value) -> bool | None:
     if isinstance(value, Const):
         return bool(value.value)
+    if value is UNSET:
+        return False
     if isinstance(value, Container):
         return None  # Code that is not read may have filled or emptied it.
     return True if _is_an_object(value) else None

@@ -39,7 +39,7 @@ def call_library(world: World, callee: Value, arguments: Arguments) -> Value:
     return (
         known
         or processes.call_function(world, callee, arguments)
-        or command_line.call_click(world, callee, arguments)
+        or command_line.call_function(world, callee, arguments)
         or _call_by_name(world, callee, arguments)
     )
 

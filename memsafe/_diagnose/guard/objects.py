@@ -5,6 +5,7 @@ from functools import partial
 
 from memsafe._diagnose.guard.values import (
     ANY_KEY,
+    IF_GIVEN,
     NONE,
     UNKNOWN,
     Arguments,
@@ -105,11 +106,15 @@ def _item(world: World, whole: Value, index: Value) -> Value:
             key += len(whole.cells)
         if key is not ANY_KEY and key in whole.cells:
             return whole.cells[key]
+        if whole is world.environment:
+            return IF_GIVEN
         return either(whole.elements()) if key is ANY_KEY or not whole.is_mapping else whole.cells.get(ANY_KEY, UNKNOWN)
     if isinstance(whole, Instance):
         if method := own_attribute(world, whole, "__getitem__"):
             return call(world, method, Arguments([index]))
         return whole.cells.get(key) or Instance(UNKNOWN, held=[whole])
+    if whole == External("sys.argv") and key != 0:
+        return IF_GIVEN
     if whole == External("sys.modules"):
         return Instance(UNKNOWN, world.script.cells) if index == world.script.find("__name__") else UNKNOWN
     return whole if isinstance(whole, Class | External) else UNKNOWN  # As in `DataLoader[int]`.

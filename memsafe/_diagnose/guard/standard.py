@@ -126,8 +126,8 @@ def call_function(world: World, name: str, arguments: Arguments) -> Value | None
             return _copy(first)
         case "typing.cast":
             return second
-        case "os.getenv" | "os.environ.get":
-            return arguments.get(1, "default", NONE)
+        case "os.getenv":
+            return call_container_method(world, world.environment, "get", arguments)
         case "staticmethod" | "classmethod" | "property" as binding if isinstance(first, Function):
             return Function(first.run, binding)
     return _iterate(world, name, arguments) or world.fact(f"{name}()") or (UNKNOWN if hasattr(builtins, name) else None)
@@ -264,7 +264,7 @@ def call_container_method(world: World, owner: Container, name: str, arguments: 
         case "copy", _:
             return _copy(owner)
         case "get" | "pop" | "setdefault", True:
-            key, default = key_of(first), arguments.get(1, default=NONE)
+            key, default = key_of(first), arguments.get(1, "default", NONE)
             found = item(world, owner, first)
             if key is ANY_KEY or key not in owner.cells:
                 found = default if owner.is_exact and key is not ANY_KEY else either([found, default])

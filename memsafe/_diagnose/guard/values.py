@@ -16,6 +16,10 @@ Cells = dict[Hashable, Value]
 """Variables, attributes or items. They change only through `World.write`, so that a branch can be undone."""
 
 UNKNOWN: Final = Value()
+UNSET: Final = Value()
+"""An option without a default. It is None to a test, but a script that uses it as it is must be given it."""
+IF_GIVEN: Final = Value()
+"""`sys.argv[1]` or `os.environ[name]`, which raise unless they are given. Any fallback takes its place."""
 ANY_KEY: Final = object()
 """The cell of a container that stands for any number of further items."""
 
@@ -141,6 +145,8 @@ def options(value: Value) -> tuple[Value, ...]:
 
 def either(values: Iterable[Value]) -> Value:
     distinct = list(dict.fromkeys(option for value in values for option in options(value)))
+    if len(distinct) > 1 and IF_GIVEN in distinct:
+        distinct.remove(IF_GIVEN)
     if len(distinct) > _MOST_OPTIONS:
         distinct.sort(key=lambda option: not (isinstance(option, Instance) and option.is_loader))
         distinct = list(dict.fromkeys([*distinct[: _MOST_OPTIONS - 1], UNKNOWN]))

@@ -13,6 +13,7 @@ from memsafe._diagnose.guard.values import (
     Cells,
     Class,
     Const,
+    Container,
     External,
     Instance,
     Value,
@@ -72,6 +73,8 @@ class Start:
     what: str
     is_certain: bool
     is_forked: bool
+    environment: Cells
+    """The variables that the script has set by then, which the workers inherit."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,8 @@ class World:
         self.call_library = call_library
         self.starts: list[Start] = []
         self.modules: dict[Path, Instance] = {}
-        self.settings: Cells = {"start_method": Const("spawn")}
+        self.environment = Container({}, is_mapping=True)
+        self.settings: Cells = {"start_method": Const("spawn"), "os.environ": self.environment}
         self.asked_for_platform = False
         self.scope = script
         self._node: Located = ast.Pass(lineno=1, col_offset=0)
@@ -145,13 +149,14 @@ class World:
     def start(self, what: str, method: Value, *, is_certain: bool = True) -> None:
         methods = [self.settings["start_method"] if each == Const(None) else each for each in options(method)]
         is_forked = either(methods) == Const("fork")
-        self.starts.append(Start(self._site, self.scope.path, self._node.lineno, what, is_certain, is_forked))
+        place = self._site, self.scope.path, self._node.lineno
+        self.starts.append(Start(*place, what, is_certain, is_forked, dict(self.environment.cells)))
 
     def fact(self, name: str) -> Value | None:
         if answer := self.platform.answer(name):
             self.asked_for_platform = True
             return Const(answer)
-        return None
+        return self.settings.get(name)
 
     def write(self, cells: Cells, key: Hashable, value: Value | None) -> None:
         """Sets a cell, or removes it for None."""
