@@ -5,7 +5,7 @@ import os
 import time
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
@@ -14,18 +14,25 @@ from memsafe._engine import torch_private
 from memsafe._recommend import batches
 from memsafe._recommend.job import Job
 from memsafe._recommend.messages import Activity, Profile, ProfileOrder
-from memsafe._system import ProcessUsage, process_usage, trim_heap
-from memsafe._system.processes import queued_seconds, rough_own_usage
+from memsafe._system import ProcessUsage, process_usage, processes, trim_heap
 from memsafe._text import MIB
 
 _TRAINING_BATCH_SIZE, _EVALUATION_BATCH_SIZE = 64, 256
 _CHOSEN_BATCH_BYTES = 64 * MIB
 _CHOSEN_BATCHES_THAT_FIT = 16
 _GROWTH_NOISE_BYTES = 2 * MIB
+_GROWTH_INTERVALS = 4
 
 
 class BadInput(Exception):
     """Carries an error in the arguments, which is raised for the caller as it is."""
+
+
+class _Weighing(NamedTuple):
+    samples: int
+    private_bytes: int
+    size_bytes: int
+    """With the pages that are still shared with the parent."""
 
 
 def own_usage() -> ProcessUsage:
@@ -33,7 +40,7 @@ def own_usage() -> ProcessUsage:
 
 
 def profile(job: Job, order: ProfileOrder, activity: Activity, by_value: bool) -> Profile:
-    before, inherited_bytes = own_usage(), rough_own_usage().private_bytes
+    before, inherited_bytes = own_usage(), processes.rough_own_usage().private_bytes
     activity.now = "`len(dataset)`", None
     loader = _checked_loader(job, 1)
     info = _WatchedWorkerInfo(job.dataset)
@@ -62,20 +69,24 @@ def profile(job: Job, order: ProfileOrder, activity: Activity, by_value: bool) -
     full = min(batch_size, epoch_samples or (taken if reader.exhausted else batch_size))
     held_bytes = own_usage().private_bytes - before.private_bytes + (full - taken) * sample_bytes
     batch_bytes = 0
-    kept: list[tuple[int, int, int]] = []
+    weighings: list[_Weighing] = []
+    # Each interval counts from the last weighing, so a stall spoils one of them and the overtime makes up for it.
+    due_at, deadline = start, deadline + order.seconds
     while taken:
         batch_bytes = max(batch_bytes, batches.size_bytes(reader.collate(samples, taken)) * full // taken)
         samples, taken = None, 0
-        if time.perf_counter() >= start + len(kept) * order.seconds / 2:
+        if time.perf_counter() >= due_at:
             trim_heap()
-            kept.append((reader.costs.samples, own_usage().private_bytes, rough_own_usage().private_bytes))
-        if time.perf_counter() < deadline:
+            sizes_bytes = own_usage().private_bytes, processes.rough_own_usage().private_bytes
+            weighings.append(_Weighing(reader.costs.samples, *sizes_bytes))
+            due_at = time.perf_counter() + order.seconds / _GROWTH_INTERVALS
+        if len(weighings) <= _GROWTH_INTERVALS and time.perf_counter() < deadline:
             samples, taken = reader.take(most, deadline)
 
     if reader.exhausted and epoch_samples is None:
         epoch_samples = reader.costs.samples + 1
     costs = reader.costs if reader.costs.samples else first_costs
-    growth_bytes, allocates = _growth(kept)
+    growth_bytes, allocates = _growth(weighings)
     return Profile(
         batch_size=batch_size,
         epoch_samples=epoch_samples,
@@ -92,18 +103,20 @@ def profile(job: Job, order: ProfileOrder, activity: Activity, by_value: bool) -
     )
 
 
-def _growth(kept: list[tuple[int, int, int]]) -> tuple[float, bool]:
+def _growth(weighings: list[_Weighing]) -> tuple[float, bool]:
     """Bytes kept for each sample, and whether they are new ones rather than copies of the parent's pages."""
-    if len(kept) < 3:
+    if len(weighings) < 3:
         return 0.0, False
-    (_, first_bytes, _), (middle_samples, middle_bytes, middle_size_bytes) = kept[:2]
-    last_samples, last_bytes, last_size_bytes = kept[2]
-    early_bytes, late_bytes = middle_bytes - first_bytes, last_bytes - middle_bytes
-    # A process that is only warming up gains much less in the second half.
-    if min(early_bytes, late_bytes) < _GROWTH_NOISE_BYTES or 2 * late_bytes < early_bytes:
+    first, *between, last = weighings
+    middle = min(between, key=lambda each: abs(2 * each.samples - first.samples - last.samples))
+    early_bytes, late_bytes = middle.private_bytes - first.private_bytes, last.private_bytes - middle.private_bytes
+    bytes_per_sample = late_bytes / (last.samples - middle.samples)
+    # A process that is only warming up gains much less from each sample of the second half.
+    warms_up = 2 * bytes_per_sample * (middle.samples - first.samples) < early_bytes
+    if warms_up or min(early_bytes, late_bytes) < _GROWTH_NOISE_BYTES:
         return 0.0, False
     # A copied page makes a process no larger. Its commit would not tell: a leak may fill heap that the parent freed.
-    return late_bytes / (last_samples - middle_samples), 2 * (last_size_bytes - middle_size_bytes) > late_bytes
+    return bytes_per_sample, 2 * (last.size_bytes - middle.size_bytes) > late_bytes
 
 
 def _checked_loader(job: Job, batch_size: int) -> DataLoader[Any]:
@@ -182,7 +195,8 @@ class _Reader:
     def take(self, most: int, deadline: float) -> tuple[Any, int]:
         """What `collate_fn` takes, and how many samples that is: at least one if any is left, whatever the time."""
         torch_private.swap_worker_info(self._info)
-        start, cpu_start, queued_start = time.perf_counter(), time.process_time(), queued_seconds()
+        _, sleeps = processes.activity()
+        start, cpu_start, queued_start = time.perf_counter(), time.process_time(), processes.queued_seconds()
         try:
             samples, taken = self._read(most, deadline)
         finally:
@@ -191,8 +205,9 @@ class _Reader:
         self._sample_seconds = seconds / max(1, taken)
         self.costs.samples += taken
         self.costs.transform_seconds += cpu_seconds
-        # Time spent in the queue for a busy CPU is not the storage's fault.
-        self.costs.waiting_seconds += seconds - cpu_seconds - (queued_seconds() - queued_start)
+        # Time in the queue for a busy CPU is not the storage's fault, nor is what a hypervisor takes between sleeps.
+        if not sleeps or processes.activity()[1] != sleeps:
+            self.costs.waiting_seconds += seconds - cpu_seconds - (processes.queued_seconds() - queued_start)
         return samples, taken
 
     def collate(self, samples: Any, taken: int) -> Any:

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, get_worker_info
 
 import memsafe
-from memsafe._recommend import bench
+from memsafe._recommend import bench, sweep
 from memsafe._text import KIB, MIB
 from tests.conftest import START_METHODS
 from tests.oracle import HAS_FORK
@@ -25,6 +25,12 @@ STARTING_SECONDS = 0 if HAS_FORK else 40
 def recommend(*arguments, time_limit=4, **options):
     time_limit += STARTING_SECONDS if time_limit else 0
     return memsafe.recommend(*arguments, time_limit=time_limit, progress=False, **options)
+
+
+@pytest.fixture
+def one_cpu(monkeypatch):
+    """The first trial has up to eight workers for each CPU, and starting them must leave time to measure."""
+    monkeypatch.setattr(sweep, "cpus_per_rank", lambda: 1)
 
 
 @pytest.fixture(scope="module")
@@ -93,8 +99,8 @@ def test_an_open_file_keeps_its_position(tmp_path):
 
 
 @forked
-def test_slow_storage_gets_more_workers_and_is_named():
-    found = recommend(Rows(100_000, fetch=lambda _: time.sleep(0.02)), 4, time_limit=8)
+def test_slow_storage_gets_more_workers_and_is_named(one_cpu):
+    found = recommend(Rows(100_000, fetch=lambda _: time.sleep(0.02)), 4, time_limit=10)
     assert found.kwargs["num_workers"] >= 4 and found.bottleneck == "storage"
 
 
@@ -108,7 +114,7 @@ def test_heavy_work_is_blamed_on_the_part_that_does_it():
         sum(range(200_000))
         return value
 
-    assert recommend(Rows(fetch=spin), 8, num_workers=0).bottleneck == "transform"
+    assert recommend(Rows(fetch=spin), 8, num_workers=0, time_limit=10).bottleneck == "transform"
     assert recommend(Rows(), 8, num_workers=0, collate_fn=spin).bottleneck == "collation"
 
 
@@ -162,8 +168,8 @@ def test_a_stream_that_does_not_shard_never_gets_a_second_worker():
 
 
 @forked
-def test_a_stream_that_shards_may_get_many_and_is_told_what_changes():
-    found = recommend(Stream(10**9, sharded=True, seconds=0.01), 4)
+def test_a_stream_that_shards_may_get_many_and_is_told_what_changes(one_cpu):
+    found = recommend(Stream(10**9, sharded=True, seconds=0.01), 4, time_limit=8)
     assert found.kwargs["num_workers"] > 1 and "changes the order" in str(found)
 
 
@@ -177,21 +183,34 @@ def test_a_dataset_that_needs_its_worker_init_fn_gets_a_worker():
 
 @forked
 def test_a_budget_holds_the_workers_down_and_is_named():
-    found = recommend(Rows(100_000, MIB // 4, lambda _: time.sleep(0.02)), 4, memory_budget="100MiB", time_limit=6)
+    found = recommend(Rows(100_000, MIB // 4, lambda _: time.sleep(0.05)), 4, memory_budget="100MiB", time_limit=20)
     assert found.loader_bytes <= 100 * MIB and found.bottleneck == "memory" and "memory_budget" in found.advice
 
 
 @forked
-def test_a_leak_is_carried_to_the_end_of_the_epoch():
+@pytest.mark.parametrize("stalls_at", [None, 20, 160])
+def test_a_leak_is_carried_to_the_end_of_the_epoch(stalls_at):
     kept = [b"x" * (60 * KIB + number % 2) for number in range(3000)]
     del kept[:-1]  # The leak then fills freed heap, and commits nothing.
 
     def leak(_):
         kept.append(b"x" * (256 * KIB))
+        time.sleep(0.6 if len(kept) == stalls_at else 0.002)
+
+    found = recommend(Rows(2000, fetch=leak), 4, num_workers=0, time_limit=20)
+    assert found.loader_bytes > 400 * MIB and "leak" in str(found)
+
+
+@forked
+def test_a_cache_that_fills_is_no_leak():
+    kept = []
+
+    def warm_up(_):
+        kept.extend([b"x" * (MIB + len(kept))] if len(kept) < 16 else [])
         time.sleep(0.002)
 
-    found = recommend(Rows(2000, fetch=leak), 4, num_workers=0, time_limit=15)
-    assert found.loader_bytes > 400 * MIB and "leak" in str(found)
+    found = recommend(Rows(2000, fetch=warm_up), 4, num_workers=0, time_limit=20)
+    assert found.loader_bytes < 64 * MIB and "leak" not in str(found)
 
 
 def test_a_batch_that_cannot_fit_is_refused_without_being_built():
