@@ -86,13 +86,15 @@ else:
         signal.signal(signal.SIGCHLD, lambda *_: None)  # macOS drops a signal that would be ignored, even if blocked.
         usual_mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)  # The witness inherits this.
         with _witness(command) as witness:
-            child = subprocess.Popen(
-                command,
-                env=environment,
-                close_fds=False,
-                preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, usual_mask),
-            )
-            _tell(witness, child.pid, *awaited)
+
+            def before_the_program() -> None:
+                # The child names itself, since this process could be killed before it had done so.
+                signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+                _tell(witness, os.getpid(), *awaited)
+                signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+                signal.pthread_sigmask(signal.SIG_SETMASK, usual_mask)
+
+            child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=before_the_program)
             while child.poll() is None:
                 number = signal.sigwait(awaited)
                 if number != signal.SIGCHLD and not _had_it_too(witness, number):

@@ -8,10 +8,12 @@ import signal
 import subprocess
 import sys
 import textwrap
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from memsafe._system import supervision
 from tests.scripts import ROOT, eventually, is_running
 
 RUN = [sys.executable, "-m", "memsafe", "run"]
@@ -149,8 +151,8 @@ def to_group(pid, number):
 
 
 def to_all_that_name_the_script(pid, number):
-    """As `pkill -f train.py` does."""
-    family = [psutil.Process(pid), *psutil.Process(pid).children()]
+    """As `pkill -f train.py` does, but with the parent last, so that a stall here cannot outlast its patience."""
+    family = [*psutil.Process(pid).children(), psutil.Process(pid)]
     for process in [process for process in family if "train.py" in process.cmdline()]:
         process.send_signal(number)
 
@@ -180,6 +182,35 @@ def test_a_signal_reaches_the_script_once(name, send):
         assert process.stdout.readline() == f"{number:d}\n"
         process.send_signal(signal.SIGUSR2)
         assert process.communicate(timeout=60) == (f"{signal.SIGUSR2:d}\n", "") and process.returncode == 0
+
+
+@needs_posix
+def test_a_signal_that_reaches_the_witness_a_moment_late_still_counts(monkeypatch):
+    with supervision._witness(["python"]) as witness:
+        supervision._tell(witness, os.getpid(), signal.SIGUSR1)
+        assert not supervision._had_it_too(witness, signal.SIGUSR1)
+        monkeypatch.setattr(supervision, "time", SimpleNamespace(sleep=lambda _: witness.send_signal(signal.SIGUSR1)))
+        assert supervision._had_it_too(witness, signal.SIGUSR1)
+
+
+@needs_posix
+def test_the_script_does_not_outlive_a_parent_that_is_killed_as_it_starts():
+    write("""
+        import os, subprocess
+        from memsafe._system.supervision import supervise
+
+        class Doomed(subprocess.Popen):
+            def __init__(self, command, **options):
+                super().__init__(command, **options)
+                if command[0] == "sh":
+                    print(self.pid, flush=True)
+                    os.kill(os.getpid(), 9)
+
+        subprocess.Popen = Doomed
+        supervise(["sh", "-c", "exec sleep 60 >&- 2>&-"], os.environ)
+    """)
+    script_pid = int(finish(sys.executable, "train.py")[1])
+    assert eventually(lambda: not is_running(script_pid))
 
 
 @pytest.mark.parametrize("how", ["terminate", "kill"])
