@@ -54,3 +54,11 @@ def nothing_is_left_behind(request):
 @pytest.fixture(params=START_METHODS)
 def start_method(request):
     return request.param
+
+
+@pytest.fixture
+def still_heap():
+    """A full collection here would copy pages that a forked worker shares, and leave the worker to pay for them."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

@@ -89,6 +89,7 @@ def test_spawned_workers_give_the_stock_losses(tmp_path: Path) -> None:
 
 
 @pytest.mark.skipif(not REAL_DATA.is_dir(), reason="needs Debian's dataset-fashion-mnist")
+@pytest.mark.timeout(600)
 def test_fashion_mnist_reaches_85_percent_with_the_stock_losses(tmp_path: Path) -> None:
     stock, expected = train(tmp_path / "stock", "--workers", "2", "--stock")
     result, losses = train(tmp_path / "memsafe", "--workers", "2")

@@ -56,11 +56,17 @@ def test_it_is_a_subclass_with_every_stock_argument_in_place():
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:.*_MultiProcessingDataLoaderIter.__del__")  # Stock's, when it is half built.
 def test_a_bad_argument_gets_stocks_exception_type(options):
-    with pytest.raises(Exception) as stock:
-        list(Stock(Images(4), **options))
-    with pytest.raises(stock.type):
-        list(SafeDataLoader(Images(4), **options))
+    def error_type(loader_class):
+        # A kept traceback would leave stock's queues to the collector, which can close their pipes twice.
+        try:
+            list(loader_class(Images(4), **options))
+        except Exception as error:
+            return type(error)
+        pytest.fail("the argument was accepted")
+
+    assert issubclass(error_type(SafeDataLoader), error_type(Stock))
 
 
 def test_the_constructor_reads_nothing_draws_nothing_and_starts_nothing():
@@ -103,7 +109,7 @@ def test_an_absurd_number_of_workers_is_pointed_out():
 
 
 @needs_fork
-def test_real_sizes_lower_the_prefetch_with_one_warning_at_the_users_line(caplog):
+def test_real_sizes_lower_the_prefetch_with_one_warning_at_the_users_line(caplog, still_heap):
     caplog.set_level(logging.INFO, "memsafe")
     loader = SafeDataLoader(Images(60, 2), 2, num_workers=2, prefetch_factor=30, memory_budget="100MiB")
     assert loader.plan.prefetch_factor == 30

@@ -81,7 +81,7 @@ class Growth:
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="a macOS footprint may count shared pages")
 @pytest.mark.parametrize("method", [pytest.param("fork", marks=needs_fork), "spawn"])
-def test_workers_do_not_copy_it(method):
+def test_workers_do_not_copy_it(method, still_heap):
     def worker_bytes(rows):
         return next(iter(SafeDataLoader(Growth(rows), None, num_workers=1, multiprocessing_context=method)))
 

@@ -68,7 +68,7 @@ def test_other_process_is_judged_and_its_exit_ends_the_watch(monitor, tmp_path, 
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 pool.apply(time.sleep, (0,))
                 print("ready", flush=True)
-                while not os.path.exists(sys.argv[1]) or open(sys.argv[1]).read().count("\\n") < 12:
+                while not os.path.exists(sys.argv[1]) or open(sys.argv[1]).read().count("\\n") < 30:
                     {work}
     """
     log = tmp_path / "log"

@@ -70,6 +70,7 @@ def used_percent(monkeypatch):
 def watch(batches, step=lambda: None, seconds=0.8):
     """The machine may be full of other programs, so the alarm is put out of the way."""
     with Monitor(interval_seconds=0.03, alarm_percent=100) as monitor:
+        batches = iter(batches)  # Kept, or the workers' shutdown would be watched too.
         for _ in batches:
             step()
             if monitor.latest.seconds > seconds:
@@ -97,11 +98,13 @@ def test_heavy_step_is_compute_bound(loader):
 def paced(make, number):
     """A step for each sample, judged as if they had come a second apart, so that a stall cannot bend the curve."""
     with Monitor(interval_seconds=0.01, alarm_percent=100) as monitor:
+        samples = [monitor.latest]
         for step in range(number):
             make(step)
-            seen = monitor.latest
-            assert eventually(lambda: monitor.latest is not seen)  # noqa: B023
-    samples = monitor.report.samples
+            for _ in range(2):  # The first sample may have been begun before the step.
+                seen = monitor.latest
+                assert eventually(lambda: monitor.latest is not seen)  # noqa: B023
+            samples.append(monitor.latest)
     return report_of(lambda position: replace(samples[position], seconds=position), len(samples) - 1)
 
 

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 
 import psutil
 import pytest
@@ -83,6 +84,16 @@ class Held(Images):
         return super().__getitem__(index)
 
 
+def interrupt_the_wait():
+    def is_waiting():
+        stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident])
+        return any(frame.f_code.co_name == "_await_batch" for frame, _ in stack)
+
+    eventually(is_waiting)
+    time.sleep(0.1)
+    signal.raise_signal(signal.SIGINT)
+
+
 def test_after_a_caught_ctrl_c_no_worker_runs_and_the_epoch_can_go_on(tmp_path):
     def program(loader_class):
         if loader_class is not Stock:
@@ -91,7 +102,7 @@ def test_after_a_caught_ctrl_c_no_worker_runs_and_the_epoch_can_go_on(tmp_path):
         yield from (next(batches) for _ in range(5))
         if loader_class is not Stock:
             with pytest.raises(KeyboardInterrupt):
-                threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+                threading.Thread(target=interrupt_the_wait).start()
                 next(batches)
             assert not multiprocessing.active_children()
             (tmp_path / "hold").unlink()

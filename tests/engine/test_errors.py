@@ -72,20 +72,22 @@ def test_a_batch_that_cannot_be_pickled_is_an_error_and_not_a_hang():
 
 @needs_fork
 def test_a_timeout_shows_where_the_worker_is_stuck():
-    with pytest.raises(RuntimeError, match=r"(?s)DataLoader timed out after 1 seconds.*time\.sleep"):
-        list(SafeDataLoader(Pids(4, seconds=600), num_workers=2, timeout=1))
+    with pytest.raises(RuntimeError, match=r"(?s)DataLoader timed out after 3 seconds.*time\.sleep"):
+        list(SafeDataLoader(Pids(4, seconds=600), num_workers=2, timeout=3))
 
 
 @needs_fork
 def test_a_batch_that_takes_a_little_too_long_times_out():
     with pytest.raises(RuntimeError, match="timed out"):
-        list(SafeDataLoader(Pids(1, seconds=2.7), num_workers=1, timeout=2))
+        list(SafeDataLoader(Pids(1, seconds=4.3), num_workers=1, timeout=3))
 
 
 @needs_fork
 def test_a_timeout_counts_only_waiting():
-    for _ in SafeDataLoader(Pids(2), num_workers=1, timeout=1):
-        time.sleep(1.2)
+    batches = iter(SafeDataLoader(Pids(8), num_workers=1, timeout=3))
+    next(batches)
+    time.sleep(3.2)
+    assert len(list(batches)) == 7
 
 
 def test_a_stalled_workers_stack_is_shown_once(monkeypatch):

@@ -22,6 +22,7 @@ from tests.oracle import MIB, assert_same, assert_same_epochs, seed_all
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="measures the tree through /proc"),
     pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning"),
+    pytest.mark.usefixtures("still_heap"),
 ]
 
 

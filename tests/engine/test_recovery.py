@@ -145,7 +145,7 @@ def test_two_hundred_kills_at_random_points_lose_repeat_and_change_nothing(monke
             return die() if self.mortal and doomed() else super().__getitem__(index)
 
     def program(loader_class):
-        dataset = Doomed(2 * 700, 0.02)
+        dataset = Doomed(2 * 800, 0.02)
         dataset.mortal = loader_class is not Stock
         if dataset.mortal:
             monkeypatch.setattr(Channel, "_write", write)

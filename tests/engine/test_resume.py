@@ -165,7 +165,7 @@ def split(loader, batches_taken):
 
 @needs_fork
 @pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
-def test_a_state_resumes_with_less_memory():
+def test_a_state_resumes_with_less_memory(still_heap):
     state, rest = split(SafeDataLoader(Decoder(40), 2, shuffle=True, num_workers=4), 7)
     small = SafeDataLoader(Decoder(40), 2, shuffle=True, num_workers=4, memory_budget="70MiB")
     small.load_state_dict(state)
