@@ -3,7 +3,7 @@
 import re
 
 from memsafe._diagnose.guard import command_line, processes, standard, trainers
-from memsafe._diagnose.guard.objects import call, contents, start_loader
+from memsafe._diagnose.guard.objects import call, contents, own_attribute, start_loader
 from memsafe._diagnose.guard.values import (
     NONE,
     UNKNOWN,
@@ -18,7 +18,9 @@ from memsafe._diagnose.guard.values import (
     Member,
     Value,
     last_name,
+    makers_of,
     sequence,
+    text_of,
 )
 from memsafe._diagnose.guard.world import World
 
@@ -63,7 +65,13 @@ def _call_method(world: World, owner: Value, name: str, arguments: Arguments) ->
     if name == "save_hyperparameters":
         world.write(owner.cells, "hparams", trainers.saved_hyperparameters(world, arguments))
         return NONE
-    if name == "start" and last_name(owner.maker) == "Thread":
+    if name == "get" and (found := owner.cells.get(text_of(arguments.get(0)))):  # A configuration, used as a dict.
+        return found
+    if name in ("model_dump", "dict", "_asdict") and isinstance(owner.maker, Class) and not arguments.all():
+        return standard.call_function(world, "dataclasses.asdict", Arguments([owner]))
+    if name == "start" and "Thread" in map(last_name, makers_of(owner)):
+        if run := own_attribute(world, owner, "run"):
+            return call(world, run)
         given = contents(world, owner.cells.get("args", sequence([])))
         return call(world, owner.cells.get("target", UNKNOWN), Arguments(given.elements()))
     if name == "submit" and last_name(owner.maker) == "ThreadPoolExecutor":
@@ -101,14 +109,11 @@ def _is_loader_class(maker: Value) -> bool:
 def _initialise(world: World, instance: Instance, maker: Value, arguments: Arguments) -> None:
     """Keywords become attributes, as they do in namespaces, dataclasses, configurations and loaders."""
     keywords = dict(arguments.keywords)
-    if (
-        isinstance(instance.maker, External)
-        and arguments.positional
-        and isinstance(mapping := arguments.get(0), Container)
-    ):
-        # As `EasyDict({...})` and `OmegaConf.create({...})` do.
-        keywords |= {key: value for key, value in mapping.cells.items() if isinstance(key, str)}
     name = last_name(maker)
+    takes_mapping = isinstance(instance.maker, External) or name.lower().endswith("dict")
+    if takes_mapping and isinstance(mapping := arguments.get(0), Container):
+        # As `EasyDict({...})`, `OmegaConf.create({...})` and a subclass of dict do.
+        keywords |= {key: value for key, value in mapping.cells.items() if isinstance(key, str)}
     if _is_loader_class(maker) or ("num_workers" in keywords and name.endswith("Loader")):
         instance.is_loader = True
         keywords |= _loader_settings(maker, arguments)
@@ -128,6 +133,7 @@ def _loader_settings(maker: Value, arguments: Arguments) -> dict[str, Value]:
     workers = arguments.get(position, "num_workers", UNKNOWN if arguments.is_open else Const(0))
     uses_threads = arguments.get(None, "use_thread_workers") == Const(True)
     return {
+        "dataset": arguments.get(0, "dataset"),
         "num_workers": Const(0) if uses_threads else workers,
         "multiprocessing_context": arguments.get(11, "multiprocessing_context", NONE),
     }

@@ -54,6 +54,8 @@ def own_attribute(world: World, owner: Value, name: str) -> Value | None:
             return Container(owner.cells, is_mapping=True)
         case Instance(maker=Class() as maker):
             return maker if name == "__class__" else _inherited(world, owner, maker.lineage(), name)
+        case Container(is_mapping=True) if name in owner.cells and not hasattr(dict, name):
+            return owner.cells[name]  # A section of an EasyDict or an OmegaConf.
         case Class():
             return _inherited(world, owner, owner.lineage(), name)
         case Super():
@@ -169,7 +171,7 @@ def _iterator(world: World, value: Value) -> Value:
         return call(world, method)
     if value.is_loader:
         start_loader(world, value)
-        return UNKNOWN
+        return Lazy(partial(_read_dataset, world, value))
     return value
 
 
@@ -208,6 +210,17 @@ def start_loader(world: World, loader: Instance) -> None:
         world.start(what, start_method(loader.cells.get("multiprocessing_context", NONE)), is_certain=bool(known))
 
 
+def _read_dataset(world: World, loader: Instance) -> Container:
+    """Without workers, the dataset's code runs in this process, and it may iterate over a loader of its own."""
+    dataset = loader.cells.get("dataset", UNKNOWN)
+    if Const(0) in options(loader.cells.get("num_workers", NONE)):
+        if own_attribute(world, dataset, "__iter__"):
+            contents(world, dataset)
+        elif method := own_attribute(world, dataset, "__getitem__"):
+            call(world, method, Arguments([UNKNOWN]))
+    return many()
+
+
 def start_method(context: Value) -> Value:
     """The name of a multiprocessing context's start method."""
     return either(
@@ -222,6 +235,7 @@ def start_loaders(world: World, values: Iterable[Value]) -> None:
             contents(world, each)
         elif isinstance(each, Instance) and each.is_loader:
             start_loader(world, each)
+            _read_dataset(world, each)
 
 
 def reachable(values: Iterable[Value]) -> list[Value]:

@@ -51,6 +51,7 @@ _FOLDED: dict[str, Callable[..., Any]] = {
     "round": lambda number: round(number),
     "math.ceil": math.ceil,
     "math.floor": math.floor,
+    "numpy.clip": lambda number, least, most: min(max(number, least), most),
 }
 _TEXT_METHODS = {
     *("startswith", "endswith", "find", "__eq__", "lower", "upper", "casefold"),

@@ -69,10 +69,20 @@ def _consume(world: World, verb: str, values: list[Value]) -> None:
     for each in reachable(values):
         if isinstance(each, Instance) and text_of(each.cells.get("strategy", NONE)).endswith("_spawn"):
             world.start("worker processes", Const("spawn"))
+        if isinstance(each, Instance):
+            _start_skorch_loaders(world, verb, each)
         hooks = [hook for name in _HOOKS.get(verb, ()) if (hook := own_attribute(world, each, name))]
         if hooks and (setup := own_attribute(world, each, "setup")):
             call(world, setup, Arguments([Const("fit" if _HOOKS[verb] is _FITTING_HOOKS else verb)]))
         start_loaders(world, [call(world, hook) for hook in hooks])
+
+
+def _start_skorch_loaders(world: World, verb: str, net: Instance) -> None:
+    """A skorch net builds its loaders from keywords such as `iterator_train__num_workers`."""
+    stages = ["valid"] if verb != "fit" else ["train"] if net.cells.get("train_split") == NONE else ["train", "valid"]
+    for prefix in (f"iterator_{stage}__" for stage in stages):
+        settings = {key: net.cells.get(prefix + key, NONE) for key in ("num_workers", "multiprocessing_context")}
+        start_loader(world, Instance(net.maker, dict(settings.items())))
 
 
 def saved_hyperparameters(world: World, arguments: Arguments) -> Instance:
