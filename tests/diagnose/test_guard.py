@@ -148,6 +148,47 @@ CASES = {
             list(DataLoader([], num_workers=workers))
         app()  # <-
     """,
+    "absl and tyro": """
+        import tyro
+        from absl import flags
+        flags.DEFINE_integer("workers", None, "")
+        JOBS = flags.DEFINE_integer("jobs", 0, "")
+        list(DataLoader([], num_workers=flags.FLAGS.workers or JOBS.value))
+        class Settings:
+            workers: int = 0
+        list(DataLoader([], num_workers=tyro.cli(Settings).workers))
+        tyro.cli(lambda workers=2: list(DataLoader([], num_workers=workers)))  # <-
+    """,
+    "inputs that the script has to be given": """
+        import argparse
+        parser = argparse.ArgumentParser()
+        parser.add_argument("jobs", type=int)
+        parser.add_argument("--workers", type=int)
+        parser.add_argument("--mode")
+        args = parser.parse_args()
+        list(DataLoader([], num_workers=args.jobs or 0))  # <-
+        list(DataLoader([], num_workers=args.workers))  # <-
+        list(DataLoader([], num_workers=int(sys.argv[1])))  # <-
+        list(DataLoader([], num_workers=int(os.environ["CPUS"])))  # <-
+        if args.mode == "train":
+            list(DataLoader([], num_workers=2))  # <-
+        if len(sys.argv) > 1 and sys.argv[1] == "train":
+            list(DataLoader([], num_workers=2))  # <-
+    """,
+    "a section of a configuration": """
+        from easydict import EasyDict
+        config = EasyDict({"train": {"workers": 2}, "test": {"workers": 0}})
+        list(DataLoader([], num_workers=config.train.workers))  # <-
+        list(DataLoader([], num_workers=config.test.workers))
+    """,
+    "skorch": """
+        from skorch import NeuralNet
+        NeuralNet(model, iterator_train__num_workers=2).fit(rows)  # <-
+        NeuralNet(model, iterator_train__num_workers=2).predict(rows)
+        NeuralNet(model, iterator_valid__num_workers=2).predict(rows)  # <-
+        NeuralNet(model, iterator_valid__num_workers=2, train_split=None).fit(rows)
+        NeuralNet(model, iterator_train__num_workers=2, iterator_train__multiprocessing_context="fork").fit(rows)
+    """,
     "functions that are handed over": """
         import wandb
         from concurrent.futures import ThreadPoolExecutor
@@ -309,6 +350,8 @@ HOSTILE = {
     "a huge format": "s = '%999999999999d' % 1; t = f'{1:999999999999}'; u = 'a' * 999999999999",
     "a list in itself": "l = []\nl.append(l)\nfit(l)\nl == l",
     "iterators that double": "z = iter([])\n" + "z = zip(z, z)\n" * 60 + "list(z)",
+    "a dataset that loads itself": "from torch.utils.data import DataLoader\n"
+    "class A:\n    def __getitem__(self, i): list(l); list(l)\nl = DataLoader(A())\nlist(l)",
     "objects that call themselves": "class A:\n    pass\na = A()\nA.__call__ = A.__iter__ = a\nlist(a)",
 }
 

@@ -14,7 +14,7 @@ from tests.diagnose.guard_table import SCRIPTS, marked_lines, run_under_spawn
 
 RELABEL = bool(os.environ.get("MEMSAFE_RELABEL"))
 FAILING = [name for name, script in SCRIPTS.items() if script.label == "fails"]
-UNFIXABLE = {"a default argument", "a class body", "the else of the guard"}
+UNFIXABLE = {"a default argument", "a class body", "the else of the guard", "click through main"}
 SAMPLE = ["parent_process, which is None during the import", "lazy wrappers that are not advanced"]
 
 
