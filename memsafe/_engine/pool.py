@@ -32,6 +32,7 @@ from memsafe._plan.tuner import Tuner
 
 _LISTEN_SECONDS = 0.02
 _QUICKEST_TENDING_SECONDS = 0.001
+_KEEPER_PATIENCE_SECONDS = 2 * GRACE_SECONDS
 
 
 class Pool:
@@ -251,7 +252,8 @@ class Pool:
 
     def _give_way(self) -> None:
         """Another pool, or the rest of the machine, needs the room."""
-        if not self._lock.acquire(blocking=False):
+        # An idle pool's lock is its keeper's, which may be freeing the room already. A busy pool's is its loop's.
+        if not self._lock.acquire(timeout=_KEEPER_PATIENCE_SECONDS if self._idle else 0):
             return
         try:
             governor, held_bytes = self._governor, self._slabs.held_bytes

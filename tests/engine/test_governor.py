@@ -185,14 +185,19 @@ def test_the_plan_narrows_under_pressure_and_widens_when_it_ends(container):
     assert seen == [(4, 4), (1, 1), (4, 4)]
 
 
-def test_an_idle_persistent_pool_makes_way_for_another_loader(container):
+@pytest.mark.parametrize("is_looking", [False, True])
+def test_an_idle_persistent_pool_makes_way_for_another_loader(container, monkeypatch, is_looking):
     container.free_mib = 300
+    if is_looking:  # Its own thread is then nearly always in the middle of reading the limits.
+        monkeypatch.setattr(governor.Governor, "is_overdrawn", lambda _: time.sleep(0.5))
 
     def program(loader_class):
         options = {"batch_size": 4, "num_workers": 4, "persistent_workers": True}
         loaders = loader_class(Decoder(32), shuffle=True, **options), loader_class(Decoder(24), **options)
         for loader in loaders * 2:
-            yield from loader
+            for batch in loader:
+                yield batch
+                assert not hasattr(loader, "plan") or loader.plan.persistent_workers
             assert not hasattr(loader, "plan") or len(multiprocessing.active_children()) == 4
 
     train, _ = assert_same(program)
