@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from memsafe._budget.child import Failure
 from memsafe._budget.estimate import Estimate, estimating, rejection
+from memsafe._budget.fragmentation import Fragmentation
 from memsafe._budget.orders import Peak, RunOrder
 from memsafe._budget.probe import Probe
 from memsafe._budget.step import Step
@@ -18,8 +19,6 @@ _CLOSE_ENOUGH = 0.04
 _RUNS_THAT_MAY_GROW = 6
 _SHARE_OF_PROBE_ROOM = 0.9
 _AFTER_RUNNING_OUT = 0.8
-_FRAGMENTATION_TO_COME = 0.25
-"""What a real peak has over the estimate is mostly holes in the heap, and a long run adds about this share to them."""
 
 
 def find(step: Step, target: Target, fraction: float, at_most: int | None) -> int:
@@ -56,9 +55,9 @@ def _confirmed(estimate: Estimate, proposed: int, allowed_bytes: int, at_most: i
             return proposed
         has_run = False
 
-        def measure(size: int) -> int | None:
+        def run(size: int, heap_seed: int) -> int | None:
             nonlocal has_run
-            answer = probe.ask(RunOrder(size))
+            answer = probe.ask(RunOrder(size, heap_seed))
             logger.info("batch size %d, estimated at %d bytes: %s", size, estimate.total_bytes(size), answer)
             # Native code that is refused memory often crashes, so the model is blamed only at the least size.
             if isinstance(answer, Failure) and not (answer.crashed and (size > 1 or has_run)):
@@ -66,12 +65,9 @@ def _confirmed(estimate: Estimate, proposed: int, allowed_bytes: int, at_most: i
                     return None
                 raise rejection(step, f"At batch size {size}: {answer.summary}") from RuntimeError(answer.details)
             has_run |= not isinstance(answer, Failure)
-            if not isinstance(answer, Peak):
-                return None
-            return answer.total_bytes + int(
-                _FRAGMENTATION_TO_COME * max(0, answer.total_bytes - estimate.total_bytes(size))
-            )
+            return answer.total_bytes if isinstance(answer, Peak) else None
 
+        measure = Fragmentation(estimate.total_bytes, run).unlucky_peak_bytes
         return search(estimate.total_bytes, measure, allowed_bytes, room_bytes, at_most or 4 * proposed)
 
 
@@ -94,6 +90,7 @@ def search(
     limit_bytes = min(allowed_bytes, room_bytes)
     confirmed, ceiling, runs = 0, at_most, 0
     ratio: float | None = None
+    worst_ratio = 1.0
     ran_out: list[int] = []
 
     def proposal(most_bytes: int, ratio: float, ceiling: int) -> int:
@@ -113,6 +110,7 @@ def search(
             ran_out.append(size)
             continue
         ratio = peak_bytes / estimated_bytes(size)
+        worst_ratio = max(worst_ratio, ratio)
         if peak_bytes <= allowed_bytes:
             confirmed = size
         else:
@@ -123,4 +121,4 @@ def search(
     if any(ratio * estimated_bytes(size) <= room_bytes for size in ran_out):
         return confirmed
     ceiling = min(at_most, ceiling * allowed_bytes // room_bytes)
-    return max(confirmed, proposal(allowed_bytes, max(1.0, ratio), ceiling))
+    return max(confirmed, proposal(allowed_bytes, worst_ratio, ceiling))

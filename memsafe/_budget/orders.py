@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from memsafe._budget import torch_private
+from memsafe._budget.fragmentation import clutter
 from memsafe._budget.loop import Loop, standing_in
 from memsafe._budget.recorder import Hidden, record
 from memsafe._budget.step import Step
@@ -58,6 +59,7 @@ class RunOrder:
     """Run steps on the target, and measure what counts against it."""
 
     size: int
+    heap_seed: int
 
     def fill(self, step: Step, target: Target) -> Peak:
         with _real_loop(step, target.device) as loop:
@@ -70,6 +72,7 @@ class RunOrder:
                 with torch_private.cpu_allocations() as changes:
                     self._run(loop, target, _STEPS_FOR_THE_ALLOCATOR)
                 return Peak(there_bytes + max(itertools.accumulate(changes), default=0))
+            _clutter = clutter(self.heap_seed)
             trim_heap()
             forget_peak()
             before_bytes = own_size_bytes()

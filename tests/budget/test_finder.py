@@ -12,6 +12,7 @@ from torch.optim import SGD, AdamW
 
 from memsafe import MemoryLimitError, MemsafeWarning, find_batch_size, tensor_budget
 from memsafe._budget.finder import search
+from memsafe._budget.fragmentation import Fragmentation
 from memsafe._text import MIB
 from tests.budget.helpers import Branching, labels_loss, mlp, needs_forked_probes, real_peak_bytes
 from tests.scripts import eventually, is_running, run_script, start_script
@@ -42,6 +43,30 @@ def test_the_search_climbs_back_when_memory_runs_out_for_a_reason_that_no_peak_s
 
 def test_the_search_extrapolates_past_the_room_that_a_probe_has():
     assert search(lambda size: 10 * size, lambda size: 12 * size if size <= 50 else None, 900, 500, 10**9) == 75
+
+
+def test_the_search_extrapolates_from_the_most_fragmented_run_and_not_from_the_last():
+    ratios = iter([1.8])
+    assert search(lambda size: size, lambda size: size * next(ratios, 1.3), 900, 450, 10**9) == 500
+
+
+def test_a_size_holds_for_another_run_whose_heap_fragments_differently():
+    """Peaks of 1.3 to 1.8 times the estimate are what a small convolutional model has shown."""
+
+    def size_found(seed):
+        def run(size, heap_seed):
+            return int(size * random.Random(f"{seed} {heap_seed}").triangular(1.3, 1.8))
+
+        return search(lambda size: size, Fragmentation(lambda size: size, run).unlucky_peak_bytes, 900, 1000, 10**9)
+
+    sizes = [size_found(seed) for seed in range(200)]
+    assert max(sizes) * 1.8 <= 1000
+    assert sum(1.5 * size * 1.45 > 1000 for size in sizes) >= 180
+
+
+def test_a_peak_near_the_estimate_is_measured_once():
+    peaks = iter([1020])
+    assert Fragmentation(lambda size: 1000, lambda *_: next(peaks)).unlucky_peak_bytes(8) == 1030
 
 
 def test_the_search_keeps_clear_of_a_size_that_ran_out_when_it_has_little_more_room():
