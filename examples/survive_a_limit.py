@@ -9,6 +9,7 @@ limit through `memory_budget`.
 
 import argparse
 import contextlib
+import multiprocessing
 import sys
 import threading
 import time
@@ -22,7 +23,7 @@ import memsafe
 MIB = 1 << 20
 SAMPLES, LEAK_PER_SAMPLE_BYTES = 768, 2 * MIB
 KERNEL_ALLOWS_BYTES = 300 * MIB  # For each process, on top of what Python and torch take.
-WATCHDOG_ALLOWS_BYTES = 1024 * MIB  # For all workers together.
+WATCHDOG_ALLOWS_BYTES = 900 * MIB  # For both workers together, on top of what Python and torch take.
 
 
 class CachingImages(torch.utils.data.Dataset):
@@ -46,21 +47,27 @@ def limit_by_kernel() -> None:
     process.rlimit(psutil.RLIMIT_DATA, (limit_bytes, limit_bytes))
 
 
-def limit_by_watchdog() -> None:
-    def held_bytes(process: psutil.Process) -> int:
-        """Without torch's libraries, where the system can tell them apart."""
-        memory = process.memory_info()
-        return memory.rss - getattr(memory, "shared", 0)
+def held_bytes(process: psutil.Process) -> int:
+    """Without torch's libraries, where the system can tell them apart. Windows limits what is committed."""
+    memory = process.memory_info()
+    return memory.vms if sys.platform == "win32" else memory.rss - getattr(memory, "shared", 0)
+
+
+def limit_by_watchdog() -> int:
+    """Returns a budget that stays below the limit."""
+    two_pythons_bytes = 2 * held_bytes(psutil.Process())
 
     def watch() -> None:
         while True:
             with contextlib.suppress(psutil.Error):
                 sizes_bytes = {child: held_bytes(child) for child in psutil.Process().children(recursive=True)}
-                if sum(sizes_bytes.values()) > WATCHDOG_ALLOWS_BYTES:
+                if sum(sizes_bytes.values()) > two_pythons_bytes + WATCHDOG_ALLOWS_BYTES:
                     max(sizes_bytes, key=sizes_bytes.get).kill()
             time.sleep(0.02)
 
     threading.Thread(target=watch, daemon=True).start()
+    # A forked worker shares Python and torch with this process, so a budget does not count them.
+    return WATCHDOG_ALLOWS_BYTES * 2 // 3 + (0 if multiprocessing.get_start_method() == "fork" else two_pythons_bytes)
 
 
 def run_epoch(name: str, loader: torch.utils.data.DataLoader) -> None:
@@ -78,10 +85,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--watchdog", action="store_true", help="do not use the kernel's limit, even on Linux")
     uses_watchdog = parser.parse_args().watchdog or sys.platform != "linux"
-    (limit_by_watchdog if uses_watchdog else limit_by_kernel)()
+    budget_bytes = (limit_by_watchdog if uses_watchdog else limit_by_kernel)()
 
     run_epoch("stock", torch.utils.data.DataLoader(CachingImages(), batch_size=8, num_workers=2))
-    budget_bytes = WATCHDOG_ALLOWS_BYTES // 2 if uses_watchdog else None
     loader = memsafe.DataLoader(CachingImages(), batch_size=8, num_workers=2, memory_budget=budget_bytes)
     run_epoch("memsafe", loader)
     print(loader.stats())
