@@ -50,7 +50,7 @@ def own_cpu_seconds() -> float:
 def memory_bytes(pid: int) -> int:
     """Anonymous and shared memory, each page once. Mapped files are left out, since the system can drop them."""
     processes = members(pid)
-    if not Path("/proc/self/smaps_rollup").exists():
+    if not (psutil.LINUX and Path("/proc/self/smaps_rollup").exists()):  # Wine shows /proc too, with other ids.
         return _portable_bytes(processes)
     anonymous_bytes = 0
     # Both by device and inode. A batch in a queue is mapped by nobody, and shows only as an open descriptor.
