@@ -187,7 +187,7 @@ def test_the_plan_narrows_under_pressure_and_widens_when_it_ends(container):
 
 @pytest.mark.parametrize("is_looking", [False, True])
 def test_an_idle_persistent_pool_makes_way_for_another_loader(container, monkeypatch, is_looking):
-    container.free_mib = 300
+    container.free_mib = 400  # Too little for two pools, and ample for one whatever its workers copy from here.
     if is_looking:  # Its own thread is then nearly always in the middle of reading the limits.
         monkeypatch.setattr(governor.Governor, "is_overdrawn", lambda _: time.sleep(0.5))
 
