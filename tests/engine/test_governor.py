@@ -34,7 +34,9 @@ def many_cpus(monkeypatch):
 
 class Annotations:
     def __init__(self):
-        self.rows = [{"file": str(number).rjust(400)} for number in range(100_000)]
+        rows = [{"file": str(number).rjust(400)} for number in range(200_000)]
+        # The first half fills the gaps that earlier tests left, which would spread the rows over more pages.
+        self.filler, self.rows = rows[:100_000], rows[100_000:]
 
     def __len__(self):
         return len(self.rows)
@@ -102,7 +104,7 @@ def test_the_watcher_adds_up_only_what_is_held_at_once(at_once):
 
 
 @pytest.mark.parametrize(
-    ("make", "batch_size", "advice"), [(Annotations, 1000, "SharedList"), (lambda: Leaky(400), 4, "a cache or a leak")]
+    ("make", "batch_size", "advice"), [(Annotations, 250, "SharedList"), (lambda: Leaky(400), 4, "a cache or a leak")]
 )
 def test_a_restart_is_explained_once(make, batch_size, advice):
     blocks = [np.ones(60_000, np.uint8) for _ in range(2000)]
