@@ -160,8 +160,9 @@ def draw_program(seed):
 
 
 def seeds(number):
-    """A spawned worker takes seconds to start."""
-    return range(1 + number // 40 if not HAS_FORK else number if os.environ.get("MEMSAFE_SOAK") else number // 2)
+    if not HAS_FORK:
+        return range(1 + number // 40)  # A spawned worker takes seconds to start.
+    return range(number if os.environ.get("MEMSAFE_SOAK") else number // 2)
 
 
 @pytest.mark.parametrize("seed", seeds(150))

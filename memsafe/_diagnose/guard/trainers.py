@@ -7,6 +7,7 @@ from memsafe._diagnose.guard.values import (
     NONE,
     UNKNOWN,
     Arguments,
+    Cells,
     Const,
     Container,
     External,
@@ -67,9 +68,9 @@ def _consume(world: World, verb: str, values: list[Value]) -> None:
     """What `trainer.fit` and the like do: iterate over the loaders that they are given or can ask for."""
     start_loaders(world, values)
     for each in reachable(values):
-        if isinstance(each, Instance) and text_of(each.cells.get("strategy", NONE)).endswith("_spawn"):
-            world.start("worker processes", Const("spawn"))
         if isinstance(each, Instance):
+            if text_of(each.cells.get("strategy", NONE)).endswith("_spawn"):
+                world.start("worker processes", Const("spawn"))
             _start_skorch_loaders(world, verb, each)
         hooks = [hook for name in _HOOKS.get(verb, ()) if (hook := own_attribute(world, each, name))]
         if hooks and (setup := own_attribute(world, each, "setup")):
@@ -79,10 +80,14 @@ def _consume(world: World, verb: str, values: list[Value]) -> None:
 
 def _start_skorch_loaders(world: World, verb: str, net: Instance) -> None:
     """A skorch net builds its loaders from keywords such as `iterator_train__num_workers`."""
-    stages = ["valid"] if verb != "fit" else ["train"] if net.cells.get("train_split") == NONE else ["train", "valid"]
-    for prefix in (f"iterator_{stage}__" for stage in stages):
-        settings = {key: net.cells.get(prefix + key, NONE) for key in ("num_workers", "multiprocessing_context")}
-        start_loader(world, Instance(net.maker, dict(settings.items())))
+    stages = ["train"] if verb == "fit" else []
+    if verb != "fit" or net.cells.get("train_split") != NONE:
+        stages.append("valid")
+    for stage in stages:
+        settings: Cells = {
+            key: net.cells.get(f"iterator_{stage}__{key}", NONE) for key in ("num_workers", "multiprocessing_context")
+        }
+        start_loader(world, Instance(net.maker, settings))
 
 
 def saved_hyperparameters(world: World, arguments: Arguments) -> Instance:
