@@ -119,6 +119,9 @@ class AutoDispatcher(Dispatcher):
             if self._crew.forks:
                 self._tuner.start_seconds = (self._tuner.start_seconds + 2 * (time.monotonic() - started_at)) / 2
 
+    def _may_make(self, worker: Worker, task: Task) -> bool:
+        return True
+
     def _place(self, task: Task, by_caller: bool, awaited: bool) -> bool:
         tuner, crew = self._tuner, self._crew
         workers = crew.workers[: tuner.workers]

@@ -68,6 +68,8 @@ class Dispatcher:
             self._start_ahead()
         if not schedule.unsent or ((governor.decision.frugal or governor.needs_rest) and not self._come_to_rest()):
             return
+        if governor.doubts_growth and self._holds_back_for_second_batch(loop_waits):
+            return
         unsent, skipped = schedule.unsent, 0
         blocked: set[Lane] = set()
         while skipped < len(unsent):
@@ -136,6 +138,21 @@ class Dispatcher:
         self._journal.note(message)
         self._journal.warn_of_new_process(f"{message}.")
 
+    def _holds_back_for_second_batch(self, loop_waits: bool) -> bool:
+        """Send one ahead of its turn, while the workers that have made nothing yet still leave it room."""
+        schedule, used = self.schedule, [worker for worker in self._crew.workers if worker.batches]
+        if any(worker.orders for worker in used):
+            return True
+        task = next((task for task in schedule.unsent if any(self._may_make(each, task) for each in used)), None)
+        if task and self.has_room and self._place(task, by_caller=False, awaited=False):
+            schedule.unsent.remove(task)
+            return True
+        # Once the loop has taken the first batch, there is room for the second, and its indices have been drawn.
+        return bool(used) and not (loop_waits or schedule.exhausted)
+
+    def _may_make(self, worker: Worker, task: Task) -> bool:
+        return worker.lane is task.lane and not task.lane.ran_dry
+
     def _place(self, task: Task, by_caller: bool, awaited: bool) -> bool:
         governor, workers, lane = self._governor, self._crew.workers, task.lane
         worker = self._hosts.get(lane)
@@ -171,7 +188,7 @@ class Dispatcher:
 
     def _may_queue(self, worker: Worker) -> bool:
         governor = self._governor
-        pipelines = governor.gauge.measured and not governor.decision.frugal
+        pipelines = governor.gauge.measured and not (governor.decision.frugal or governor.doubts_growth)
         return len(worker.orders) < (_MAX_QUEUED_ORDERS if pipelines else 1)
 
     def _check_fit(self, worker: Worker | None) -> None:

@@ -63,6 +63,13 @@ class Governor:
         decision = self.decision
         return self.gauge.measured and self.processes > 0 and (decision.processes < self.processes or not decision.fits)
 
+    @property
+    def doubts_growth(self) -> bool:
+        """Whether the plan would break if each second batch left as much behind as the first did."""
+        gauge = self.gauge
+        is_open = gauge.awaits_second_batch and gauge.measured
+        return is_open and self.decision.slack_bytes < self.running * gauge.worker.private_bytes
+
     def review(self, workers: Sequence[Worker], slab_bytes: int) -> None:
         terms, gauge = self.terms, self.gauge
         running = sum(bool(worker.orders) for worker in workers)
@@ -188,6 +195,8 @@ class Governor:
         wanted = min(2 * len(running), self.terms.request.num_workers)
         self.gauge.width = max(self.gauge.width, wanted)
         self._running_cap = self._running_cap and max(self._running_cap, wanted)
+        if self.gauge.measured and seconds >= _PATIENCE_SECONDS:
+            self.gauge.awaits_second_batch = False  # It may be one that cannot be made alone.
         if not self.gauge.measured:
             usage = process_usage(running[0].pid) or NOTHING
             each_bytes = max(1, usage.private_bytes - self.gauge.worker.private_bytes)
@@ -198,7 +207,9 @@ class Governor:
         self._running_cap = self._trial_running = max(1, self.running // 2)
         self._batches_since_setback = 0
 
-    def note_batch(self) -> None:
+    def note_batch(self, worker: Worker) -> None:
+        if worker.batches > 1:
+            self.gauge.awaits_second_batch = False
         if self._running_cap:
             self._batches_since_setback += 1
             if self._batches_since_setback >= 2 * self.terms.request.num_workers:

@@ -110,7 +110,7 @@ class Intake:
             worker.halts += 1
             self._dispatcher.recall(worker, worker.lane and lane)
             worker.has_state = True
-        governor.note_batch()
+        governor.note_batch(worker)
 
     def _note_report(self, worker: Worker, report: Report) -> None:
         self._governor.gauge.note_report(report, worker.report)

@@ -42,6 +42,8 @@ class Gauge:
 
     def __init__(self) -> None:
         self.measured = False
+        self.awaits_second_batch = True
+        """What a first batch leaves behind may be a one-off or a leak. Only a second in the same process tells."""
         self.started: ProcessUsage | None = None
         """A worker that was not forked, once it has loaded the dataset."""
         self.worker = NOTHING

@@ -81,6 +81,30 @@ def test_the_tree_stays_within_its_budget(make, options, budget_mib, excused_mib
     assert budget_mib / 4 < peak.value / MIB <= 1.1 * budget_mib + excused_mib, loader.stats()
 
 
+@pytest.mark.parametrize(
+    "options", [{"num_workers": 4}, {"num_workers": 4, "prefetch_factor": 1}, {"num_workers": "auto"}]
+)
+def test_a_leak_is_known_before_every_worker_makes_a_second_batch(options):
+    """The budget has room for four first batches, and not for the four that follow."""
+    loader = SafeDataLoader(Leaky(32 * 12), 32, memory_budget="180MiB", multiprocessing_context="fork", **options)
+    with watched_tree() as peak:
+        assert [int(images[0, 0]) for images, _ in loader] == [*range(0, 32 * 12, 32)]
+    assert peak.value / MIB <= 1.1 * 180, loader.stats()
+
+
+def test_a_second_batch_that_waits_for_other_workers_is_not_left_alone(monkeypatch):
+    monkeypatch.setattr(governor, "_PATIENCE_SECONDS", 0.2)
+    second_batches = multiprocessing.get_context("fork").Barrier(3)
+
+    class Meeting(Decoder):
+        def __getitem__(self, index):
+            if index >= 3:
+                second_batches.wait(60)
+            return super().__getitem__(index)
+
+    assert len(list(SafeDataLoader(Meeting(6), num_workers=3, memory_budget="220MiB", exact=True))) == 6
+
+
 @pytest.mark.parametrize("at_once", [1, 3])
 def test_the_watcher_adds_up_only_what_is_held_at_once(at_once):
     context = multiprocessing.get_context("fork")
