@@ -55,7 +55,7 @@ def _confirmed(estimate: Estimate, proposed: int, allowed_bytes: int, at_most: i
             return proposed
         has_run = False
 
-        def run(size: int, heap_seed: int) -> int | None:
+        def run(size: int, heap_seed: int = 0) -> int | None:
             nonlocal has_run
             answer = probe.ask(RunOrder(size, heap_seed))
             logger.info("batch size %d, estimated at %d bytes: %s", size, estimate.total_bytes(size), answer)
@@ -67,7 +67,9 @@ def _confirmed(estimate: Estimate, proposed: int, allowed_bytes: int, at_most: i
             has_run |= not isinstance(answer, Failure)
             return answer.total_bytes if isinstance(answer, Peak) else None
 
-        measure = Fragmentation(estimate.total_bytes, run).unlucky_peak_bytes
+        # An allocator's own count is the same in every run. Only the C heap is a matter of luck.
+        is_repeatable = target.is_cuda or target.stated
+        measure = run if is_repeatable else Fragmentation(estimate.total_bytes, run).unlucky_peak_bytes
         return search(estimate.total_bytes, measure, allowed_bytes, room_bytes, at_most or 4 * proposed)
 
 

@@ -120,6 +120,22 @@ def test_a_probe_that_is_killed_only_lowers_the_size():
     assert 70 <= find_batch_size(Killed(), torch.ones(2, 4), optimizer=SGD, max_batch_size=400) <= 100
 
 
+class Hungry(Killed):
+    """Real steps take twice what the trace shows."""
+
+    def forward(self, x):
+        _ballast = torch.ones(len(x), 1024 if os.getpid() == self.caller else 2048)
+        return nn.Linear.forward(self, x)
+
+
+@needs_forked_probes
+def test_a_stated_capacity_needs_no_margin_for_the_heap_and_no_repeats(caplog):
+    caplog.set_level("INFO", "memsafe")
+    size = find_batch_size(Hungry(), torch.ones(2, 4), capacity="8MiB", fraction=1)
+    tried = [record.args[0] for record in caplog.records if record.msg.startswith("batch size")]
+    assert 950 < size < 1024 and len(set(tried)) == len(tried) > 1
+
+
 class RefusesForks(Killed):
     def forward(self, x):
         if multiprocessing.parent_process():
