@@ -27,6 +27,9 @@ _BATCH_TOLERANCE = 1.1
 # What a worker that has shown nothing yet is assumed to be about to take.
 _UNKNOWN_WORKER_BYTES = 256 * MIB
 _PATIENCE_SECONDS = 5.0
+# Workers that leak and cannot be restarted are stopped this far short of a limit, since the kernel kills at the limit.
+_RESERVE_BYTES = 8 * MIB
+_LEAST_LEAK_BYTES = 2 * MIB
 
 
 class Governor:
@@ -43,6 +46,7 @@ class Governor:
         self._trial_running = 1
         self._running_cap: int | None = None
         self._batches_since_setback = 0
+        self._grown_before_short_bytes: int | None = None
         ledger.accounts.append(self.account)
 
     def close(self) -> None:
@@ -105,6 +109,8 @@ class Governor:
         decision, request, journal = self.decision, self.terms.request, self._journal
         plan = decision.plan
         self.processes = decision.processes
+        if decision.fits or self._grown_before_short_bytes is None:
+            self._grown_before_short_bytes = None if decision.fits else self._all_grown_bytes()
         self.account.planned = self._need(
             Shape(decision.processes, plan.num_workers, decision.depth, plan.pin_memory, decision.frugal)
         )
@@ -238,8 +244,10 @@ class Governor:
             held_bytes = counted(self.account.held, commit)
             if room.limit:
                 free_bytes = room.limit.headroom_bytes + terms.swap_free_bytes * (room.limit.name == "ram")
-                # Workers that have stopped growing are doing what has already been seen to work.
-                fits = kept_bytes < MIB or more_bytes <= free_bytes
+                if self._grown_while_short_bytes() > _LEAST_LEAK_BYTES:
+                    fits = more_bytes + _RESERVE_BYTES <= free_bytes
+                else:  # Workers that have stopped growing are doing what has already been seen to work.
+                    fits = kept_bytes < MIB or more_bytes <= free_bytes
             else:
                 fits = held_bytes + more_bytes <= (terms.budget_bytes or 0)
             if not fits:
@@ -255,6 +263,14 @@ class Governor:
         grown_bytes = sum(self.grown_bytes(worker, commit) for worker in workers) if self.gauge.measured else 0
         young = len(workers) < self.terms.request.num_workers or any(each.batches < YOUNG_BATCHES for each in workers)
         return Room(allowance_bytes, self.gauge.footprint(limit, grown_bytes, young), limit)
+
+    def _all_grown_bytes(self) -> int:
+        return max(room.footprint.grown_bytes for room in self._rooms)
+
+    def _grown_while_short_bytes(self) -> int:
+        """Since the plan stopped fitting. This shows a leak however slow, and not a cache that had filled by then."""
+        before_bytes = self._grown_before_short_bytes
+        return 0 if before_bytes is None else self._all_grown_bytes() - before_bytes
 
     def _tree_rooms(self) -> list[Room]:
         return [room for room in self._rooms if not (room.limit and room.limit.per_process)]

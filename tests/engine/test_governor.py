@@ -183,11 +183,14 @@ def container(monkeypatch):
     """A limit that is smaller than the machine's and that nothing enforces. What counts against it is real."""
 
     class Container:
-        free_mib = 0
-        tree = Tree()
+        free_mib = most_held_bytes = 0
+
+    tree = Tree()
 
     def limits():
-        return (Limit("cgroup", 4096 * MIB, max(0, Container.free_mib * MIB - Container.tree.held_bytes())),)
+        held_bytes = tree.held_bytes()
+        Container.most_held_bytes = max(Container.most_held_bytes, held_bytes)
+        return (Limit("cgroup", 4096 * MIB, max(0, Container.free_mib * MIB - held_bytes)),)
 
     monkeypatch.setattr(governor, "memory_limits", limits)
     return Container
@@ -235,13 +238,23 @@ def test_a_prediction_alone_refuses_nothing(container):
     assert_same_epochs(Images(12, 1), 2, num_workers=3)
 
 
-def test_a_stream_that_leaks_is_stopped_before_the_limit(container):
-    container.free_mib = 100
-    cache = []
-    stream = Shards([1000, 1000], lambda row: cache.append(np.ones(MIB, np.uint8)) or row)
+@pytest.mark.parametrize("leak_bytes", [MIB, MIB // 6], ids=["fast", "slow"])
+def test_a_stream_that_leaks_is_stopped_short_of_the_limit(container, leak_bytes):
+    container.free_mib, cache = 70, []
+    stream = Shards([240, 240], lambda row: cache.append(np.ones(leak_bytes, np.uint8)) or row)
     with pytest.raises(MemoryLimitError, match="container's memory limit"):
-        for _ in SafeDataLoader(stream, 4, num_workers=2, multiprocessing_context="fork"):
-            assert container.tree.held_bytes() < 100 * MIB
+        list(SafeDataLoader(stream, 4, num_workers=2, multiprocessing_context="fork"))
+    assert 40 < container.most_held_bytes / MIB < 68
+
+
+def test_a_stream_that_has_stopped_growing_goes_on_when_others_fill_the_container(container):
+    container.free_mib, cache = 2000, []
+    stream = Shards([80, 80], lambda row: (len(cache) < 12 and cache.append(np.ones(MIB, np.uint8))) or row)
+    for number, _ in enumerate(SafeDataLoader(stream, 2, num_workers=2, multiprocessing_context="fork")):
+        if number == 64:
+            container.free_mib = 0
+            time.sleep(0.6)  # Long enough for the change to be read.
+    assert number == 79
 
 
 def test_a_mapped_file_larger_than_the_budget_is_no_pressure(tmp_path):
