@@ -123,7 +123,7 @@ def main(argv: list[str]) -> int:
         return python(ROOT / "examples" / "fashion_mnist.py", *args, cwd=None)
     if command == "test":
         # A file's tests share their slow fixtures. More than two at once would upset those that measure.
-        return python("-m", "pytest", "--numprocesses=2", "--dist=loadfile", *args)
+        return python("-m", "pytest", "--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder", *args)
     return lint()
 
 

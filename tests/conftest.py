@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -16,6 +17,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # A shell starts a background job with Ctrl-C ignored, and the scripts that are tested would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+PR_SET_THP_DISABLE = 41
 START_METHODS = [name for name in multiprocessing.get_all_start_methods() if (name, sys.platform) != ("fork", "darwin")]
 
 # Python 3.14's default, forkserver, would import torch in each of thousands of workers. `start_method` covers it.
@@ -56,9 +58,27 @@ def start_method(request):
     return request.param
 
 
+def allow_huge_pages(allowed):
+    """For this process, and those that it starts meanwhile."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (not allowed, 0, 0, 0)))
+
+
 @pytest.fixture
 def still_heap():
-    """A full collection here would copy pages that a forked worker shares, and leave the worker to pay for them."""
+    """For tests that measure memory, which two things would move at moments of their own.
+
+    A full collection copies pages that a forked worker shares, and leaves the worker to pay for them. And where NumPy
+    once had a large array, the kernel fills the heap's holes with huge pages, up to 16 MiB at a time.
+    """
     gc.freeze()
+    allow_huge_pages(False)
     yield
+    allow_huge_pages(True)
     gc.unfreeze()
+
+
+def pytest_collection_modifyitems(items):
+    """Files that measure memory go first, since a worker's size depends on what earlier tests left in the heap."""
+    measuring = {item.path for item in items if "still_heap" in item.fixturenames}
+    items.sort(key=lambda item: item.path not in measuring)

@@ -80,7 +80,7 @@ def watch(batches, step=lambda: None, seconds=0.8):
 
 @pytest.mark.parametrize("loader", LOADERS)
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=needs_fork)])
-def test_slow_dataset_is_waiting_for_data(loader, workers):
+def test_slow_dataset_is_waiting_for_data(loader, workers, still_heap):
     context = {"multiprocessing_context": "fork"} if workers else {}
     report = watch(LOADERS[loader](Items(seconds=0.02), 2, num_workers=workers, **context))
     assert report.verdict == "waiting_for_data"
@@ -89,7 +89,7 @@ def test_slow_dataset_is_waiting_for_data(loader, workers):
 
 
 @pytest.mark.parametrize("loader", LOADERS)
-def test_heavy_step_is_compute_bound(loader):
+def test_heavy_step_is_compute_bound(loader, still_heap):
     weights = torch.randn(300, 300)
     report = watch(LOADERS[loader](Items(), 2), lambda: [(weights @ weights).sum() for _ in range(60)], seconds=1)
     assert report.verdict == "compute_bound"
@@ -109,7 +109,7 @@ def paced(make, number):
 
 
 @linux_only
-def test_real_leak_is_leaking():
+def test_real_leak_is_leaking(still_heap):
     kept = []
     report = paced(lambda step: kept.append(touched(3 * MIB)), 50)
     assert report.verdict == "leaking"
@@ -117,7 +117,7 @@ def test_real_leak_is_leaking():
 
 
 @linux_only
-def test_real_leak_in_a_worker_is_placed_there():
+def test_real_leak_in_a_worker_is_placed_there(still_heap):
     batches = iter(LOADERS["stock"](Items(leak_bytes=3 * MIB), num_workers=1, multiprocessing_context="fork"))
     report = paced(lambda step: next(batches), 50)
     assert report.verdict == "leaking"
@@ -126,7 +126,7 @@ def test_real_leak_in_a_worker_is_placed_there():
 
 @linux_only
 @pytest.mark.parametrize("shape", ["start-up", "sawtooth"])
-def test_real_growth_that_does_not_last_is_not_leaking(shape):
+def test_real_growth_that_does_not_last_is_not_leaking(shape, still_heap):
     kept = []
 
     def step(number):

@@ -143,7 +143,7 @@ class SlowDecoder(Decoder):
 
 
 @needs_fork
-def test_memory_caps_the_workers():
+def test_memory_caps_the_workers(still_heap):
     for _ in SafeDataLoader(SlowDecoder(100), num_workers="auto", memory_budget="170MiB"):
         assert len(multiprocessing.active_children()) <= 3
 

@@ -10,6 +10,7 @@ import threading
 import time
 import traceback
 
+import numpy as np
 import psutil
 import pytest
 from torch.utils.data import DataLoader as Stock
@@ -130,7 +131,7 @@ def test_a_worker_whose_shard_has_ended_is_let_go():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts descriptors and mappings")
 @pytest.mark.parametrize("persistent", [False, True])
-def test_nothing_builds_up_over_many_epochs(persistent):
+def test_nothing_builds_up_over_many_epochs(persistent, still_heap):
     """MEMSAFE_SOAK=1 makes it 200 epochs of 500 batches."""
     epochs, length = (200, 500) if os.environ.get("MEMSAFE_SOAK") else (30, 100)
     loader = SafeDataLoader(Images(length, 0.05), shuffle=True, num_workers=2, persistent_workers=persistent)
@@ -140,12 +141,11 @@ def test_nothing_builds_up_over_many_epochs(persistent):
         for _ in range(epochs):
             assert sum(1 for _ in loader) == length
         tree = [this, *(psutil.Process(child.pid) for child in multiprocessing.active_children())]
-        readings = [(p.memory_info().rss, p.num_fds(), len(p.memory_maps(False)), p.num_threads()) for p in tree]
-        return map(sum, zip(*readings, strict=True))
+        return np.sum([(p.memory_info().rss, p.num_fds(), len(p.memory_maps(False)), p.num_threads()) for p in tree], 0)
 
-    early, late = after(epochs // 10), after(epochs - epochs // 10)
-    rises = [second - first for first, second in zip(early, late, strict=True)]
-    assert all(rise <= most for rise, most in zip(rises, (4 * MIB, 8, 12, 0), strict=True)), rises
+    # A leak shows in each of the three stretches. What is loaded on first use shows in one.
+    rises = np.diff([after(tenths * epochs // 10) for tenths in (1, 3, 3, 3)], axis=0)
+    assert all(rises.min(axis=0) <= (MIB, 2, 4, 0)), rises
 
 
 class Tidy(Shards):

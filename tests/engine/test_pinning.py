@@ -65,7 +65,7 @@ def test_a_refusal_by_the_driver_means_going_on_unpinned(driver, workers):
 
 @needs_fork
 @pytest.mark.parametrize("workers", [0, 2])
-def test_batches_too_large_to_pin_are_not_pinned(driver, workers):
+def test_batches_too_large_to_pin_are_not_pinned(driver, workers, still_heap):
     loader = SafeDataLoader(Images(8, 17), num_workers=workers, pin_memory=True, memory_budget="130MiB")
     with pytest.warns(MemsafeWarning, match="not pinning"):
         assert sum(1 for _ in loader) == 8

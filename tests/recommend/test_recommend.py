@@ -182,14 +182,14 @@ def test_a_dataset_that_needs_its_worker_init_fn_gets_a_worker():
 
 
 @forked
-def test_a_budget_holds_the_workers_down_and_is_named():
+def test_a_budget_holds_the_workers_down_and_is_named(still_heap):
     found = recommend(Rows(100_000, MIB // 4, lambda _: time.sleep(0.05)), 4, memory_budget="100MiB", time_limit=20)
     assert found.loader_bytes <= 100 * MIB and found.bottleneck == "memory" and "memory_budget" in found.advice
 
 
 @forked
 @pytest.mark.parametrize("stalls_at", [None, 20, 160])
-def test_a_leak_is_carried_to_the_end_of_the_epoch(stalls_at):
+def test_a_leak_is_carried_to_the_end_of_the_epoch(stalls_at, still_heap):
     kept = [b"x" * (60 * KIB + number % 2) for number in range(3000)]
     del kept[:-1]  # The leak then fills freed heap, and commits nothing.
 
@@ -202,7 +202,7 @@ def test_a_leak_is_carried_to_the_end_of_the_epoch(stalls_at):
 
 
 @forked
-def test_a_cache_that_fills_is_no_leak():
+def test_a_cache_that_fills_is_no_leak(still_heap):
     kept = []
 
     def warm_up(_):

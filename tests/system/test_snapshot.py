@@ -1,4 +1,6 @@
+import contextlib
 import dataclasses
+import mmap
 import os
 import pickle
 import subprocess
@@ -11,8 +13,9 @@ import pytest
 
 from memsafe._system import Limit, Snapshot, describe, memory_limits, process_usage, remedy, snapshot, trim_heap
 from memsafe._system.limits import LimitName
+from memsafe._system.processes import activity
 from memsafe._text import GIB, MIB
-from tests.system.helpers import run_python
+from tests.system.helpers import linux_only, run_python
 
 CONTAINER = Snapshot(
     limits=(Limit("ram", 64 * GIB, 50 * GIB), Limit("cgroup", 2 * GIB, 410 * MIB)),
@@ -101,9 +104,19 @@ def test_process_has_no_usage_once_it_exits_even_before_it_is_reaped():
     assert process_usage(child.pid) is None
 
 
-def test_trimming_keeps_live_data_and_does_not_grow_the_process():
+def test_trimming_keeps_live_data_and_does_not_grow_the_process(still_heap):
     kept = b"x" * MIB
     before_bytes = process_usage(os.getpid()).private_bytes
     trim_heap()
     assert kept.count(b"x") == MIB
     assert process_usage(os.getpid()).private_bytes <= before_bytes + 8 * MIB
+
+
+@linux_only
+def test_growth_in_huge_pages_is_counted_though_it_takes_few_faults():
+    before_bytes = activity()[0]
+    with mmap.mmap(-1, 64 * MIB, mmap.MAP_PRIVATE) as block:
+        with contextlib.suppress(OSError):  # A kernel without them.
+            block.madvise(mmap.MADV_HUGEPAGE)
+        block[:: mmap.PAGESIZE] = bytes(len(block) // mmap.PAGESIZE)
+        assert activity()[0] - before_bytes > 48 * MIB
