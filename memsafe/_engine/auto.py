@@ -3,7 +3,7 @@
 import itertools
 import time
 
-from memsafe._engine import collation
+from memsafe._engine import collation, refusals
 from memsafe._engine.crew import Crew, Worker
 from memsafe._engine.dispatch import Dispatcher
 from memsafe._engine.governor import Governor
@@ -138,7 +138,7 @@ class AutoDispatcher(Dispatcher):
             return awaited
         has_slot, prefetch_factor = self._has_slot(worker), self._governor.decision.plan.prefetch_factor or 1
         if has_slot:
-            self._check_fit(worker)
+            refusals.check(worker, self._governor, self._slabs.held_bytes)
         if not has_slot or not self._may_queue(worker) or len(worker.orders) >= prefetch_factor:
             return False
         self._send(worker, task, worker.number, None)

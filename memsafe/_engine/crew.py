@@ -49,6 +49,8 @@ class Worker:
     slab_names: set[str] = field(default_factory=set)
     halts: int = 0
     batches: int = 0
+    whole_batches: int = 0
+    """Not counting errors, or the end of a shard."""
     report: Report | None = None
     untrimmed: bool = False
     measuring: bool = False
@@ -62,7 +64,7 @@ class Worker:
 
 class Crew:
     def __init__(self, recipe: Recipe, context: Any, stall_seconds: float) -> None:
-        self._recipe, self._context, self._stall_seconds = recipe, context or multiprocessing, stall_seconds
+        self._recipe, self._context, self.stall_seconds = recipe, context or multiprocessing, stall_seconds
         self.forks = start_method(context) == "fork"
         self.shipper = Shipper(recipe)
         self.workers: list[Worker] = []
@@ -75,7 +77,7 @@ class Crew:
             bootstrap.refuse_while_importing()
         ours, theirs = socket.socketpair()
         parcel = None if self.forks else Parcel(self.shipper)
-        arguments = theirs, self._recipe if self.forks else None, self._stall_seconds, parcel
+        arguments = theirs, self._recipe if self.forks else None, self.stall_seconds, parcel
         process = self._context.Process(target=worker.main, args=arguments, daemon=True)
         new = Worker(process, Channel(ours, blocking=False))
         self.workers.append(new)  # First, so that the child closes this end too.

@@ -1,9 +1,10 @@
 """Decides which task goes to which worker, and when, within the governor's plan."""
 
 import multiprocessing
+import time
 from collections import Counter
 
-from memsafe._engine import failures, messages, restarts
+from memsafe._engine import failures, messages, refusals, restarts
 from memsafe._engine.audits import WorkerAudit
 from memsafe._engine.crew import GRACE_SECONDS, Crew, Worker
 from memsafe._engine.governor import Governor
@@ -17,6 +18,7 @@ from memsafe._system.channel import ref
 from memsafe._text import count
 
 _MAX_QUEUED_ORDERS = 8
+_LEAST_HOLD_SECONDS, _HOLD_BATCHES = 1.0, 3
 
 
 class Dispatcher:
@@ -31,6 +33,7 @@ class Dispatcher:
         self.starting_more = False
         self._hosts: dict[Lane, Worker] = {}
         self._epoch = 0
+        self._held_until = 0.0
         self._datapipe_seed: int | None = None
         self._in_process: InProcess | None = None
 
@@ -140,12 +143,14 @@ class Dispatcher:
 
     def _holds_back_for_second_batch(self, loop_waits: bool) -> bool:
         """Send one ahead of its turn, while the workers that have made nothing yet still leave it room."""
-        schedule, used = self.schedule, [worker for worker in self._crew.workers if worker.batches]
+        schedule, used = self.schedule, [worker for worker in self._crew.workers if worker.whole_batches]
         if any(worker.orders for worker in used):
-            return True
+            return time.monotonic() < self._held_until  # It may be slow, or waiting for the others.
         task = next((task for task in schedule.unsent if any(self._may_make(each, task) for each in used)), None)
         if task and self.has_room and self._place(task, by_caller=False, awaited=False):
             schedule.unsent.remove(task)
+            seconds = max(_LEAST_HOLD_SECONDS, _HOLD_BATCHES * self._governor.gauge.batch_seconds)
+            self._held_until = time.monotonic() + min(seconds, self._crew.stall_seconds)
             return True
         # Once the loop has taken the first batch, there is room for the second, and its indices have been drawn.
         return bool(used) and not (loop_waits or schedule.exhausted)
@@ -159,7 +164,7 @@ class Dispatcher:
         if worker is None and self.in_flight[lane]:
             return False  # Its state is still on the way back.
         if self._has_slot(worker):
-            self._check_fit(worker)
+            refusals.check(worker, governor, self._slabs.held_bytes)
         if worker is None and len(workers) < min(governor.processes, self.process_cap):
             if not (by_caller and self._has_slot(None)):
                 return False
@@ -190,15 +195,6 @@ class Dispatcher:
         governor = self._governor
         pipelines = governor.gauge.measured and not (governor.decision.frugal or governor.doubts_growth)
         return len(worker.orders) < (_MAX_QUEUED_ORDERS if pipelines else 1)
-
-    def _check_fit(self, worker: Worker | None) -> None:
-        governor = self._governor
-        if (
-            governor.gauge.measured
-            and not governor.decision.fits
-            and (refusal := governor.refusal(worker, self._slabs.held_bytes))
-        ):
-            raise refusal
 
     def _in_this_process(self) -> InProcess:
         self._in_process = self._in_process or InProcess(self._recipe)

@@ -7,19 +7,17 @@ has let its workers come to rest and calls `accept`.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from memsafe._engine import failures
 from memsafe._engine.crew import Worker
 from memsafe._engine.journal import Journal
 from memsafe._engine.messages import Foretaste
 from memsafe._engine.terms import Terms
-from memsafe._notices import MemoryLimitError
 from memsafe._plan.gauge import NOTHING, YOUNG_BATCHES, Gauge, counted, larger
 from memsafe._plan.ledger import Account, ledger
 from memsafe._plan.model import Decision, Room
 from memsafe._plan.planner import Shape, largest, pinned_bytes
 from memsafe._system import Limit, ProcessUsage, memory_limits, process_usage
 from memsafe._system.processes import rough_own_usage
-from memsafe._text import KIB, MIB, count, format_bytes
+from memsafe._text import KIB, MIB, count
 
 # An allowance must rise by this much to count, or noise in the readings would keep changing the plan.
 _WIDENING_MARGIN = 1.1
@@ -27,9 +25,6 @@ _BATCH_TOLERANCE = 1.1
 # What a worker that has shown nothing yet is assumed to be about to take.
 _UNKNOWN_WORKER_BYTES = 256 * MIB
 _PATIENCE_SECONDS = 5.0
-# Workers that leak and cannot be restarted are stopped this far short of a limit, since the kernel kills at the limit.
-_RESERVE_BYTES = 8 * MIB
-_LEAST_LEAK_BYTES = 2 * MIB
 
 
 class Governor:
@@ -73,6 +68,17 @@ class Governor:
         gauge = self.gauge
         is_open = gauge.awaits_second_batch and gauge.measured
         return is_open and self.decision.slack_bytes < self.running * gauge.worker.private_bytes
+
+    @property
+    def tree_rooms(self) -> list[Room]:
+        """Those that the workers' own memory counts against."""
+        return [room for room in self._rooms if not (room.limit and room.limit.per_process)]
+
+    @property
+    def grown_while_short_bytes(self) -> int:
+        """Since the plan stopped fitting. This shows a leak however slow, and not a cache that had filled by then."""
+        before_bytes = self._grown_before_short_bytes
+        return 0 if before_bytes is None else self._all_grown_bytes() - before_bytes
 
     def review(self, workers: Sequence[Worker], slab_bytes: int) -> None:
         terms, gauge = self.terms, self.gauge
@@ -180,7 +186,7 @@ class Governor:
         size = self._new_worker
         if not self.terms.forks and not self.gauge.started:
             size = larger(size, rough_own_usage())  # It will run the main module too, and whatever that loads.
-        fitting = min(room.allowance_bytes // max(1, counted(size, _commits(room))) for room in self._tree_rooms())
+        fitting = min(room.allowance_bytes // max(1, counted(size, room.counts_commit)) for room in self.tree_rooms)
         return max(1, min(fitting, self.processes))
 
     def note_start(self, usage: ProcessUsage) -> None:
@@ -201,8 +207,6 @@ class Governor:
         wanted = min(2 * len(running), self.terms.request.num_workers)
         self.gauge.width = max(self.gauge.width, wanted)
         self._running_cap = self._running_cap and max(self._running_cap, wanted)
-        if self.gauge.measured and seconds >= _PATIENCE_SECONDS:
-            self.gauge.awaits_second_batch = False  # It may be one that cannot be made alone.
         if not self.gauge.measured:
             usage = process_usage(running[0].pid) or NOTHING
             each_bytes = max(1, usage.private_bytes - self.gauge.worker.private_bytes)
@@ -214,49 +218,13 @@ class Governor:
         self._batches_since_setback = 0
 
     def note_batch(self, worker: Worker) -> None:
-        if worker.batches > 1:
+        if worker.whole_batches > 1:
             self.gauge.awaits_second_batch = False
         if self._running_cap:
             self._batches_since_setback += 1
             if self._batches_since_setback >= 2 * self.terms.request.num_workers:
                 self._batches_since_setback = 0
                 self._running_cap = 2 * self._running_cap if self._running_cap < self.processes else None
-
-    def refusal(self, worker: Worker | None, slab_bytes: int) -> MemoryLimitError | None:
-        """The last step: an error, if the next batch in this worker cannot be made to fit."""
-        terms = self.terms
-        for room in self._tree_rooms():
-            footprint, commit = room.footprint, _commits(room)
-            one_bytes = footprint.worker_bytes + footprint.working_bytes + footprint.batch_bytes
-            if not room.limit and terms.budget_bytes and one_bytes > terms.budget_bytes:
-                return MemoryLimitError(
-                    f"memory_budget is {format_bytes(terms.budget_bytes)}, but one worker and one batch need "
-                    f"{format_bytes(one_bytes)}: {format_bytes(footprint.worker_bytes)} for the worker, "
-                    f"{format_bytes(footprint.working_bytes)} while it makes a batch and "
-                    f"{format_bytes(footprint.batch_bytes)} for the batch. Raise memory_budget or lower batch_size."
-                )
-            if terms.request.may_restart:
-                continue
-            kept_bytes = footprint.growth_bytes
-            if worker is None or not worker.batches:
-                kept_bytes = max(0, footprint.worker_bytes - (counted(self.usage(worker), commit) if worker else 0))
-            more_bytes = kept_bytes + footprint.working_bytes + max(0, footprint.batch_bytes - slab_bytes)
-            held_bytes = counted(self.account.held, commit)
-            if room.limit:
-                free_bytes = room.limit.headroom_bytes + terms.swap_free_bytes * (room.limit.name == "ram")
-                if self._grown_while_short_bytes() > _LEAST_LEAK_BYTES:
-                    fits = more_bytes + _RESERVE_BYTES <= free_bytes
-                else:  # Workers that have stopped growing are doing what has already been seen to work.
-                    fits = kept_bytes < MIB or more_bytes <= free_bytes
-            else:
-                fits = held_bytes + more_bytes <= (terms.budget_bytes or 0)
-            if not fits:
-                return MemoryLimitError(
-                    f"the workers hold {format_bytes(held_bytes)} and need {format_bytes(more_bytes)} more for "
-                    f"the next batch, but {room.description}. {failures.KEPT_WORKERS} Use fewer workers, stop the "
-                    f"dataset from growing in them, or {room.remedy}."
-                )
-        return None
 
     def _room(self, allowance_bytes: int, limit: Limit | None, workers: Sequence[Worker]) -> Room:
         commit = bool(limit and limit.counts_commit)
@@ -267,17 +235,9 @@ class Governor:
     def _all_grown_bytes(self) -> int:
         return max(room.footprint.grown_bytes for room in self._rooms)
 
-    def _grown_while_short_bytes(self) -> int:
-        """Since the plan stopped fitting. This shows a leak however slow, and not a cache that had filled by then."""
-        before_bytes = self._grown_before_short_bytes
-        return 0 if before_bytes is None else self._all_grown_bytes() - before_bytes
-
-    def _tree_rooms(self) -> list[Room]:
-        return [room for room in self._rooms if not (room.limit and room.limit.per_process)]
-
     def _spare_bytes(self) -> int:
         lanes = self.terms.request.num_workers
-        return min(room.allowance_bytes - lanes * room.footprint.worker_bytes for room in self._tree_rooms())
+        return min(room.allowance_bytes - lanes * room.footprint.worker_bytes for room in self.tree_rooms)
 
     def _need(self, shape: Shape) -> ProcessUsage:
         return ProcessUsage(*(shape.need_bytes(self.gauge.counted_footprint(commit)) for commit in (False, True)))
@@ -289,7 +249,3 @@ class Governor:
         reason = f"running {count(cap, 'worker')} at once for now: a worker died or could not allocate"
         depth = decision.depth * cap // plan.num_workers
         return replace(decision, depth=depth, plan=replace(plan, num_workers=cap, reasons=(reason, *plan.reasons)))
-
-
-def _commits(room: Room) -> bool:
-    return bool(room.limit and room.limit.counts_commit)

@@ -88,6 +88,7 @@ class Intake:
         if lent_name and not (packed and lent_name in packed.used_bytes):
             slabs.take_back(lent_name)
         if packed:
+            worker.whole_batches += 1
             slabs.note_filled(packed.used_bytes)
             self.has_news |= gauge.note_batch(packed.size_bytes, packed.slab_bytes)
             if reply.timing:

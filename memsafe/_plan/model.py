@@ -43,6 +43,10 @@ class Room:
     """None stands for the user's `memory_budget`."""
 
     @property
+    def counts_commit(self) -> bool:
+        return bool(self.limit and self.limit.counts_commit)
+
+    @property
     def description(self) -> str:
         return describe(self.limit) if self.limit else f"memory_budget is {format_bytes(self.allowance_bytes)}"
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from memsafe import MemoryLimitError, MemsafeWarning, SafeDataLoader
-from memsafe._engine import governor, terms
+from memsafe._engine import dispatch, governor, terms
 from memsafe._system import Limit
 from tests.datasets import Decoder, Images, Leaky, Rows, Shards
 from tests.engine.tree import Tree, watched_tree
@@ -92,8 +92,23 @@ def test_a_leak_is_known_before_every_worker_makes_a_second_batch(options):
     assert peak.value / MIB <= 1.1 * 180, loader.stats()
 
 
-def test_a_second_batch_that_waits_for_other_workers_is_not_left_alone(monkeypatch):
-    monkeypatch.setattr(governor, "_PATIENCE_SECONDS", 0.2)
+def test_an_error_is_not_taken_for_a_second_batch():
+    class Flawed(Leaky):
+        def __getitem__(self, index):
+            return 1 / 0 if index == 4 * 32 else super().__getitem__(index)
+
+    with watched_tree() as peak:
+        batches = iter(SafeDataLoader(Flawed(32 * 12), 32, num_workers=4, memory_budget="180MiB"))
+        assert len(list(itertools.islice(batches, 4))) == 4
+        with pytest.raises(ZeroDivisionError):
+            next(batches)
+        assert len(list(batches)) == 7
+    assert peak.value / MIB <= 1.1 * 180
+
+
+@pytest.mark.parametrize(("least_hold_seconds", "timeout"), [(0.2, 0), (600, 10)])
+def test_a_second_batch_that_waits_for_other_workers_is_not_left_alone(monkeypatch, least_hold_seconds, timeout):
+    monkeypatch.setattr(dispatch, "_LEAST_HOLD_SECONDS", least_hold_seconds)
     second_batches = multiprocessing.get_context("fork").Barrier(3)
 
     class Meeting(Decoder):
@@ -102,7 +117,7 @@ def test_a_second_batch_that_waits_for_other_workers_is_not_left_alone(monkeypat
                 second_batches.wait(60)
             return super().__getitem__(index)
 
-    assert len(list(SafeDataLoader(Meeting(6), num_workers=3, memory_budget="220MiB", exact=True))) == 6
+    assert len(list(SafeDataLoader(Meeting(6), num_workers=3, timeout=timeout, memory_budget="220MiB"))) == 6
 
 
 @pytest.mark.parametrize("at_once", [1, 3])
@@ -255,6 +270,20 @@ def test_a_stream_that_has_stopped_growing_goes_on_when_others_fill_the_containe
             container.free_mib = 0
             time.sleep(0.6)  # Long enough for the change to be read.
     assert number == 79
+
+
+def test_a_one_off_spike_is_not_held_against_a_stream_that_fills_a_small_cache(container):
+    container.free_mib, cache = 2000, []
+
+    def make(row):
+        cache.append(np.ones(MIB // 2 if 16 <= len(cache) < 22 else 1, np.uint8))
+        return int(np.ones(150 * MIB, np.uint8)[0]) if len(cache) == 1 else row
+
+    for number, _ in enumerate(SafeDataLoader(Shards([26, 26], make), None, num_workers=2)):
+        if number == 20:
+            container.free_mib = 140
+            time.sleep(0.6)  # Long enough for the change to be read.
+    assert number == 51
 
 
 def test_a_mapped_file_larger_than_the_budget_is_no_pressure(tmp_path):
