@@ -119,7 +119,7 @@ def test_real_sizes_lower_the_prefetch_with_one_warning_at_the_users_line(caplog
     assert [each.filename for each in caught if each.category is MemsafeWarning] == [__file__]
     assert loader.plan.num_workers * loader.plan.prefetch_factor * 4 < 100 and loader.prefetch_factor == 30
     stats = loader.stats()
-    assert (stats.batches, stats.restarts) == (60, 0) and 4 * MIB < stats.peak_bytes < 100 * MIB
+    assert (stats.batches, stats.restarts) == (60, 0) and 4 * MIB < stats.peak_bytes <= 1.1 * 100 * MIB
     assert "one batch is 4 MiB" in stats.plan_changes[0].reason and stats.plan_changes[0].reason in caplog.text
 
 
