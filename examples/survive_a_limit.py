@@ -73,9 +73,13 @@ def limit_by_watchdog() -> int:
 def run_epoch(name: str, loader: torch.utils.data.DataLoader) -> None:
     done = 0
     try:
-        for _ in loader:
-            done += 1
-    except (MemoryError, RuntimeError, OSError) as error:
+        try:
+            for _ in loader:
+                done += 1
+        except (OSError, EOFError):
+            time.sleep(2)  # A killed worker's socket can break first. torch then raises the cause from a signal.
+            raise
+    except (MemoryError, RuntimeError, OSError, EOFError) as error:
         print(f"{name}: died after {done} of {len(loader)} batches ({memsafe.explain(error).kind})")
     else:
         print(f"{name}: finished all {done} batches")
