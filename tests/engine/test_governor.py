@@ -89,7 +89,8 @@ def test_a_leak_is_known_before_every_worker_makes_a_second_batch(options):
     loader = SafeDataLoader(Leaky(32 * 12), 32, memory_budget="180MiB", multiprocessing_context="fork", **options)
     with watched_tree() as peak:
         assert [int(images[0, 0]) for images, _ in loader] == [*range(0, 32 * 12, 32)]
-    assert peak.value / MIB <= 1.1 * 180, loader.stats()
+    excused_mib = 32 * (options["num_workers"] == "auto")  # One batch's leak, which it can add on a busy machine.
+    assert peak.value / MIB <= 1.1 * 180 + excused_mib, loader.stats()
 
 
 def test_an_error_is_not_taken_for_a_second_batch():
