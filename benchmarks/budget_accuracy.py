@@ -26,8 +26,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import memsafe
 from benchmarks import arguments, budget_models, reports
 from benchmarks.budget_models import Case
+from memsafe._base.text import GIB, format_bytes
 from memsafe._system.confinement import own_peak_bytes
-from memsafe._text import GIB, format_bytes
 
 MODELS = budget_models.MAIN | budget_models.OTHERS
 OPTIMIZERS = {

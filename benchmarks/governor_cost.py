@@ -23,11 +23,11 @@ import torch
 
 import memsafe
 from benchmarks import arguments, reports, workloads
-from memsafe._engine.governor import Governor
-from memsafe._engine.meter import Meter
-from memsafe._engine.rounds import Rounds
+from memsafe._runtime.governor import Governor
+from memsafe._runtime.rounds import Rounds
+from memsafe._worker.self_monitor import SelfMonitor
 
-_TIMED = {Rounds: ("make",), Governor: ("ceiling_bytes",), Meter: ("start", "lap", "report")}
+_TIMED = {Rounds: ("make",), Governor: ("ceiling_bytes",), SelfMonitor: ("start", "lap", "report")}
 _WORKERS, _WAITING_WORKERS = 2, 32
 
 

@@ -30,8 +30,8 @@ import torch
 
 from benchmarks import arguments, reports
 from memsafe import Monitor
-from memsafe._diagnose.monitor.session import Session
-from memsafe._text import GIB, format_bytes
+from memsafe._base.text import GIB, format_bytes
+from memsafe._tools.monitor.session import Session
 
 _SLICE_SECONDS = 0.1
 

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.trial import Result
-from memsafe._text import MIB
+from memsafe._base.text import MIB
 
 # Users' text may hold dollar signs. The salt makes the same figures give the same SVG.
 _STYLE = {"font.size": 10, "text.parse_math": False, "svg.hashsalt": "memsafe"}

@@ -15,8 +15,8 @@ if not __package__:
 
 from benchmarks import arguments, reports
 from benchmarks.trial import Result, Trial, median, run
+from memsafe._base.text import count, format_bytes
 from memsafe._system import usable_cpus
-from memsafe._text import count, format_bytes
 
 PEERS = {"torchdata": "torchdata", "spdl": "SPDL", "grain": "Grain"}
 STOCK, SAME, AUTO = "stock, tuned", "memsafe, same", "memsafe, auto"

@@ -20,8 +20,8 @@ if not __package__:
 
 from benchmarks import arguments, reports
 from benchmarks.trial import ROOT, Result, Trial, median, run
+from memsafe._base.text import format_bytes
 from memsafe._system import usable_cpus
-from memsafe._text import format_bytes
 
 _SPEED_TOLERANCE, _MEMORY_TOLERANCE = 0.10, 0.20
 _SETTINGS = ("num_workers", "prefetch_factor", "persistent_workers")

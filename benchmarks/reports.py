@@ -13,9 +13,9 @@ import psutil
 
 import memsafe
 from benchmarks.trial import Result
+from memsafe._base.text import format_bytes
 from memsafe._system import usable_cpus
 from memsafe._system.nvml import gpus
-from memsafe._text import format_bytes
 
 JSON_VERSION = 1
 FIGURE_HEADINGS = ("samples/s", "first batch", "CPU", "peak memory", "GPU", "")

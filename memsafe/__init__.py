@@ -4,16 +4,16 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
-    from memsafe._budget import find_batch_size, tensor_budget
-    from memsafe._diagnose.explainer import explain
-    from memsafe._diagnose.guard import check_main_guard
-    from memsafe._diagnose.monitor import Monitor
+    from memsafe._base.notices import MemoryLimitError, MemsafeWarning
     from memsafe._integrations import install, uninstall, wrap
     from memsafe._loader import DataLoader, SafeDataLoader
-    from memsafe._notices import MemoryLimitError, MemsafeWarning
-    from memsafe._recommend import recommend
     from memsafe._shared_list import SharedList
     from memsafe._system import snapshot
+    from memsafe._tools.estimate import find_batch_size, tensor_budget
+    from memsafe._tools.explainer import explain
+    from memsafe._tools.guard import check_main_guard
+    from memsafe._tools.monitor import Monitor
+    from memsafe._tools.recommend import recommend
 
 __version__ = "0.2.0"
 __all__ = [
@@ -37,18 +37,18 @@ __all__ = [
 # Imported on first use, so that `import memsafe` does not pay for torch.
 _HOMES = {
     "DataLoader": "_loader",
-    "MemoryLimitError": "_notices",
-    "MemsafeWarning": "_notices",
-    "Monitor": "_diagnose.monitor",
+    "MemoryLimitError": "_base.notices",
+    "MemsafeWarning": "_base.notices",
+    "Monitor": "_tools.monitor",
     "SafeDataLoader": "_loader",
     "SharedList": "_shared_list",
-    "check_main_guard": "_diagnose.guard",
-    "explain": "_diagnose.explainer",
-    "find_batch_size": "_budget",
+    "check_main_guard": "_tools.guard",
+    "explain": "_tools.explainer",
+    "find_batch_size": "_tools.estimate",
     "install": "_integrations",
-    "recommend": "_recommend",
+    "recommend": "_tools.recommend",
     "snapshot": "_system",
-    "tensor_budget": "_budget",
+    "tensor_budget": "_tools.estimate",
     "uninstall": "_integrations",
     "wrap": "_integrations",
 }

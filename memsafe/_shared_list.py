@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from multiprocessing import context
 from typing import Any, TypeVar, overload
 
+from memsafe._base.text import count, format_bytes
 from memsafe._system.segments import Passed, Segment
-from memsafe._text import count, format_bytes
 
 _T = TypeVar("_T")
 _OFFSET_BYTES = 8

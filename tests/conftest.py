@@ -41,7 +41,7 @@ def leftovers():
 
 @pytest.fixture(autouse=True)
 def nothing_is_left_behind(request):
-    if request.path.parent.name in ("system", "plan"):
+    if request.path.parent.name in ("system", "core"):
         yield
         return
     before = leftovers()

@@ -7,10 +7,20 @@ import pytest
 
 from tests.scripts import ROOT
 
-WITHOUT_TORCH = ["__version__", "_text", "_notices", "_system", "_plan", "_diagnose"]
-WITH_TORCH = ["_engine", "_shared_list", "_loader", "_recommend", "_budget", "_integrations"]
+WITHOUT_TORCH = ["__version__", "_base", "_system", "_core"]
+WITH_TORCH = [
+    "_parity",
+    "_transport",
+    "_worker",
+    "_executors",
+    "_runtime",
+    "_shared_list",
+    "_loader",
+    "_integrations",
+    "_tools",
+]
 LAYERS = [*WITHOUT_TORCH, *WITH_TORCH, "_cli", "__main__", "__init__"]
-TOUCH_PRIVATE_NAMES = ("_engine/torch_private.py", "_budget/torch_private.py")
+TOUCH_PRIVATE_NAMES = ("_parity/torch_private.py", "_tools/estimate/torch_private.py")
 SOURCES = {path.relative_to(ROOT / "memsafe").as_posix(): path for path in (ROOT / "memsafe").rglob("*.py")}
 
 

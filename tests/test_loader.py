@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader as Stock
 
 import memsafe
 from memsafe import MemsafeWarning, SafeDataLoader
-from memsafe._engine import terms
+from memsafe._runtime import terms
 from tests.datasets import Images, Pids, Rows, Shards
 from tests.oracle import MIB, global_state, needs_fork
 from tests.scripts import run_script

@@ -12,8 +12,8 @@ import pytest
 import torch
 from torch.utils import data
 
-from memsafe._engine import terms
-from memsafe._plan.planner import decide
+from memsafe._core.planner import decide
+from memsafe._runtime import terms
 from tests.datasets import Box, Images, Point, Rows, Shards, worker_identity
 from tests.oracle import HAS_FORK, assert_same, assert_same_epochs, noise
 

@@ -8,11 +8,11 @@ import os
 import sys
 from pathlib import Path
 
+from memsafe._base.text import count
 from memsafe._cli.output import FINDINGS, FINE, UsageError, add_json_flag, print_json
-from memsafe._diagnose.guard import Finding, fix, sources
-from memsafe._diagnose.guard.findings import check_file
-from memsafe._diagnose.guard.placement import UnsafeError
-from memsafe._text import count
+from memsafe._tools.guard import Finding, fix, sources
+from memsafe._tools.guard.findings import check_file
+from memsafe._tools.guard.placement import UnsafeError
 
 
 @dataclasses.dataclass(frozen=True)

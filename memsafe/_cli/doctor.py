@@ -3,7 +3,7 @@
 import argparse
 
 from memsafe._cli.output import FINDINGS, FINE, add_json_flag, print_json
-from memsafe._diagnose.doctor import PAGEFILE_SCRIPT, examine
+from memsafe._tools.doctor import PAGEFILE_SCRIPT, examine
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ import dataclasses
 import sys
 
 from memsafe._cli.output import FINDINGS, FINE, UsageError, add_json_flag, print_json
-from memsafe._diagnose.explainer import Explanation, explain_log
+from memsafe._tools.explainer import Explanation, explain_log
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -13,12 +13,12 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from memsafe._cli.output import FINDINGS, FINE, UsageError, add_json_flag, print_json
-from memsafe._diagnose.monitor import log, views
-from memsafe._diagnose.monitor.plot import new_figure
-from memsafe._diagnose.monitor.report import Report
-from memsafe._diagnose.monitor.samples import Sample
-from memsafe._diagnose.monitor.session import Session, Settings, checked_interval, checked_percent
-from memsafe._diagnose.monitor.subjects import OtherProcess
+from memsafe._tools.monitor import log, views
+from memsafe._tools.monitor.plot import new_figure
+from memsafe._tools.monitor.report import Report
+from memsafe._tools.monitor.samples import Sample
+from memsafe._tools.monitor.session import Session, Settings, checked_interval, checked_percent
+from memsafe._tools.monitor.subjects import OtherProcess
 
 _LIVE_OPTIONS = ("pid", "interval", "count", "duration", "alarm", "log")
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")

@@ -9,12 +9,12 @@ import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from memsafe._base.sizes import parse_size_bytes
+from memsafe._base.text import GIB
 from memsafe._cli.output import UsageError
-from memsafe._diagnose.ending import explain_exit
-from memsafe._diagnose.guard import check_main_guard
-from memsafe._plan.sizes import parse_size_bytes
 from memsafe._system import supervision
-from memsafe._text import GIB
+from memsafe._tools.ending import explain_exit
+from memsafe._tools.guard import check_main_guard
 
 # Not imported: its package would bring torch into this process.
 _STARTUP_FOLDER = Path(__file__).resolve().parent.parent / "_integrations" / "startup"

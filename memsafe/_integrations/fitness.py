@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from memsafe._engine import service, torch_private
-from memsafe._loader import SafeDataLoader
+from memsafe._loader import SafeDataLoader, service
+from memsafe._parity import torch_private
 
 _OUR_ATTRIBUTES = ("memory_budget", "exact", "plan", "_memory", "_options")
 

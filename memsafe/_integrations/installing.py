@@ -12,13 +12,13 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from memsafe import _notices
-from memsafe._engine import service, torch_private
-from memsafe._engine.iterators import Memory
-from memsafe._engine.service import Options
+from memsafe._base import notices
 from memsafe._integrations import fitness
 from memsafe._integrations.wrapping import own_options
-from memsafe._loader import SafeDataLoader
+from memsafe._loader import SafeDataLoader, service
+from memsafe._loader.iterators import LoaderState
+from memsafe._loader.service import Options
+from memsafe._parity import torch_private
 
 _ABSENT = object()
 _USE_OURS = "use memsafe.DataLoader in its place"
@@ -93,7 +93,7 @@ class _Attachment:
     """Holds the engine's memory in a stock loader. Neither a copy nor a pickle of the loader inherits it."""
 
     def __init__(self, loader: object) -> None:
-        self.owner_id, self.memory = id(loader), Memory()
+        self.owner_id, self.memory = id(loader), LoaderState()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, ()
@@ -104,8 +104,8 @@ def _patch() -> None:
         return
     _replace(DataLoader, "_get_iterator", _get_iterator)
     _replace(DataLoader, "check_worker_number_rationality", lambda loader: None)  # The plan takes its place.
-    _replace(DataLoader, "plan", _Computed(lambda loader: _memory_of(loader).journal.plan))
-    _replace(DataLoader, "stats", lambda loader: _memory_of(loader).journal.stats())
+    _replace(DataLoader, "plan", _Computed(lambda loader: _memory_of(loader).reporter.plan))
+    _replace(DataLoader, "stats", lambda loader: _memory_of(loader).reporter.stats())
     _replace(SafeDataLoader, "_options", property(_options_of))
     # The engine's iterators never run stock's methods, so one that does has gone round the engine.
     _warn_on_call("__init__", "it has an iterator of its own", _USE_OURS)
@@ -121,7 +121,7 @@ def _options_of(loader: DataLoader[Any]) -> Options:
     return own_options(loader).over(_options)
 
 
-def _memory_of(loader: DataLoader[Any]) -> Memory:
+def _memory_of(loader: DataLoader[Any]) -> LoaderState:
     attachment = vars(loader).get("_memsafe")
     if not isinstance(attachment, _Attachment) or attachment.owner_id != id(loader):
         attachment = vars(loader)["_memsafe"] = _Attachment(loader)
@@ -151,7 +151,7 @@ def _warn_on_call(name: str, reason: str, fix: str) -> None:
 def _warn_unprotected(loader: DataLoader[Any], reason: str, fix: str) -> None:
     if type(loader) not in _unprotected:
         _unprotected.add(type(loader))
-        _notices.warn(
+        notices.warn(
             f"memory is not protected for this {type(loader).__name__}: {reason}. Its batches are unchanged. "
             f"To protect it, {fix}."
         )

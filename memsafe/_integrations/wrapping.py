@@ -6,10 +6,9 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
 
-from memsafe._engine import handoff, service
-from memsafe._engine.service import Options
 from memsafe._integrations import fitness
-from memsafe._loader import SafeDataLoader
+from memsafe._loader import SafeDataLoader, rebuild_detection, service
+from memsafe._loader.service import Options
 
 _T = TypeVar("_T")
 
@@ -46,7 +45,7 @@ def own_options(loader: DataLoader[Any]) -> Options:
     """A safe loader's, or those of the safe loader that a stock one was built from."""
     if isinstance(loader, SafeDataLoader):
         return Options(loader.memory_budget, loader.exact)
-    return handoff.options_handed_to(loader)
+    return rebuild_detection.options_handed_to(loader)
 
 
 def _is_accelerates_adapter(loader: object) -> bool:
@@ -70,7 +69,7 @@ def _twin(loader: DataLoader[_T], options: Options, *, prepared: bool) -> SafeDa
     vars(twin).update(_iterator=None, **options._asdict())
     if memory := vars(twin).pop("_memory", None):
         twin._memory.checkpoint = memory.checkpoint
-    twin.pin_memory = twin.pin_memory  # A baton has done its job.
+    twin.pin_memory = twin.pin_memory  # A carrier has done its job.
     service.make_first_plan(twin, twin._memory, twin._options)
     return twin
 

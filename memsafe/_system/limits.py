@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from memsafe._text import format_bytes
+from memsafe._base.text import format_bytes
 
 LimitName = Literal["ram", "cgroup", "commit", "job", "address_space"]
 

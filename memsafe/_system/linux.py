@@ -9,12 +9,12 @@ import shutil
 from collections.abc import Callable
 from functools import cache
 
+from memsafe._base.text import KIB
 from memsafe._system.cgroups import Cgroups
 from memsafe._system.files import kib_field_bytes, read, read_number
 from memsafe._system.host import Host
 from memsafe._system.limits import Limit, ProcessUsage, Space, tightest
 from memsafe._system.rlimits import soft_limit
-from memsafe._text import KIB
 
 _STRICT_OVERCOMMIT = 2
 _STATM_SIZE, _STATM_RESIDENT, _STATM_SHARED, _STATM_DATA = 0, 1, 2, 5

@@ -14,12 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from memsafe._base.text import GIB
 from memsafe._system import cgroups
 from memsafe._system.current import host
 from memsafe._system.files import kib_field_bytes, read
 from memsafe._system.limits import Limit, tightest
 from memsafe._system.members import Member, Pages, beyond_owner_bytes, is_spawned_worker
-from memsafe._text import GIB
 
 _FORKED_WITHOUT_EXEC = 0x40
 _TICKS_PER_SECOND = 100  # USER_HZ, on every architecture that torch runs on.

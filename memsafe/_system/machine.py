@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from memsafe._base.text import Tabular, count, free_of
 from memsafe._system import cpus, cuda, nvml
 from memsafe._system.current import host
 from memsafe._system.limits import Limit, Space, binding, describe
 from memsafe._system.nvml import Gpu
-from memsafe._text import Tabular, count, free_of
 
 _LABELS = {"ram": "RAM", "cgroup": "cgroup", "commit": "commit", "job": "job object", "address_space": "address space"}
 

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from memsafe._base.text import GIB, MIB
 from memsafe._system.limits import Space
-from memsafe._text import GIB, MIB
 
 _MEMORY_MANAGEMENT = r"SYSTEM\CurrentControlSet\Control\Session Manager\Memory Management"
 # `C:\pagefile.sys 1024 4096`, in MiB. Windows chooses sizes that are 0 or missing, and the drive if that is `?`.

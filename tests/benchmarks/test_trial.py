@@ -8,8 +8,8 @@ import torch
 
 from benchmarks import tree
 from benchmarks.trial import Result, Trial, median, run
+from memsafe._base.text import MIB
 from memsafe._system.segments import _new_descriptor
-from memsafe._text import MIB
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and fork")
 

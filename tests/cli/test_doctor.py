@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
+from memsafe._base.text import GIB
 from memsafe._cli import doctor, main
-from memsafe._diagnose.doctor import PAGEFILE_SCRIPT, examine
-from memsafe._diagnose.doctor.facts import Facts
 from memsafe._system import Limit, Snapshot
-from memsafe._text import GIB
+from memsafe._tools.doctor import PAGEFILE_SCRIPT, examine
+from memsafe._tools.doctor.facts import Facts
 from tests.scripts import ROOT
 
 

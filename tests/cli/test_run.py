@@ -85,7 +85,8 @@ def test_loaders_are_safe_in_spawned_workers_and_ranks_and_keep_to_the_options()
         os.environ["OMP_NUM_THREADS"] = "1"
         for name in [name for name in os.environ if "MEMSAFE" in name and __name__ == "__main__"]:
             del os.environ[name]
-        from memsafe import SharedList, MemoryLimitError  # So that memsafe is what first imports torch.
+        from memsafe import SharedList
+        from memsafe import MemoryLimitError  # So that memsafe is what first imports torch.
         import torch
         from torch.utils.data import DataLoader
         from tests.integrations.loaders import Witnessed, epochs

@@ -12,8 +12,8 @@ import torch
 from torch.utils.data import get_worker_info
 
 from memsafe import SafeDataLoader
-from memsafe._engine import terms
-from memsafe._plan.tuner import Tuner
+from memsafe._core.tuner import Tuner
+from memsafe._runtime import terms
 from memsafe._system import processes
 from tests.datasets import Decoder, Images, Leaky, Pids, Rows, Shards, worker_identity
 from tests.oracle import HAS_FORK, MIB, assert_same, freeze, global_state, needs_fork, noise, seed_all
@@ -129,8 +129,8 @@ def test_a_dataset_that_opens_files_on_first_use_stays_in_workers():
 
 @needs_fork
 def test_a_leak_is_moved_out_of_this_process(monkeypatch):
-    monkeypatch.setattr("memsafe._plan.tuner._CHEAP_SECONDS", 1)
-    monkeypatch.setattr("memsafe._engine.auto._MAX_INLINE_GROWTH_BYTES", 20 * MIB)
+    monkeypatch.setattr("memsafe._core.tuner._CHEAP_SECONDS", 1)
+    monkeypatch.setattr("memsafe._runtime.auto._MAX_INLINE_GROWTH_BYTES", 20 * MIB)
     loader = SafeDataLoader(Leaky(300), None, num_workers="auto")
     list(loader)
     assert loader.stats().plan_changes[0].plan.num_workers == 0 < loader.plan.num_workers
@@ -164,7 +164,7 @@ def test_it_resumes_on_another_machine(taken, monkeypatch):
     batches = iter(loader := SafeDataLoader(Images(40), 2, shuffle=True, num_workers="auto"))
     list(itertools.islice(batches, taken))
     state = loader.state_dict()
-    monkeypatch.setattr("memsafe._loader.cpus_per_rank", lambda: 5)
+    monkeypatch.setattr("memsafe._loader.loader.cpus_per_rank", lambda: 5)
     resumed = SafeDataLoader(Images(40), 2, shuffle=True, num_workers="auto")
     resumed.load_state_dict(state)
     assert freeze(list(resumed)) == freeze(list(batches))

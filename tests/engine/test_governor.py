@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from memsafe import MemoryLimitError, MemsafeWarning, SafeDataLoader
-from memsafe._engine import dispatch, governor, terms
+from memsafe._runtime import dispatch, governor, terms
 from memsafe._system import Limit
 from tests.datasets import Decoder, Images, Leaky, Rows, Shards
 from tests.engine.tree import Tree, watched_tree

@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import BatchSampler, RandomSampler
 
 from memsafe import SafeDataLoader
-from memsafe._engine import indices
+from memsafe._parity import indices
 from tests.oracle import MIB
 
 

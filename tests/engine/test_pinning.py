@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from memsafe import MemsafeWarning, SafeDataLoader
-from memsafe._engine import pinning, terms
-from memsafe._plan.planner import PINNED_AHEAD
+from memsafe._core.planner import PINNED_AHEAD
+from memsafe._runtime import pinning, terms
 from tests.datasets import Images
 from tests.oracle import assert_same_epochs, needs_fork
 from tests.scripts import eventually

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from memsafe._engine import randomness
+from memsafe._parity import randomness
 from tests.oracle import global_state, seed_all
 
 DRAWS = [

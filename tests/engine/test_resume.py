@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DistributedSampler, IterableDataset, TensorDataset
 
 from memsafe import MemsafeWarning, SafeDataLoader
-from memsafe._engine import randomness
+from memsafe._parity import randomness
 from tests.datasets import Decoder, Images, Rows, Shards, worker_identity
 from tests.oracle import HAS_FORK, freeze, global_state, needs_fork, noise, seed_all
 from tests.scripts import run_script

@@ -12,8 +12,9 @@ import torch
 from torch.utils.data import DataLoader as Stock
 
 from memsafe import MemsafeWarning, SafeDataLoader, SharedList
-from memsafe._engine import shipping, terms
+from memsafe._runtime import terms
 from memsafe._system.limits import Space
+from memsafe._transport import shipping
 from tests.datasets import Box, Images, Pids, Rows, Shards
 from tests.oracle import MIB, assert_same, needs_fork
 from tests.scripts import run_script

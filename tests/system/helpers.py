@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from memsafe._base.text import MIB
 from memsafe._system import Limit
-from memsafe._text import MIB
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads the real /proc")
 

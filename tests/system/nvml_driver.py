@@ -4,8 +4,8 @@ import ctypes
 
 import pytest
 
+from memsafe._base.text import GIB, MIB
 from memsafe._system.current import host
-from memsafe._text import GIB, MIB
 
 UUIDS = (b"GPU-aa11", b"GPU-aa22", b"GPU-bb33", b"MIG-cc44")
 ERRORS = {

@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 
+from memsafe._base.text import MIB
 from memsafe._system import cgroups
 from memsafe._system.cgroups import Cgroups
-from memsafe._text import MIB
 from tests.system.helpers import in_mib, write_tree
 
 V1_UNLIMITED = 9223372036854771712

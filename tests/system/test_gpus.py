@@ -9,10 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from memsafe._base.text import GIB, MIB
 from memsafe._system import Gpu, cuda, nvml, snapshot, torch_has_gpu_support
 from memsafe._system.current import host
 from memsafe._system.nvml import Devices, GpuActivity
-from memsafe._text import GIB, MIB
 from tests.system.helpers import run_python, write_tree
 from tests.system.nvml_driver import ERRORS, NOT_SUPPORTED, install_driver
 

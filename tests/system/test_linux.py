@@ -6,10 +6,10 @@ import subprocess
 
 import pytest
 
+from memsafe._base.text import KIB, MIB
 from memsafe._system import ProcessUsage, linux, segments, snapshot
 from memsafe._system.limits import Space
 from memsafe._system.linux import Linux
-from memsafe._text import KIB, MIB
 from tests.system.helpers import in_mib, linux_only, run_python, write_tree
 
 

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from memsafe._base.text import MIB
 from memsafe._system import Limit, ProcessUsage, macos
 from memsafe._system.limits import Space
 from memsafe._system.macos import MacOS
-from memsafe._text import MIB
 
 
 def test_usage_is_the_physical_footprint(monkeypatch):

@@ -2,9 +2,9 @@ import sys
 
 import pytest
 
+from memsafe._base.text import GIB, MIB
 from memsafe._system.limits import Space
 from memsafe._system.page_files import PageFiles, page_files, parse_settings
-from memsafe._text import GIB, MIB
 
 DRIVES = {"?": Space(800 * GIB, 50 * GIB), "C": Space(800 * GIB, 50 * GIB), "D": Space(80 * GIB, GIB), "E": Space()}
 

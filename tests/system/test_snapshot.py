@@ -11,10 +11,10 @@ from typing import get_args
 import psutil
 import pytest
 
+from memsafe._base.text import GIB, MIB
 from memsafe._system import Limit, Snapshot, describe, memory_limits, process_usage, remedy, snapshot, trim_heap
 from memsafe._system.limits import LimitName
 from memsafe._system.processes import activity
-from memsafe._text import GIB, MIB
 from tests.system.helpers import linux_only, run_python
 
 CONTAINER = Snapshot(

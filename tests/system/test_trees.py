@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 import pytest
 
+from memsafe._base.text import GIB, MIB
 from memsafe._system import cgroups
 from memsafe._system.members import Pages, beyond_owner_bytes
 from memsafe._system.trees import PortableTree, ProcessTree
-from memsafe._text import GIB, MIB
 from tests.scripts import eventually, start_script
 from tests.system.helpers import linux_only, write_tree
 

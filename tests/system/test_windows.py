@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from memsafe._base.text import MIB
 from memsafe._system import Limit, ProcessUsage, win32
 from memsafe._system.limits import Space
 from memsafe._system.segments import Segment
 from memsafe._system.windows import Windows
-from memsafe._text import MIB
 
 RAM = Limit("ram", 8000 * MIB, 5000 * MIB)
 SYSTEM_COMMIT = Limit("commit", 9000 * MIB, 1000 * MIB)

@@ -78,7 +78,7 @@ def _explain_last_error() -> None:
         return
     try:
         _memsafe()
-        from memsafe._diagnose.ending import explain_error
+        from memsafe._tools.ending import explain_error
     except Exception:  # No memory is left, or memsafe cannot run on this Python.
         return
     explain_error(error)

@@ -1,0 +1,108 @@
+"""Turns workers' measurements into a footprint. It lasts as long as its loader, so later epochs start informed."""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+from memsafe._base.text import MIB
+from memsafe._core.model import Footprint
+from memsafe._system import Limit, ProcessUsage
+
+FORKED_WORKER_BYTES = 9 * MIB
+# What importing torch costs a spawned worker. A build with CUDA loads, and on Windows commits, far more.
+_SPAWNED_CPU_BUILD = ProcessUsage(private_bytes=170 * MIB, commit_bytes=300 * MIB)
+_SPAWNED_GPU_BUILD = ProcessUsage(private_bytes=400 * MIB, commit_bytes=2048 * MIB)
+NOTHING = ProcessUsage(0, 0)
+YOUNG_BATCHES = 4
+
+
+class Report(NamedTuple):
+    """A worker's measurement of itself, between batches and with its heap trimmed."""
+
+    usage: ProcessUsage
+    working_bytes: int
+    batches: int
+    allocated_bytes: int = 0
+    """How much larger the process is than at its start. Pages copied from its parent make it no larger."""
+
+
+def counted(usage: ProcessUsage, commit: bool) -> int:
+    return usage.commit_bytes if commit else usage.private_bytes
+
+
+def expected_worker(forked: bool, gpu_build: bool, parent: ProcessUsage) -> ProcessUsage:
+    """The size of a worker that has not been measured. A fork shares its parent's pages but commits them again."""
+    if forked:
+        return ProcessUsage(FORKED_WORKER_BYTES, parent.commit_bytes)
+    return _SPAWNED_GPU_BUILD if gpu_build else _SPAWNED_CPU_BUILD
+
+
+class UsageEstimate:
+    """Batch size and working memory are the largest ever seen: a long sample that came once will come again."""
+
+    def __init__(self) -> None:
+        self.measured = False
+        self.awaits_second_batch = True
+        """What a first batch leaves behind may be a one-off or a leak. Only a second in the same process tells."""
+        self.started: ProcessUsage | None = None
+        """A worker that was not forked, once it has loaded the dataset."""
+        self.worker = NOTHING
+        self.working_bytes = self.batch_bytes = self.slab_bytes = 0
+        self.width = 0
+        self._growths: deque[ProcessUsage] = deque(maxlen=4)
+        self._young_growth = NOTHING
+        self._timings: deque[tuple[float, float]] = deque(maxlen=8)
+
+    @property
+    def knows_growth(self) -> bool:
+        return bool(self._growths)
+
+    def footprint(self, limit: Limit | None, grown_bytes: int = 0, young: bool = True) -> Footprint:
+        """As a limit counts it; None stands for the budget. Copy-on-write is fastest while a process is `young`."""
+        if limit and limit.per_process:  # All that workers add to the caller's own process is their batches.
+            return Footprint(batch_bytes=self.batch_bytes)
+        return self.counted_footprint(bool(limit and limit.counts_commit), grown_bytes, young)
+
+    def counted_footprint(self, commit: bool, grown_bytes: int = 0, young: bool = False) -> Footprint:
+        growth_bytes = max(counted(each, commit) for each in (self._young_growth if young else NOTHING, *self._growths))
+        return Footprint(counted(self.worker, commit), grown_bytes, growth_bytes, self.working_bytes, self.batch_bytes)
+
+    def note_report(self, report: Report, previous: Report | None) -> None:
+        self.working_bytes = max(self.working_bytes, report.working_bytes)
+        usage = report.usage
+        if not self.measured:
+            self.measured, self.worker = True, usage
+        elif report.batches == 1:
+            self.worker = larger(self.worker, usage)
+        else:
+            before = previous if previous and previous.batches else Report(self.worker, 0, 1)
+            if batches := report.batches - before.batches:
+                rises = (max(0, counted(usage, c) - counted(before.usage, c)) // batches for c in (False, True))
+                self._growths.append(ProcessUsage(*rises))
+                if before.batches < YOUNG_BATCHES:
+                    self._young_growth = larger(self._young_growth, self._growths[-1])
+
+    def note_batch(self, size_bytes: int, slab_bytes: int) -> bool:
+        """True if it is the largest yet."""
+        self.slab_bytes = max(self.slab_bytes, slab_bytes)
+        largest, self.batch_bytes = size_bytes > self.batch_bytes, max(self.batch_bytes, size_bytes)
+        return largest
+
+    def note_timing(self, seconds: float, waited_seconds: float, cpus: int) -> bool:
+        """Widen to as many workers as it takes to keep the CPUs busy, given the share of their time that they wait."""
+        self._timings.append((seconds, waited_seconds))
+        if not waited_seconds:
+            return False
+        total_seconds, total_waited_seconds = map(sum, zip(*self._timings, strict=True))
+        # Twice over, since the first batches are busier than most and no more are admitted than were asked for.
+        waiting_per_busy = 2 * total_waited_seconds / max(1e-6, total_seconds - total_waited_seconds)
+        before, self.width = self.width, max(self.width, math.floor(cpus * (1 + waiting_per_busy)))
+        return self.width > before
+
+    @property
+    def batch_seconds(self) -> float:
+        return sum(seconds for seconds, _ in self._timings) / len(self._timings) if self._timings else 0.0
+
+
+def larger(first: ProcessUsage, second: ProcessUsage) -> ProcessUsage:
+    return ProcessUsage(max(first.private_bytes, second.private_bytes), max(first.commit_bytes, second.commit_bytes))

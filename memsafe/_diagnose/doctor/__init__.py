@@ -1,6 +1,0 @@
-"""What `memsafe doctor` knows: `facts` reads the machine, `checks` and `settings` judge it, `report` shows it."""
-
-from memsafe._diagnose.doctor.pagefile_script import PAGEFILE_SCRIPT
-from memsafe._diagnose.doctor.report import Report, examine
-
-__all__ = ["PAGEFILE_SCRIPT", "Report", "examine"]

@@ -1,5 +1,0 @@
-"""Finds the root cause in an exception or a log: `logs` tidies text, `scan` finds `signs` in it, `verdict` chooses."""
-
-from memsafe._diagnose.explainer.explanation import Explanation, explain, explain_log
-
-__all__ = ["Explanation", "explain", "explain_log"]

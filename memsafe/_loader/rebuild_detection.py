@@ -1,0 +1,56 @@
+"""Follows a loader's settings into the stock loader that another library builds from them.
+
+Accelerate and its like copy a loader's attributes to a new stock one. Nothing may be patched to see that, so such a
+library is handed a `pin_memory` that stands for the usual `bool`, and notices when stock's iterator tests it.
+"""
+
+import sys
+from typing import Any
+
+from memsafe._base import notices
+from memsafe._loader.service import Options
+
+_REBUILDERS = {"accelerate": "Accelerate", "opacus": "Opacus", "ray": "Ray"}
+
+
+class OptionsCarrier(int):
+    """It carries the options that stock has no attribute for, so that `install` and `wrap` can pick them up."""
+
+    library: str = ""
+    options: Options = Options()
+
+    def __bool__(self) -> bool:
+        iterator = sys._getframe(1).f_locals.get("self") if self.library else None
+        if any(kind.__name__ == "_BaseDataLoaderIter" for kind in type(iterator).__mro__):
+            library, self.library = self.library, ""
+            notices.warn(
+                f"{library} has replaced this loader with a stock one, so memory is no longer protected. "
+                "Call `memsafe.install()` once, before training, to keep the protection."
+            )
+        return self != 0
+
+    def __repr__(self) -> str:
+        return repr(self != 0)
+
+
+class PinMemory:
+    """The `pin_memory` attribute. Its value stays in the loader's `__dict__`, where Lightning looks for it."""
+
+    def __get__(self, loader: Any, owner: object = None) -> Any:
+        if loader is None:
+            return self
+        value = vars(loader).get("pin_memory", False)
+        library = _REBUILDERS.get(sys._getframe(1).f_globals.get("__name__", "").partition(".")[0])
+        if not library:
+            return value
+        carrier = OptionsCarrier(bool(value))
+        carrier.library, carrier.options = library, Options(loader.memory_budget, loader.exact)
+        return carrier
+
+    def __set__(self, loader: Any, value: Any) -> None:
+        vars(loader)["pin_memory"] = bool(value) if isinstance(value, OptionsCarrier) else value
+
+
+def options_handed_to(loader: Any) -> Options:
+    carrier = vars(loader).get("pin_memory")
+    return carrier.options if isinstance(carrier, OptionsCarrier) else Options()

@@ -1,0 +1,1 @@
+"""What makes the batches stock's: sampling, seeding, fetching and collation."""

@@ -1,0 +1,99 @@
+"""How far an epoch has come. It outlives its iterator, so that a checkpoint can be taken after a `break`."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from memsafe._parity import randomness
+from memsafe._parity.randomness import RandomState
+from memsafe._parity.schedule import Schedule
+
+
+class SamplerSnapshot(NamedTuple):
+    """Everything that a sampler's order is known to come from."""
+
+    random: RandomState
+    members: dict[str, Any]
+
+    @classmethod
+    def capture(cls, loader: DataLoader[Any]) -> "SamplerSnapshot":
+        return cls(randomness.capture(), capture_members(loader))
+
+    def restore(self, loader: DataLoader[Any]) -> None:
+        randomness.restore(self.random)
+        restore_members(loader, self.members)
+
+
+@dataclass
+class Epoch:
+    base_seed: int
+    start: SamplerSnapshot
+    """Just before `iter(sampler)`."""
+    datapipe_seed: int | None = None
+    schedule: Schedule | None = None
+    """Only with workers."""
+    first_pull: SamplerSnapshot | None = None
+    """With no workers, the first indices are drawn later, when the loop asks for a batch."""
+    fetcher: Any = None
+    """With no workers, an iterable's fetcher, for as long as its state may be asked for."""
+    first_index: Any = None
+    batches: int = 0
+    finished: bool = False
+
+
+def capture_members(loader: DataLoader[Any]) -> dict[str, Any]:
+    """The generators and epoch numbers of the loader and its samplers."""
+    members: dict[str, Any] = {}
+    for path, _, _, value in _members(loader):
+        if isinstance(value, torch.Generator):
+            members[path] = value.get_state()
+        elif isinstance(value, np.random.Generator):
+            members[path] = value.bit_generator.state
+        elif isinstance(value, np.random.RandomState):
+            members[path] = value.get_state(legacy=False)
+        else:
+            members[path] = value.getstate() if isinstance(value, random.Random) else value
+    return members
+
+
+def restore_members(loader: DataLoader[Any], members: dict[str, Any]) -> None:
+    for path, owner, name, value in _members(loader):
+        if (state := members.get(path)) is None:
+            continue
+        if isinstance(value, torch.Generator):
+            value.set_state(state.cpu())
+        elif isinstance(value, np.random.Generator):
+            value.bit_generator.state = state
+        elif isinstance(value, np.random.RandomState):
+            value.set_state(state)
+        elif isinstance(value, random.Random):
+            value.setstate(state)
+        else:
+            setattr(owner, name, state)
+
+
+def samplers(loader: DataLoader[Any]) -> Iterator[Any]:
+    """The loader's sampler, and those that it wraps."""
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    for _ in range(8):
+        if sampler is None:
+            return
+        yield sampler
+        attributes = getattr(sampler, "__dict__", {})
+        sampler = attributes.get("sampler", attributes.get("batch_sampler"))
+
+
+def _members(loader: DataLoader[Any]) -> Iterator[tuple[str, Any, str, Any]]:
+    if loader.generator is not None:
+        yield "generator", loader, "generator", loader.generator
+    kinds = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+    for depth, sampler in enumerate(samplers(loader)):
+        for name, value in list(getattr(sampler, "__dict__", {}).items()):
+            has_state = isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
+            if has_state or (name.strip("_") == "epoch" and type(value) is int):
+                yield f"sampler{depth}.{name}", sampler, name, value

@@ -1,0 +1,1 @@
+"""The side tools. None of them is needed to make a batch."""

@@ -1,0 +1,83 @@
+"""Makes a batch of any size from the example, and has a loss's own targets follow it."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from memsafe._tools.estimate.tensors import operands, tensors_in
+
+
+def batch_size_of(batch: object, batch_dim: int) -> int | None:
+    """The length that most of the tensors have along `batch_dim`, and in a tie the first one's."""
+    if isinstance(batch, torch.nn.utils.rnn.PackedSequence):
+        return None
+    lengths = Counter(each.size(batch_dim) for each in tensors_in(batch) if _has_dim(each, batch_dim))
+    return lengths.most_common(1)[0][0] if lengths else None
+
+
+def resized(tensor: torch.Tensor, batch_dim: int, old_size: int | None, new_size: int | None) -> torch.Tensor:
+    """A copy with the rows repeated or cut, so that ids, masks and labels stay valid."""
+    if new_size is None or new_size == old_size or not _has_dim(tensor, batch_dim):
+        return tensor.clone()
+    if tensor.size(batch_dim) != old_size:
+        return tensor.clone()
+    rows = tensor.index_select(batch_dim, torch.arange(new_size, device=tensor.device) % tensor.size(batch_dim))
+    channels_last = tensor.dim() == 4 and tensor.stride(1) == 1 and not tensor.is_contiguous()
+    return rows.contiguous(memory_format=torch.channels_last) if channels_last else rows
+
+
+def _has_dim(tensor: torch.Tensor, dim: int) -> bool:
+    return tensor.dim() > dim and not tensor.is_nested
+
+
+def loss_at_other_size(
+    loss: Callable[[Any], Any], output: Any, batch_dim: int, old_size: int, new_size: int
+) -> tuple[Any, list[torch.Tensor]]:
+    """`lambda output: cross_entropy(output, labels)` holds labels of the example's size, which have to be resized.
+
+    Gives the loss and those labels, which a real loop would hold until the end of the step.
+    """
+    with contextlib.suppress(RuntimeError, ValueError, IndexError, AssertionError):
+        if old_size > 1 < new_size:  # With a size of 1, broadcasting would hide the mismatch.
+            return loss(output), []
+    for flattened in (False, True):
+        resizer = _ResizeCaptured(output, batch_dim, old_size, new_size, flattened)
+        with contextlib.suppress(RuntimeError, ValueError, IndexError, AssertionError), resizer:
+            return loss(output), list(resizer.made.values())
+    return loss(output), []
+
+
+class _ResizeCaptured(TorchFunctionMode):
+    """Resizes the arguments that have the example's size and did not come from the model's output."""
+
+    def __init__(self, output: Any, batch_dim: int, old_size: int, new_size: int, flattened: bool) -> None:
+        super().__init__()
+        self._batch_dim, self._old_size, self._new_size, self._flattened = batch_dim, old_size, new_size, flattened
+        self._derived: Any = WeakIdKeyDictionary(dict.fromkeys(tensors_in(output), True))
+        self.made: Any = WeakIdKeyDictionary()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = {name: item if "weight" in name else self._fit(item) for name, item in (kwargs or {}).items()}
+        result = func(*map(self._fit, args), **kwargs)
+        self._derived.update(dict.fromkeys(operands([result]), True))
+        return result
+
+    def _fit(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or value in self._derived or value.requires_grad or not value.dim():
+            return value
+        if value not in self.made and (fitted := self._resized(value)) is not value:
+            self.made[value] = fitted
+        return self.made.get(value, value)
+
+    def _resized(self, value: torch.Tensor) -> torch.Tensor:
+        for dim in (self._batch_dim, 0):
+            if _has_dim(value, dim) and value.size(dim) == self._old_size:
+                return resized(value, dim, self._old_size, self._new_size)
+        if self._flattened and len(value) % self._old_size == 0:  # A label for each token, in one dimension.
+            return resized(value, 0, len(value), len(value) // self._old_size * self._new_size)
+        return value

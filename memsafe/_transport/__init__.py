@@ -1,0 +1,1 @@
+"""What passes between a pool and its workers: messages, packed batches, slabs and the pickled dataset."""

@@ -1,0 +1,141 @@
+"""The shared memory that a pool's batches travel in, used again and again.
+
+A slab is idle, lent to a worker, full of a batch that waits, or on lease to the loop. It is written to again only
+when every tensor on it has gone, and never if the process forked while it was on lease.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any
+
+from memsafe._system import forks
+from memsafe._system.segments import Segment
+from memsafe._transport.packing import Packed, Place, slab_size_bytes, unpack
+
+# Each mapping holds descriptors. Past these, batches are copied out, so the loop may keep as many as it likes.
+_MAX_LEASED_IN_POOL = 16
+_MAX_LEASED_IN_PROCESS = 48
+# A tensor this much smaller than its slab's largest is copied, so that keeping it does not keep the slab.
+_COPY_BELOW_SHARE = 1 / 8
+
+_leased_in_process: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+@dataclass(eq=False)
+class Slab:
+    segment: Segment
+    touched_bytes: int = 0
+    leases: int = 0
+    generation: int = 0
+
+
+class Slabs:
+    def __init__(self) -> None:
+        self._slabs: dict[str, Slab] = {}
+        self._idle: list[Slab] = []
+        self._leased = 0
+        self._returned: deque[Slab] = deque()  # Finalizers may run in any thread, at any point.
+        self.closed_names: list[str] = []
+        """Slabs that workers have yet to be told to forget."""
+        forks.abandon_in_children(self)
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(slab.touched_bytes for slab in self._slabs.values() if not slab.leases)
+
+    def lend(self, needed_bytes: int, mapped_names: Container[str]) -> Segment | None:
+        """A slab to fill, by choice one that the worker has mapped. With none, the worker makes its own."""
+        self._collect()
+        for slab in [slab for slab in self._idle if slab.segment.size_bytes < needed_bytes]:
+            self._idle.remove(slab)
+            self._close(slab)
+        if self._idle:
+            slab = next((s for s in reversed(self._idle) if s.segment.name in mapped_names), self._idle[-1])
+            self._idle.remove(slab)
+            return slab.segment
+        try:
+            return self.adopt(Segment.create(slab_size_bytes(needed_bytes)))
+        except OSError:
+            return None
+
+    def adopt(self, segment: Segment) -> Segment:
+        self._slabs[segment.name] = Slab(segment)
+        return segment
+
+    def note_filled(self, used_bytes: dict[str, int]) -> None:
+        for name, size_bytes in used_bytes.items():
+            slab = self._slabs[name]
+            slab.touched_bytes = max(slab.touched_bytes, size_bytes)
+
+    def take_back(self, name: str) -> None:
+        self._idle.append(self._slabs[name])
+
+    def open(self, packed: Packed) -> Any:
+        """The batch. Its slabs come back by themselves."""
+        self._collect()
+        may_lease = self._leased < _MAX_LEASED_IN_POOL and len(_leased_in_process) < _MAX_LEASED_IN_PROCESS
+
+        def borrow(place: Place, largest_bytes: int) -> memoryview | None:
+            slab = self._slabs[place[0]]
+            if not may_lease or place[2] < largest_bytes * _COPY_BELOW_SHARE:
+                return None
+            if packed.used_bytes[place[0]] < slab.touched_bytes * 2 * _COPY_BELOW_SHARE:
+                return None
+            if not slab.leases:
+                self._leased += 1
+                slab.generation = forks.generation
+                _leased_in_process.add(slab.segment.memory)
+            slab.leases += 1
+            view = self._view(place)
+            # On the tensor, a finalizer would fire while views of it still live.
+            weakref.finalize(view, self._returned.append, slab)
+            return view
+
+        try:
+            return unpack(packed, borrow, self._view)
+        finally:
+            self._idle += (slab for name in packed.used_bytes if not (slab := self._slabs[name]).leases)
+
+    def shed(self, keep: int) -> None:
+        """Close idle slabs until at most `keep` are held, not counting those on lease."""
+        self._collect()
+        while self._idle and len(self._slabs) - self._leased > keep:
+            self._close(self._idle.pop(0))
+
+    def close(self) -> None:
+        self._collect()
+        for slab in list(self._slabs.values()):
+            self._close(slab)
+        self._idle.clear()
+
+    def abandon(self) -> None:
+        for slab in self._slabs.values():
+            slab.segment.close()
+        self._slabs.clear()
+        self._idle.clear()
+        self._returned.clear()
+
+    def _view(self, place: Place) -> memoryview:
+        name, offset, size_bytes = place
+        return memoryview(self._slabs[name].segment.memory)[offset : offset + size_bytes]
+
+    def _collect(self) -> None:
+        while self._returned:
+            slab = self._returned.popleft()
+            slab.leases -= 1
+            if not slab.leases and slab.segment.name in self._slabs:
+                self._leased -= 1
+                _leased_in_process.discard(slab.segment.memory)
+                if slab.generation == forks.generation:
+                    self._idle.append(slab)
+                else:
+                    self._close(slab, in_use=True)
+
+    def _close(self, slab: Slab, *, in_use: bool = False) -> None:
+        del self._slabs[slab.segment.name]
+        self.closed_names.append(slab.segment.name)
+        if not in_use and not slab.leases:
+            slab.segment.discard()
+        slab.segment.close()

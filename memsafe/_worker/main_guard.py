@@ -1,0 +1,94 @@
+"""Turns a missing `__main__` guard into one short error.
+
+A spawned worker imports the main module before it is given its socket. All that it knows by then is its name, so the
+name carries the path of a note in which it can say why it died. A fork server, which imports the main module for its
+workers in newer Pythons, has no name of ours and finds the path in its environment.
+"""
+
+import contextlib
+import linecache
+import multiprocessing
+import os
+import secrets
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from memsafe._base.notices import is_importing_main
+
+_NOTE_MARK, _NOTE_VARIABLE = " memsafe-note=", "_MEMSAFE_NOTE"
+
+
+class MissingGuardError(RuntimeError):
+    """Workers were started while the main module was being imported."""
+
+
+def refuse_while_importing() -> None:
+    """Call this where a process is about to be spawned. It fails only where `multiprocessing` would."""
+    if not is_importing_main():
+        return
+    error = MissingGuardError(_describe(traceback.extract_stack()))
+    name = multiprocessing.current_process().name
+    note_path = os.environ.get(_NOTE_VARIABLE, "") if name == "MainProcess" else name.partition(_NOTE_MARK)[2]
+    usual_hook = sys.excepthook
+
+    def tell_parent(kind: type[BaseException], raised: BaseException, trace: TracebackType | None) -> None:
+        if isinstance(raised, MissingGuardError):
+            with contextlib.suppress(OSError), open(note_path, "x", encoding="utf-8", errors="replace") as note:
+                note.write(str(raised))
+                return
+        usual_hook(kind, raised, trace)
+
+    if note_path:
+        sys.excepthook = tell_parent  # Not an exit: a program that catches the error may go on, as with stock.
+    raise error
+
+
+@contextlib.contextmanager
+def offering_note(process: Any) -> Iterator[None]:
+    """Start a process that is not forked inside this, and it knows where its note goes."""
+    with contextlib.suppress(OSError):  # With no folder to write in, it prints its own error.
+        note_path = os.environ[_NOTE_VARIABLE] = str(Path(tempfile.gettempdir(), f"memsafe-{secrets.token_hex(8)}"))
+        process.name += f"{_NOTE_MARK}{note_path}"
+    try:
+        yield
+    except (OSError, EOFError):  # The fork server may have died.
+        if note := collect_note(process):
+            raise MissingGuardError(note) from None
+        raise
+    finally:
+        os.environ.pop(_NOTE_VARIABLE, None)
+
+
+def take_usual_name() -> None:
+    """For a worker that has started, since its name may go into the user's logs."""
+    process = multiprocessing.current_process()
+    process.name = process.name.partition(_NOTE_MARK)[0]
+
+
+def collect_note(process: Any) -> str:
+    """What a process that has ended left, if anything. The note is removed."""
+    _, mark, note_path = process.name.partition(_NOTE_MARK)
+    text = ""
+    if mark:
+        with contextlib.suppress(OSError):
+            text = Path(note_path).read_text(encoding="utf-8")
+            Path(note_path).unlink()
+    return text
+
+
+def _describe(stack: traceback.StackSummary) -> str:
+    start = max((number for number, frame in enumerate(stack) if frame.name == "<module>"), default=0)
+    statement = stack[start]
+    innermost = [frame for frame in stack[start:] if frame.filename == statement.filename][-1]
+    inner_place = "" if innermost is statement else f" (at line {innermost.lineno})"
+    source = linecache.getline(statement.filename, statement.lineno or 0).strip()
+    return (
+        f"{statement.filename}:{statement.lineno}: missing __main__ guard. `{source}` starts DataLoader workers"
+        f"{inner_place}, and each spawned worker runs it again as it imports the script. "
+        'Move it under `if __name__ == "__main__":`.'
+    )

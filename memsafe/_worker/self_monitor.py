@@ -1,0 +1,76 @@
+"""A worker's measurement of itself. An exact figure takes milliseconds, so page faults say when one is due."""
+
+import os
+import time
+
+from memsafe._base.text import MIB
+from memsafe._core.estimate import NOTHING, Report
+from memsafe._system import process_usage, processes, trim_heap
+
+_ROUTINE_SECONDS = 5.0
+_MAX_SHARE_OF_TIME = 1 / 400
+_QUICK_SECONDS, _UNREAD_SECONDS, _FIRST_BATCHES = 0.001, 0.004, 32
+_AMPLE_ROOM_BYTES = 128 * MIB
+
+
+class SelfMonitor:
+    def __init__(self) -> None:
+        trim_heap()  # Or the first report would take free heap inherited from the parent for working memory.
+        self._first_bytes = processes.rough_own_usage().private_bytes
+        self.batches = 0
+        self.last = Report(NOTHING, 0, 0)
+        self._activity_at_report, self._sleeps = processes.activity()
+        self._activity_bytes = self._activity_at_report
+        self._queued_seconds = processes.queued_seconds()
+        self._routine_at = time.perf_counter() + _ROUTINE_SECONDS
+        self._started_at = self._cpu_seconds = self._read_by = 0.0
+        self._reads = True
+        processes.forget_peak()
+
+    @property
+    def possible_growth_bytes(self) -> int:
+        """The most that the process can have gained between its last report and its last `lap`."""
+        return self._activity_bytes - self._activity_at_report
+
+    def start(self, ceiling_bytes: int) -> None:
+        """The readings are system calls, too dear for every one of a run of quick batches that is far from trouble."""
+        room_bytes = ceiling_bytes - self.last.usage.private_bytes - self.possible_growth_bytes
+        self._started_at = time.perf_counter()
+        self._reads = self._started_at > self._read_by or room_bytes < _AMPLE_ROOM_BYTES
+        if self._reads:
+            self._sleeps, self._cpu_seconds = processes.activity()[1], time.process_time()
+
+    def lap(self) -> tuple[float, float] | None:
+        """Seconds since `start`, less any wait for a CPU, and how many were spent waiting for something else."""
+        now = time.perf_counter()
+        if not self._reads and now < self._read_by:
+            return None
+        seconds = now - self._started_at
+        self._read_by = now + _UNREAD_SECONDS if seconds < _QUICK_SECONDS and self.batches > _FIRST_BATCHES else 0.0
+        self._activity_bytes, sleeps = processes.activity()
+        if not self._reads:
+            self._read_by = 0.0
+            return None
+        cpu_seconds = time.process_time() - self._cpu_seconds + processes.CPU_TICK_SECONDS  # At most.
+        if sleeps is not None and sleeps == self._sleeps:
+            return min(seconds, cpu_seconds), 0.0
+        before, self._queued_seconds = self._queued_seconds, processes.queued_seconds()
+        waited_seconds = max(0.0, seconds - cpu_seconds - (self._queued_seconds - before))
+        return min(seconds, cpu_seconds + waited_seconds), waited_seconds
+
+    def is_due(self, ceiling_bytes: int) -> bool:
+        size_bytes = self.last.usage.private_bytes + self.possible_growth_bytes
+        return size_bytes > ceiling_bytes or self._started_at > self._routine_at
+
+    def report(self) -> Report:
+        started_at = time.perf_counter()
+        trim_heap()  # Otherwise freed blocks would pass for a leak.
+        working_bytes = processes.bytes_below_peak()
+        usage = process_usage(os.getpid()) or self.last.usage
+        allocated_bytes = processes.rough_own_usage().private_bytes - self._first_bytes
+        self.last = Report(usage, working_bytes, self.batches, allocated_bytes)
+        processes.forget_peak()
+        self._activity_at_report = self._activity_bytes = processes.activity()[0]
+        now = time.perf_counter()
+        self._routine_at = now + max(_ROUTINE_SECONDS, (now - started_at) / _MAX_SHARE_OF_TIME)
+        return self.last

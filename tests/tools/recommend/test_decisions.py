@@ -1,0 +1,91 @@
+"""The pure parts, against made-up machines."""
+
+from dataclasses import replace
+
+import pytest
+
+from memsafe._base.text import GIB, MIB
+from memsafe._system import Limit, ProcessUsage, Snapshot
+from memsafe._tools.recommend.memory import Model, Room
+from memsafe._tools.recommend.messages import Profile, Reading
+from memsafe._tools.recommend.search import Search, make_ladder
+from memsafe._tools.recommend.timing import steady_seconds
+
+PROFILE = Profile(10, 100_000, MIB, 10 * MIB, 0.0, 0.001, 0.0, 10 * MIB, 0.0, None, False, False)
+WAITING = replace(PROFILE, waiting_seconds=0.02)
+MODEL = Model(PROFILE, ProcessUsage(10 * MIB, GIB), trial_batch_size=10, pin_memory=False)
+
+
+def search(profile, cpus, *, step_seconds=None, start_seconds=0.0, transfer_seconds=0.0, slowed_runs=()):
+    found = Search(profile, cpus, step_seconds, make_ladder(profile, cpus, False), start_seconds)
+    runs = 0
+    while (workers := found.next_workers()) is not None:
+        seconds = profile.seconds
+        if workers:
+            seconds = max(seconds / workers, profile.cpu_seconds / cpus) + transfer_seconds
+        seconds *= 1.5 if runs in slowed_runs else 1
+        reading = Reading(found.launch_seconds(workers), seconds, None, 0, None, None)
+        found.readings.setdefault(workers, []).append(reading)
+        runs += 1
+    return found
+
+
+@pytest.mark.parametrize(
+    ("profile", "cpus", "options", "best"),
+    [
+        (PROFILE, 1, {}, 0),
+        (PROFILE, 6, {}, 6),
+        (PROFILE, 48, {}, 48),
+        (PROFILE, 8, {"transfer_seconds": 0.005}, 0),
+        (PROFILE, 16, {"step_seconds": 0.004}, 4),
+        (PROFILE, 16, {"step_seconds": 1.0}, 0),
+        (WAITING, 2, {}, 64),
+        (replace(PROFILE, epoch_samples=500), 8, {"start_seconds": 3.0}, 0),
+        (replace(PROFILE, epoch_samples=30), 8, {}, 2),
+    ],
+)
+def test_the_fewest_workers_that_are_fastest_win(profile, cpus, options, best):
+    assert search(profile, cpus, **options).best() == best
+
+
+@pytest.mark.parametrize("run", range(6))
+def test_one_disturbed_run_does_not_change_the_answer(run):
+    assert search(PROFILE, 4, slowed_runs={run}).best() == 4
+
+
+def test_workers_that_start_slower_than_the_epoch_are_not_tried():
+    assert list(search(replace(PROFILE, epoch_samples=500), 8, start_seconds=3.0).readings) == [0]
+
+
+def test_the_pace_ignores_the_start_the_prefetched_batches_and_part_of_a_burst():
+    arrivals = [5.0] * 8 + [6.0] * 4 + [7.0] * 4 + [8.0]
+    assert steady_seconds(arrivals, 4, 2) == 0.25
+
+
+def test_the_need_is_the_workers_and_a_full_queue():
+    reading = Reading(0, 1, None, 5 * MIB, ProcessUsage(30 * MIB, GIB), None)
+    assert MODEL.need(4, 2, [reading]).total_bytes == (5 + 4 * 30 + 9 * 10) * MIB
+    assert replace(MODEL, pin_memory=True).need(4, 2, [reading]).total_bytes == (5 + 4 * 30 + 9 * 26) * MIB
+
+
+def test_copy_on_write_ends_at_the_parents_size_and_costs_nothing_without_workers():
+    model = replace(MODEL, profile=replace(PROFILE, growth_bytes_per_sample=MIB, growth_cap_bytes=GIB))
+    assert model.need(2, 2, []).total_bytes - MODEL.need(2, 2, []).total_bytes == 2 * GIB
+    assert model.need(0, 2, []) == MODEL.need(0, 2, [])
+
+
+@pytest.mark.parametrize(
+    ("machine", "remedy"),
+    [
+        ({"limits": (Limit("cgroup", GIB, 200 * MIB),)}, "container"),
+        ({"limits": (Limit("commit", 8 * GIB, 4 * GIB),)}, "page file|commit"),
+        ({"shm_free_bytes": 64 * MIB}, "/dev/shm"),
+        ({"local_ranks": 8}, "RAM"),
+    ],
+)
+def test_each_limit_rules_out_what_would_not_fit(machine, remedy):
+    roomy = Snapshot(limits=(Limit("ram", GIB, GIB),))
+    assert Room(roomy, None).shortage(MODEL.need(4, 2, [])) is None
+    room = Room(replace(roomy, **machine), None)
+    assert any(word in room.shortage(MODEL.need(4, 2, [])).remedy for word in remedy.split("|"))
+    assert room.shortage(MODEL.need(0, 2, [])) is None
