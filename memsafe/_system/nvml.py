@@ -100,7 +100,8 @@ class Devices:
         # A device that we may not open, as when SLURM gave it to another job, has no CUDA index either.
         handles = [_ask(nvml.nvmlDeviceGetHandleByIndex, index) for index in range(device_count or 0)]
         handles = [handle for handle in handles if handle is not None]
-        self._handles = handles if wanted is None else _visible(nvml, handles, wanted)
+        visible = handles if wanted is None else _visible(nvml, handles, wanted)
+        self._handles = [_first_mig_instance(nvml, handle) or handle for handle in visible]
         return device_count is not None
 
     def _each(self, read: Callable[[Any, int, Any], _Reading]) -> tuple[_Reading, ...]:
@@ -148,6 +149,14 @@ def _visible(nvml: Any, handles: list[Any], wanted: str) -> list[Any]:
             return []
         chosen[key] = handle
     return list(chosen.values())
+
+
+def _first_mig_instance(nvml: Any, handle: Any) -> Any:
+    """What CUDA runs on if the card is partitioned. The card's own memory is then unreadable, or not all ours."""
+    if not _ask(lambda: nvml.nvmlDeviceGetMigMode(handle)[0]):
+        return None
+    slots = range(_ask(nvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0)
+    return next(filter(None, (_ask(nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot) for slot in slots)), None)
 
 
 def _summary(nvml: Any, index: int, handle: Any) -> Gpu:

@@ -8,6 +8,7 @@ from memsafe._base.text import GIB, MIB
 from memsafe._system.current import host
 
 UUIDS = (b"GPU-aa11", b"GPU-aa22", b"GPU-bb33", b"MIG-cc44")
+_MIG_POSITION = 3
 ERRORS = {
     "uninitialized": 1,
     "invalid argument": 2,
@@ -53,6 +54,7 @@ class Driver:
         self.broken = {}  # The error code of each call that fails.
         self.missing = set()
         self.forbidden = set()  # The positions of devices that may not be opened.
+        self.partitioned = set()  # The positions of devices in MIG mode. The instance is in their third slot.
         self.pids = {}
         self.busy_percent = {}
         self.memory_temperature = (0, 1, "uiVal", 72)  # Status, type, member of the union and value.
@@ -92,8 +94,21 @@ class Driver:
     def GetName(self, handle, text, length):
         text.value = b"Model T"
 
+    def GetMigMode(self, handle, current, pending):
+        _fill(current, value=_position(handle) in self.partitioned)
+
+    def GetMaxMigDeviceCount(self, handle, number):
+        _fill(number, value=7)
+
+    def GetMigDeviceHandleByIndex(self, handle, slot, device):
+        return _open(device, _MIG_POSITION) if slot.value == 2 else _NOT_FOUND
+
     def GetMemoryInfo(self, handle, memory):
-        _fill(memory, total=16 * GIB, free=12 * GIB, used=4 * GIB)
+        if _position(handle) in self.partitioned:
+            return ERRORS["no permission"]
+        if _position(handle) == _MIG_POSITION:
+            return _fill(memory, total=5 * GIB, free=4 * GIB, used=GIB)
+        return _fill(memory, total=16 * GIB, free=12 * GIB, used=4 * GIB)
 
     def GetMemoryInfo_v2(self, handle, memory):
         if memory._obj.version != ctypes.sizeof(memory._obj) | 2 << 24:

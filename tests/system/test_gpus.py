@@ -248,3 +248,12 @@ def test_real_device_agrees_with_nvidia_smi():
     if "N/A" not in total_mib:
         assert gpu.total_bytes / MIB == pytest.approx(int(total_mib), abs=2)
     assert gpu.gpu_celsius == (None if "N/A" in celsius else pytest.approx(int(celsius), abs=15))
+
+
+@pytest.mark.parametrize("visible", [None, "0", "GPU-aa11"])
+def test_a_partitioned_card_is_read_as_the_instance_that_cuda_runs_on(driver, monkeypatch, visible):
+    driver.partitioned = {0}
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    gpu = snapshot().gpus[0]
+    assert (gpu.uuid, gpu.total_bytes, gpu.free_bytes) == ("MIG-cc44", 5 * GIB, 4 * GIB)

@@ -28,9 +28,10 @@ from memsafe._tools.estimate.target import Target
 JOB, ORDER, ANSWER = "job", "order", "answer"
 """Files in the probe's folder."""
 _WATCH_SECONDS = 0.2
-# What oneDNN and the thread pools say when the allocation that failed was their own.
+# What cuBLAS, cuDNN, oneDNN and the thread pools say when the allocation that failed was their own.
 _SIGNS_OF_SHORTAGE = (
     "out of memory",
+    "_STATUS_ALLOC_FAILED",
     "could not create a primitive",
     "could not execute a primitive",
     "start new thread",

@@ -21,6 +21,10 @@ _SHARE_OF_PROBE_ROOM = 0.9
 _AFTER_RUNNING_OUT = 0.8
 
 
+class _GpuTaken(Exception):
+    """The GPU is in exclusive-process mode, and gives the probe no context."""
+
+
 def find(step: Step, target: Target, fraction: float, at_most: int | None) -> int:
     if step.batch_size is None:
         raise ValueError(f"no tensor in the batch has a dimension {step.batch_dim} that could be resized")
@@ -59,8 +63,11 @@ def _confirmed(estimate: Estimate, proposed: int, allowed_bytes: int, at_most: i
             nonlocal has_run
             answer = probe.ask(RunOrder(size, heap_seed))
             logger.info("batch size %d, estimated at %d bytes: %s", size, estimate.total_bytes(size), answer)
-            # Native code that is refused memory often crashes, so the model is blamed only at the least size.
-            if isinstance(answer, Failure) and not (answer.crashed and (size > 1 or has_run)):
+            if isinstance(answer, Failure) and target.is_cuda and "busy or unavailable" in answer.summary:
+                raise _GpuTaken
+            # Native code that is refused memory often crashes, and CUDA's libraries have many words for a batch
+            # that is too large. So for those the model is blamed only at the least size.
+            if isinstance(answer, Failure) and not ((answer.crashed or target.is_cuda) and (size > 1 or has_run)):
                 if size == 1 and step.batch_size != 1 and has_run:  # As batch normalisation does.
                     return None
                 raise rejection(step, f"At batch size {size}: {answer.summary}") from RuntimeError(answer.details)
@@ -70,7 +77,11 @@ def _confirmed(estimate: Estimate, proposed: int, allowed_bytes: int, at_most: i
         # An allocator's own count is the same in every run. Only the C heap is a matter of luck.
         is_repeatable = target.is_cuda or target.stated
         measure = run if is_repeatable else Fragmentation(estimate.total_bytes, run).unlucky_peak_bytes
-        return search(estimate.total_bytes, measure, allowed_bytes, room_bytes, at_most or 4 * proposed)
+        try:
+            return search(estimate.total_bytes, measure, allowed_bytes, room_bytes, at_most or 4 * proposed)
+        except _GpuTaken:
+            warn(f"batch size {proposed} is an estimate: {target.device} admits no second process to confirm it.")
+            return proposed
 
 
 def _is_here(target: Target) -> bool:

@@ -62,7 +62,10 @@ class Probe:
 
     def room_bytes(self) -> int:
         """The largest total that a probe has room for, beside the caller and its copy of the model."""
-        free_bytes = Target.read(self._device, None).available_bytes
+        try:
+            free_bytes = Target.read(self._device, None).available_bytes
+        except ValueError:  # A GPU that reports no memory, whose capacity the caller has stated.
+            return self._target.available_bytes
         if self._device != "cpu":  # The probe cannot use the context and the cache that the caller's reading counts.
             in_use = torch.cuda.is_initialized() and torch.cuda.memory_reserved(self._device)
             return torch.cuda.mem_get_info(self._device)[0] if in_use else free_bytes

@@ -1,6 +1,7 @@
 """The device that an answer is for: how much it has, and what it adds."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,11 +79,15 @@ def _free(device: torch.device) -> tuple[int, int, str, str]:
     if device.type == "cpu":
         limit = machine.binding
         return limit.headroom_bytes, limit.total_bytes, describe(limit), remedy(limit)
-    for gpu in machine.gpus:
-        if gpu.index == device.index and gpu.free_bytes is not None and gpu.total_bytes is not None:
-            source = f"{gpu.name or 'the GPU'} has {free_of(gpu.free_bytes, gpu.total_bytes)}"
-            return gpu.free_bytes, gpu.total_bytes, source, "free some of the GPU's memory or use a larger one"
-    raise ValueError(
-        f"NVML reports no free memory for {device}, so there is nothing to compare with. "
-        'To ask about a GPU that is not here, state its size, as in capacity="24GiB".'
-    )
+    gpu = next((gpu for gpu in machine.gpus if gpu.index == device.index), None)
+    free_bytes, total_bytes = (gpu.free_bytes, gpu.total_bytes) if gpu else (None, None)
+    if gpu and free_bytes is None:  # As with unified memory. Asking torch starts CUDA, so it is the last resort.
+        with suppress(RuntimeError, AssertionError):
+            free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+    if gpu is None or free_bytes is None or total_bytes is None:
+        raise ValueError(
+            f"NVML reports no free memory for {device}, so there is nothing to compare with. "
+            'To ask about a GPU that is not here, state its size, as in capacity="24GiB".'
+        )
+    source = f"{gpu.name or 'the GPU'} has {free_of(free_bytes, total_bytes)}"
+    return free_bytes, total_bytes, source, "free some of the GPU's memory or use a larger one"
