@@ -4,7 +4,7 @@ import functools
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -131,16 +131,3 @@ class Buffers:
 def _give_back(owner: "weakref.ref[Buffers]", buffer: NDArray[np.uint8]) -> None:
     if buffers := owner():
         buffers._idle.append(buffer)
-
-
-def data_bytes(value: object, depth: int = 6) -> int:
-    """About how many bytes of tensors, arrays and text a sample or a batch shows."""
-    if isinstance(value, torch.Tensor):
-        return value.numel() * value.element_size() if is_plain(value) else 0
-    if isinstance(value, np.ndarray):
-        return value.nbytes
-    if isinstance(value, str | bytes):
-        return len(value)
-    if depth and isinstance(value, dict | list | tuple | Mapping):
-        return sum(data_bytes(item, depth - 1) for item in (value.values() if isinstance(value, Mapping) else value))
-    return 8

@@ -6,7 +6,7 @@ import time
 from memsafe._base.text import MIB
 from memsafe._core.tuner import Tuner
 from memsafe._executors.processes import Crew, Worker
-from memsafe._parity import collation
+from memsafe._parity.leaves import data_bytes
 from memsafe._parity.schedule import Lane, Schedule, Task
 from memsafe._parity.spec import WorkerSpec
 from memsafe._runtime import refusals
@@ -161,7 +161,7 @@ class AutoDispatcher(Dispatcher):
         seconds = max(1e-9, time.perf_counter() - started_at - (processes.queued_seconds() - queued_seconds))
         waited_seconds = max(0.0, seconds - (time.thread_time() - cpu_seconds) - processes.CPU_TICK_SECONDS)
         self._tuner.note_batch(seconds / len(tasks), waited_seconds / len(tasks))
-        estimate.note_batch(collation.data_bytes(task.batch), 0)
+        estimate.note_batch(data_bytes(task.batch), 0)
         self._watch_for_leak(before_bytes)
 
     def _watch_for_leak(self, before_bytes: int) -> None:

@@ -1,7 +1,6 @@
 """Tells a worker's failures apart, and puts them into words."""
 
 import contextlib
-import errno
 import pickle
 import reprlib
 import signal
@@ -16,22 +15,12 @@ from memsafe._system.limits import binding
 from memsafe._system.processes import describe_exit
 from memsafe._tools.explainer import explain
 
-_ALLOCATION_FAILURES = ("DefaultCPUAllocator", "std::bad_alloc", "bad allocation", "Cannot allocate memory")
-_WINDOWS_OUT_OF_MEMORY = (8, 14, 1450, 1455)
 _SIGKILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 # A kill often comes from outside and says little about the batch. A crash usually comes again.
 _ATTEMPTS_IF_KILLED, _ATTEMPTS_OTHERWISE = 8, 3
 # These are not about memory, and the engine's own messages for them already give the fix.
 _KINDS_NOT_EXPLAINED = ("not_memory", "missing_main_guard", "unpicklable", "worker_timeout", "worker_exited")
 KEPT_WORKERS = "With an iterable dataset or exact=True, workers are never replaced or merged: the rows could change."
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, OSError):
-        return error.errno == errno.ENOMEM or getattr(error, "winerror", None) in _WINDOWS_OUT_OF_MEMORY
-    if isinstance(error, RuntimeError) and any(text in str(error) for text in _ALLOCATION_FAILURES):
-        return True
-    return isinstance(error, MemoryError)
 
 
 def wrap_error(where: str) -> bytes:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from memsafe._core.estimate import UsageEstimate
-from memsafe._parity import collation, torch_private
+from memsafe._parity import torch_private
+from memsafe._parity.leaves import data_bytes
 from memsafe._runtime.reporter import Reporter
 from memsafe._runtime.terms import Terms
 from memsafe._system import memory_limits
@@ -63,7 +64,7 @@ class DirectPinner(Pinner):
         if not self._terms.accelerator:
             return batch
         reporter = self._reporter
-        if self._estimate.note_batch(collation.data_bytes(batch), 0):
+        if self._estimate.note_batch(data_bytes(batch), 0):
             decision = replace(self._terms, limits=memory_limits()).first_decision(self._estimate)
             if reporter.adopt(decision.plan, 0) and decision.warning:
                 reporter.warn_of_lower_plan(decision.warning)

@@ -16,11 +16,13 @@ from typing import Any
 
 import torch
 
+from memsafe._base.out_of_memory import is_out_of_memory
 from memsafe._base.text import KIB
 from memsafe._parity import audits, collation, torch_private
 from memsafe._parity.lane_runner import LaneRunner
+from memsafe._parity.leaves import data_bytes
 from memsafe._parity.spec import WorkerSpec
-from memsafe._runtime.failures import is_out_of_memory, wrap_error
+from memsafe._runtime.failures import wrap_error
 from memsafe._system import forks, processes
 from memsafe._system.channel import Channel, ref
 from memsafe._system.segments import DESCRIPTORS_PER_SEGMENT, Segment
@@ -232,6 +234,6 @@ class _Taster:
         self._growths_bytes.append(meter.possible_growth_bytes)
         if len(self._growths_bytes) == _TASTED_SAMPLES:
             first_bytes, both_bytes = self._growths_bytes
-            batch_bytes = self._length * collation.data_bytes(sample)
+            batch_bytes = self._length * data_bytes(sample)
             working_bytes = first_bytes + max(batch_bytes, self._length * (both_bytes - first_bytes))
             self._worker._send(messages.Foretaste(working_bytes, batch_bytes, *timing))

@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 import torch
 
-from memsafe._runtime.failures import is_out_of_memory
+from memsafe._base.out_of_memory import is_out_of_memory
 from memsafe._system import snapshot
 from memsafe._system.confinement import cap_growth
 from memsafe._system.processes import share_one_heap, volunteer_for_oom_kill

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from memsafe._parity.leaves import data_bytes, is_image, leaves
 from memsafe._tools.estimate.resizing import batch_size_of
 from memsafe._tools.estimate.result import Budget, judge
 from memsafe._tools.estimate.target import Target
 from memsafe._tools.estimate.tensors import dense_parts
 from memsafe._tools.estimate.torch_private import FakeTensor
-from memsafe._tools.recommend.batches import leaves, size_bytes
 
 
 def is_shape(value: object) -> bool:
@@ -45,7 +45,7 @@ def of_batch(batch: object, device: object, capacity: object) -> Budget:
     target = Target.read(device, capacity, tensors)
     blocks = _blocks(arrays)
     if not target.is_cuda:
-        blocks += [size_bytes(leaf) for leaf in found if isinstance(leaf, bytes) or hasattr(leaf, "getbands")]
+        blocks += [data_bytes(leaf) for leaf in found if isinstance(leaf, bytes) or is_image(leaf)]
     shapes = [each if isinstance(each, torch.Tensor) else torch.empty(each.shape, device="meta") for each in arrays]
     rows = batch_size_of(shapes, 0)
     batched = [each for each, shape in zip(arrays, shapes, strict=True) if batch_size_of(shape, 0) == rows]

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from memsafe._parity.leaves import leaves
 from memsafe._tools.estimate import torch_private
-from memsafe._tools.recommend.batches import leaves
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 _OBJECT_DEPTH = 3

@@ -15,7 +15,8 @@ from typing import Any
 import psutil
 import torch
 
-from memsafe._runtime.failures import is_out_of_memory, wrap_error
+from memsafe._base.out_of_memory import is_out_of_memory
+from memsafe._runtime.failures import wrap_error
 from memsafe._system.processes import volunteer_for_oom_kill
 from memsafe._tools.recommend import messages, parcel
 from memsafe._tools.recommend.job import Job

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 
 from memsafe._base.text import MIB
 from memsafe._parity import torch_private
+from memsafe._parity.leaves import data_bytes
 from memsafe._system import ProcessUsage, process_usage, processes, trim_heap
-from memsafe._tools.recommend import batches
 from memsafe._tools.recommend.job import Job
 from memsafe._tools.recommend.messages import Activity, Profile, ProfileOrder
 
@@ -49,7 +49,7 @@ def profile(job: Job, order: ProfileOrder, activity: Activity, by_value: bool) -
     samples, taken = reader.take(1, 0.0)
     if not taken:
         raise BadInput(_empty(job))
-    sample_bytes, batch_size = batches.size_bytes(samples), reader.first_batch_size
+    sample_bytes, batch_size = data_bytes(samples, in_objects=True), reader.first_batch_size
     if job.chooses_batch_size:
         batch_size = _choose_batch_size(job, sample_bytes, order.allowance_bytes)
     epoch_samples = _epoch_samples(job, _checked_loader(job, batch_size), batch_size)
@@ -65,7 +65,7 @@ def profile(job: Job, order: ProfileOrder, activity: Activity, by_value: bool) -
             samples, taken = more, more_taken
         del more
 
-    sample_bytes = batches.size_bytes(samples) // taken
+    sample_bytes = data_bytes(samples, in_objects=True) // taken
     full = min(batch_size, epoch_samples or (taken if reader.exhausted else batch_size))
     held_bytes = own_usage().private_bytes - before.private_bytes + (full - taken) * sample_bytes
     batch_bytes = 0
@@ -73,7 +73,7 @@ def profile(job: Job, order: ProfileOrder, activity: Activity, by_value: bool) -
     # Each interval counts from the last weighing, so a stall spoils one of them and the overtime makes up for it.
     due_at, deadline = start, deadline + order.seconds
     while taken:
-        batch_bytes = max(batch_bytes, batches.size_bytes(reader.collate(samples, taken)) * full // taken)
+        batch_bytes = max(batch_bytes, data_bytes(reader.collate(samples, taken), in_objects=True) * full // taken)
         samples, taken = None, 0
         if time.perf_counter() >= due_at:
             trim_heap()

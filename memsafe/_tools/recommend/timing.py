@@ -7,17 +7,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import psutil
+import torch
 from torch.utils.data import DataLoader
 
+from memsafe._base.text import KIB
+from memsafe._parity.collation import is_plain
+from memsafe._parity.leaves import data_bytes, leaves
 from memsafe._system import ProcessUsage, process_usage, trim_heap
 from memsafe._system.processes import bytes_below_peak, forget_peak
-from memsafe._tools.recommend import batches
 from memsafe._tools.recommend.job import Job
 from memsafe._tools.recommend.messages import Activity, Reading, TrialOrder, Workers
 from memsafe._tools.recommend.parcel import ByValue
 from memsafe._tools.recommend.profiling import own_usage
 
 _WEIGHED_WORKERS = 3
+_WORTH_READING_BYTES = 16 * KIB
 
 
 def run_trial(job: Job, order: TrialOrder, activity: Activity, by_value: bool, send: Callable[[object], None]) -> None:
@@ -34,7 +38,7 @@ def run_trial(job: Job, order: TrialOrder, activity: Activity, by_value: bool, s
     arrivals: list[float] = []
     batch, ended, cpu_start, largest_bytes = None, False, 0.0, 0
     for batch in iterator:
-        largest_bytes = max(largest_bytes, batches.consume(batch))
+        largest_bytes = max(largest_bytes, _consume(batch))
         arrivals.append(time.perf_counter() - start)
         activity.now = "batch {}", len(arrivals)
         if len(arrivals) == lanes:
@@ -52,7 +56,7 @@ def run_trial(job: Job, order: TrialOrder, activity: Activity, by_value: bool, s
     main_bytes = own_usage().private_bytes - before.private_bytes
     if not pids:
         # Where the high-water mark cannot be reset, it may date from the imports.
-        main_bytes += min(bytes_below_peak(), 3 * batches.size_bytes(batch))
+        main_bytes += min(bytes_below_peak(), 3 * data_bytes(batch, in_objects=True))
     usages = [usage for pid in pids[:_WEIGHED_WORKERS] if (usage := process_usage(pid))]
     reading = Reading(
         start_seconds=max(0.0, arrivals[-1] - len(arrivals) * batch_seconds),
@@ -64,6 +68,21 @@ def run_trial(job: Job, order: TrialOrder, activity: Activity, by_value: bool, s
         largest_batch_bytes=largest_bytes,
     )
     send(reading)
+
+
+def _consume(batch: object) -> int:
+    """Read and count the large tensors' bytes, as a copy to a device would: only then do they cost page faults."""
+    read_bytes = 0
+    for leaf in leaves(batch):
+        if (
+            type(leaf) is torch.Tensor
+            and is_plain(leaf)
+            and leaf.nbytes >= _WORTH_READING_BYTES
+            and leaf.is_contiguous()
+        ):
+            leaf.detach().resolve_conj().view(-1).view(torch.uint8).numpy().max()
+            read_bytes += leaf.nbytes
+    return read_bytes
 
 
 def _seen_enough(arrivals: Sequence[float], lanes: int, order: TrialOrder) -> bool:
