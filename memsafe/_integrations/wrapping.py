@@ -44,7 +44,7 @@ def wrap(loader: DataLoader[_T], *, memory_budget: int | str | None = None, exac
 def own_options(loader: DataLoader[Any]) -> Options:
     """A safe loader's, or those of the safe loader that a stock one was built from."""
     if isinstance(loader, SafeDataLoader):
-        return Options(loader.memory_budget, loader.exact)
+        return rebuild_detection.options_of(loader)
     return rebuild_detection.options_handed_to(loader)
 
 
@@ -66,7 +66,8 @@ def _twin(loader: DataLoader[_T], options: Options, *, prepared: bool) -> SafeDa
         # With `collate_fn=self.collate`, the twin's batches must follow the twin's attributes.
         is_own_method = isinstance(value, MethodType) and value.__self__ is loader
         vars(twin)[name] = MethodType(value.__func__, twin) if is_own_method else value
-    vars(twin).update(_iterator=None, **options._asdict())
+    vars(twin)["_iterator"] = None
+    rebuild_detection.set_options(twin, options)
     if memory := vars(twin).pop("_memory", None):
         twin._memory.checkpoint = memory.checkpoint
     twin.pin_memory = twin.pin_memory  # A carrier has done its job.

@@ -91,6 +91,7 @@ class SafeDataLoader(StockDataLoader[_T_co]):
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
         )
+        rebuild_detection.correct_lightnings_record(self)
         self.in_order = in_order  # Not passed on, since torch before 2.6 does not take it.
         service.make_first_plan(self, self._memory, self._options)
 

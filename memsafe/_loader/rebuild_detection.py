@@ -1,7 +1,10 @@
-"""Follows a loader's settings into the stock loader that another library builds from them.
+"""Follows a loader's settings into the loader that another library builds from them.
 
 Accelerate and its like copy a loader's attributes to a new stock one. Nothing may be patched to see that, so such a
 library is handed a `pin_memory` that stands for the usual `bool`, and notices when stock's iterator tests it.
+
+Lightning builds the same class again, from a record of the arguments and assignments that it saw in its hooks, or else
+from the attributes.
 """
 
 import sys
@@ -44,7 +47,7 @@ class PinMemory:
         if not library:
             return value
         carrier = OptionsCarrier(bool(value))
-        carrier.library, carrier.options = library, Options(loader.memory_budget, loader.exact)
+        carrier.library, carrier.options = library, options_of(loader)
         return carrier
 
     def __set__(self, loader: Any, value: Any) -> None:
@@ -54,3 +57,26 @@ class PinMemory:
 def options_handed_to(loader: Any) -> Options:
     carrier = vars(loader).get("pin_memory")
     return carrier.options if isinstance(carrier, OptionsCarrier) else Options()
+
+
+def options_of(loader: Any) -> Options:
+    return Options(*(getattr(loader, name) for name in Options._fields))
+
+
+def set_options(loader: Any, options: Options) -> None:
+    """By assignment, which Lightning repeats on the loader that it builds, whatever arguments the class takes."""
+    if "__pl_attrs_record" in vars(loader):  # A copy of a loader shares the list.
+        vars(loader)["__pl_attrs_record"] = list(vars(loader)["__pl_attrs_record"])
+    for name, value in options._asdict().items():
+        setattr(loader, name, value)
+
+
+def correct_lightnings_record(loader: Any) -> None:
+    """Call this after stock's constructor.
+
+    Lightning watches only the classes that exist when a hook starts, and ours may be imported inside one. It then takes
+    the arguments that we gave to stock for the user's. Without that record, it goes by the attributes.
+    """
+    if vars(loader).get("__pl_inside_init") is False:
+        vars(loader).pop("__pl_saved_args", None)
+        set_options(loader, options_of(loader))

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from tests.launching import launch, needs, needs_torchrun, two_ranks
+from tests.scripts import ROOT
 
 ONE_OR_TWO_RANKS = pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=needs_torchrun)])
 
@@ -49,6 +50,18 @@ class TestLightning:
         for seen in trials("on_lightning", ranks):
             for step in steps:
                 assert_goes_on(seen[f"{run}/{step}"], seen[f"{run}/whole"], step)
+
+
+@needs("lightning")
+@needs_torchrun
+def test_memsafe_may_be_first_used_inside_lightnings_hook(tmp_path):
+    launch(tmp_path, ROOT / "tests/integrations/programs/in_lightning_hook.py")  # Its package imports the loader.
+    trials = json.loads((tmp_path / "trials.json").read_text())
+    stock = trials.pop("stock")
+    assert stock["sampler"] == "DistributedSampler" and stock["rows"] != sorted(stock["rows"]) and len(trials) == 7
+    for name, seen in trials.items():
+        options = [None, None] if name == "installed" else ["1GiB", True]
+        assert seen == {**stock, "options": options, "by_engine": True}, name
 
 
 @needs("accelerate", "transformers", "datasets", "torchdata")
