@@ -1,23 +1,22 @@
 """The three global generators that stock seeds in each worker: torch's, NumPy's and Python's.
 
-A worker records them after every batch, so that a batch can be redone or an epoch resumed. NumPy's and Python's own
-getters take longer than a small batch does, so their state is read, or first compared, as raw memory.
+A worker records them after every batch, so that a batch can be redone or an epoch resumed. Other threads may be
+drawing from them meanwhile, so whatever only reads them never writes.
 """
 
-import array
-import ctypes
 import random
-import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from memsafe._parity import torch_private
+from memsafe._parity import generators, torch_private
 
-_TWISTER_WORDS = 625  # 624 of state, and the position among them.
-_PYTHON_GENERATOR: Any = random.random.__self__  # type: ignore[attr-defined]
-_PYTHON_STATE_BYTES = random.Random.__base__.__basicsize__ - object.__basicsize__  # type: ignore[union-attr]
+_TORCH = generators.access(torch.default_generator)
+_PYTHON = generators.access(random.random.__self__)  # type: ignore[attr-defined]
+_numpy_access: Any = generators.access(np.random.mtrand._rand)
+
+Snapshot = tuple[Any, Any, Any]
 
 
 class RandomState(NamedTuple):
@@ -31,28 +30,47 @@ class RandomState(NamedTuple):
         return RandomState(*(old if new is None else new for old, new in zip(self, changes, strict=True)))
 
 
+def is_global(generator: object) -> bool:
+    return generator is _TORCH.generator or generator is _PYTHON.generator or generator in _numpy_parts()
+
+
 def capture() -> RandomState:
-    return RandomState(_torch_state(), _numpy_state(), _python_state())
+    return RandomState(_TORCH.read(), _numpy_state(), _PYTHON.read())
 
 
 def restore(state: RandomState) -> None:
-    torch.default_generator.set_state(torch.frombuffer(bytearray(state.torch), dtype=torch.uint8))
-    _restore_numpy(*state.numpy)
-    words, reserve = state.python
-    random.setstate((random.Random.VERSION, tuple(array.array("I", words)), reserve))
+    _TORCH.write(state.torch)
+    _write_numpy(_numpy(), state.numpy)
+    _PYTHON.write(state.python)
+
+
+def check(state: RandomState) -> None:
+    """Raise as `restore` would for a damaged state, and leave the global generators alone."""
+    generators.access(torch.Generator()).write(state.torch)
+    _write_numpy(generators.access(np.random.RandomState(type(_numpy().bits)(0))), state.numpy)
+    generators.access(random.Random(0)).write(state.python)
+
+
+def snapshot() -> Snapshot:
+    """As `capture`, but only for `rewind` in this process, and quick enough to take before every sample."""
+    return torch.default_generator.get_state(), _numpy_state(), _PYTHON.read()
+
+
+def rewind(snapshot: Snapshot) -> None:
+    torch_state, numpy_state, python_state = snapshot
+    torch.default_generator.set_state(torch_state)
+    _write_numpy(_numpy(), numpy_state)
+    _PYTHON.write(python_state)
 
 
 class preserved:
-    """Puts the generators back afterwards. It is quick enough to use for every batch."""
+    """Puts the generators back afterwards, which also undoes what other threads drew meanwhile."""
 
     def __enter__(self) -> None:
-        self._states = torch.default_generator.get_state(), _numpy_state(), random.getstate()
+        self._snapshot = snapshot()
 
     def __exit__(self, *_: object) -> None:
-        torch_state, numpy_state, python_state = self._states
-        torch.default_generator.set_state(torch_state)
-        _restore_numpy(*numpy_state)
-        random.setstate(python_state)
+        rewind(self._snapshot)
 
 
 def seed_batch(base_seed: int, position: int) -> int:
@@ -77,62 +95,39 @@ class Watcher:
         self.forget()
 
     def forget(self) -> None:
-        self._torch: Any = None
-        self._numpy: Any = (None, None)
-        self._python: Any = None
+        self._last: tuple[Any, Any, Any] = (None, None, None)
 
     def changes(self) -> tuple[Any, Any, Any] | None:
         """The parts of a `RandomState` that differ, with None for the others."""
-        torch_part = numpy_part = python_part = None
-        if (state := _torch_state()) != self._torch:
-            torch_part = self._torch = state
-        if self._numpy[1] is not None or (words := _twister_words()) is None or words != self._numpy[0]:
-            numpy_part = self._numpy = _numpy_state()
-        memory = ctypes.string_at(id(_PYTHON_GENERATOR) + object.__basicsize__, _PYTHON_STATE_BYTES)
-        if (memory, _PYTHON_GENERATOR.gauss_next) != self._python:
-            self._python, python_part = (memory, _PYTHON_GENERATOR.gauss_next), _python_state()
-        return (torch_part, numpy_part, python_part) if torch_part or numpy_part or python_part else None
+        last, now = self._last, (_TORCH.read(), _numpy_state(), _PYTHON.read())
+        if now == last:
+            return None
+        self._last = now
+        return (
+            None if now[0] == last[0] else now[0],
+            None if now[1] == last[1] else now[1],
+            None if now[2] == last[2] else now[2],
+        )
 
 
-def _torch_state() -> bytes:
-    state = torch.default_generator.get_state()
-    return ctypes.string_at(state.data_ptr(), state.numel())
+def _numpy() -> Any:
+    global _numpy_access
+    if _numpy_access.bits is not np.random.mtrand._rand._bit_generator:  # After `np.random.set_bit_generator`.
+        _numpy_access = generators.access(np.random.mtrand._rand)
+    return _numpy_access
 
 
-def _python_state() -> tuple[bytes, float | None]:
-    _, words, reserve = random.getstate()
-    return array.array("I", words).tobytes(), reserve
-
-
-def _twister_address() -> int | None:
-    bit_generator = np.random.mtrand._rand._bit_generator
-    return bit_generator.ctypes.state_address if type(bit_generator) is np.random.MT19937 else None
-
-
-def _twister_words() -> bytes | None:
-    address = _twister_address()
-    return ctypes.string_at(address, 4 * _TWISTER_WORDS) if address else None
+def _numpy_parts() -> tuple[Any, Any]:
+    return _numpy().generator, _numpy().bits
 
 
 def _numpy_state() -> tuple[Any, float | None]:
-    words = _twister_words()
-    if words is None:
-        return np.random.get_state(legacy=False), None
-    # A draw that leaves the generator where it was came from the reserve.
-    drawn = np.random.standard_normal()
-    state = words, (drawn if _twister_words() == words else None)
-    _restore_numpy(*state)
-    return state
+    state = _numpy().read()
+    return (state, None) if type(state) is dict else state
 
 
-def _restore_numpy(words: Any, reserve: float | None) -> None:
-    if isinstance(words, dict):
-        np.random.set_state(words)
-    elif reserve is None and len(words) == 4 * _TWISTER_WORDS and (address := _twister_address()):
-        if int.from_bytes(words[-4:], sys.byteorder) >= _TWISTER_WORDS:
-            raise ValueError("NumPy's generator has no such position")
-        np.random.seed(0)  # Drops any deviate in reserve.
-        ctypes.memmove(address, words, len(words))
+def _write_numpy(access: generators.Access, state: tuple[Any, float | None]) -> None:
+    if isinstance(state[0], dict):
+        access.generator.set_state(state[0])
     else:
-        *key, position = array.array("I", words)
-        np.random.set_state(("MT19937", key, position, int(reserve is not None), reserve or 0.0))  # type: ignore[arg-type]
+        access.write(state)
