@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from memsafe._system.files import field, read, read_lines, read_number
+from memsafe._system.files import field, kib_field_bytes, read, read_lines, read_number
 from memsafe._system.limits import Limit, tightest
 
 # Limits can be changed and processes moved while they run, but seldom: only usage is read on every call.
@@ -58,7 +58,7 @@ class Cgroups:
                 self._ceilings = _memory_ceilings(lineage)
             self._refreshed_seconds = now_seconds
         return tightest(
-            Limit("cgroup", total_bytes, max(0, total_bytes - _held_bytes(group)))
+            Limit("cgroup", total_bytes, max(0, total_bytes - _held_bytes(group, self._root)))
             for group, total_bytes in self._ceilings
         )
 
@@ -143,7 +143,7 @@ def _memory_ceilings(lineage: list[_Group]) -> list[tuple[_Group, int]]:
     return ceilings
 
 
-def _held_bytes(group: _Group) -> int:
+def _held_bytes(group: _Group, root: str) -> int:
     """What a group uses that the kernel cannot simply drop. Unknown usage counts as none: the ceiling still holds."""
     usage_bytes = group.number("memory.current" if group.v2 else "memory.usage_in_bytes") or 0
     stat = group.memory_stat()
@@ -158,4 +158,13 @@ def _held_bytes(group: _Group) -> int:
         clean_bytes = total_bytes(b"total_active_file ", b"total_inactive_file ")
         clean_bytes -= total_bytes(b"total_dirty ", b"total_writeback ")
     # Reading a million small files leaves about a gigabyte of inode and directory caches.
-    return max(0, usage_bytes - max(0, clean_bytes) - total_bytes(b"slab_reclaimable "))
+    slab_bytes = total_bytes(b"slab_reclaimable ") if group.v2 else _v1_reclaimable_slab_bytes(group, root)
+    return max(0, usage_bytes - max(0, clean_bytes) - slab_bytes)
+
+
+def _v1_reclaimable_slab_bytes(group: _Group, root: str) -> int:
+    """v1 has one figure for all kernel memory, page tables included, so the whole machine's caches bound it."""
+    if not (kernel_bytes := group.number("memory.kmem.usage_in_bytes")):
+        return 0
+    machine_bytes = kib_field_bytes(read(f"{root}/proc/meminfo") or b"", b"SReclaimable:")
+    return kernel_bytes if machine_bytes is None else min(kernel_bytes, machine_bytes)

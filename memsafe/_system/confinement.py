@@ -3,6 +3,7 @@
 import contextlib
 import sys
 
+from memsafe._system import win32
 from memsafe._system.files import kib_field_bytes, read
 from memsafe._system.processes import bytes_below_peak, rough_own_usage
 
@@ -28,4 +29,6 @@ def own_size_bytes() -> int:
 
 def own_peak_bytes() -> int:
     """The most that `own_size_bytes` has been, since `forget_peak` where that works."""
+    if sys.platform == "win32":
+        return int(win32.own_memory().PeakPagefileUsage)
     return own_size_bytes() + bytes_below_peak()

@@ -5,14 +5,25 @@ import sys
 from memsafe._system.host import Host
 from memsafe._system.limits import Limit, ProcessUsage
 
+host: Host
+IS_GVISOR = False
 if sys.platform == "linux":
-    from memsafe._system.linux import Linux as _ThisHost
-elif sys.platform == "win32":
-    from memsafe._system.windows import Windows as _ThisHost
-else:
-    from memsafe._system.macos import MacOS as _ThisHost
+    import resource
 
-host: Host = _ThisHost()
+    from memsafe._system.gvisor import GVisor
+    from memsafe._system.linux import Linux
+
+    # No interpreter gets this far on Linux itself without a page fault.
+    IS_GVISOR = resource.getrusage(resource.RUSAGE_SELF).ru_minflt == 0
+    host = GVisor() if IS_GVISOR else Linux()
+elif sys.platform == "win32":
+    from memsafe._system.windows import Windows
+
+    host = Windows()
+else:
+    from memsafe._system.macos import MacOS
+
+    host = MacOS()
 
 
 def memory_limits() -> tuple[Limit, ...]:

@@ -17,6 +17,7 @@ from memsafe._system.limits import Limit, ProcessUsage, Space, tightest
 from memsafe._system.rlimits import soft_limit
 
 _STRICT_OVERCOMMIT = 2
+_UNLIMITED_BYTES = 1 << 60
 _STATM_SIZE, _STATM_RESIDENT, _STATM_SHARED, _STATM_DATA = 0, 1, 2, 5
 # The usual driver, the same seen from a container, WSL2's, and Jetson's old and new.
 _NVIDIA_PATHS = ("/proc/driver/nvidia", "/dev/nvidiactl", "/dev/dxg", "/dev/nvhost-gpu", "/dev/nvgpu")
@@ -66,10 +67,12 @@ class Linux(Host):
     def shm(self) -> Space:
         try:
             usage = shutil.disk_usage(f"{self._root}/dev/shm")
+        except (FileNotFoundError, NotADirectoryError):  # As on AWS Lambda, and with `docker run --ipc=none`.
+            return Space(0, 0)
         except OSError:
             return Space()
-        # A tmpfs mounted with size=0 has no limit, and reports no blocks.
-        return Space(usage.total, usage.free) if usage.total else Space()
+        # A tmpfs with no limit reports no blocks, or under gVisor as many as can be counted.
+        return Space(usage.total, usage.free) if 0 < usage.total < _UNLIMITED_BYTES else Space()
 
     def open_files_limit(self) -> int | None:
         return soft_limit("RLIMIT_NOFILE")

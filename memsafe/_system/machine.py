@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from memsafe._base.text import Tabular, count, free_of
-from memsafe._system import cpus, cuda, nvml
+from memsafe._system import cpus, cuda, nvml, ranks
 from memsafe._system.current import host
 from memsafe._system.limits import Limit, Space, binding, describe
 from memsafe._system.nvml import Gpu
@@ -91,7 +91,7 @@ def snapshot() -> Snapshot:
         open_files_limit=host.open_files_limit(),
         process_limit=host.process_limit(),
         usable_cpus=cpus.usable_cpus(),
-        local_ranks=cpus.local_ranks(),
+        local_ranks=ranks.local_ranks(),
         cuda_available=cuda.cuda_available(gpus),
         gpus=gpus or (),
     )

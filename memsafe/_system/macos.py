@@ -1,8 +1,9 @@
-"""macOS. Only two calls are its own, and both have a fallback, so other Unixes are served here too."""
+"""macOS. Each call that is its own has a fallback, so other Unixes are served here too."""
 
 import ctypes
 import mmap
 import os
+from collections.abc import Iterator
 from functools import cache
 
 import psutil
@@ -12,6 +13,11 @@ from memsafe._system.limits import Limit, ProcessUsage, Space
 from memsafe._system.rlimits import soft_limit
 
 _RUSAGE_INFO_V0 = 0
+# From <mach/vm_region.h>: two flavours of nine 32-bit words each, and the words that are read.
+_REGION_WORDS = 9
+_VM_REGION_BASIC_INFO_64, _PROTECTION, _INHERITANCE = 9, 0, 2
+_VM_REGION_EXTENDED_INFO, _PAGES_SWAPPED_OUT, _PAGES_DIRTIED = 13, 4, 5
+_VM_PROT_WRITE, _VM_INHERIT_SHARE = 2, 0
 
 
 class _ResourceUsage(ctypes.Structure):
@@ -94,7 +100,54 @@ def _footprint_bytes(pid: int) -> int | None:
     """Activity Monitor's Memory column. Unlike USS, it needs no privilege to read for another process."""
     usage = _ResourceUsage()
     query = getattr(_libsystem(), "proc_pid_rusage", None)
-    return int(usage.phys_footprint) if query and query(pid, _RUSAGE_INFO_V0, ctypes.byref(usage)) == 0 else None
+    if not query or query(pid, _RUSAGE_INFO_V0, ctypes.byref(usage)) != 0:
+        return None
+    # It includes the shared memory that a process has touched, which only the process itself may look up cheaply.
+    return max(0, int(usage.phys_footprint) - (_own_shared_bytes() if pid == os.getpid() else 0))
+
+
+def _own_shared_bytes() -> int:
+    """The part of the footprint that lies in shared mappings: slabs, shared lists and shared tensors."""
+    sysctl, name = getattr(_libsystem(), "sysctlbyname", None), b"vm.self_region_footprint"
+    before, size = ctypes.c_int(), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+    # With this setting, our own queries count the pages that we are charged for, and not all that anyone has touched.
+    if not sysctl or sysctl(name, ctypes.byref(before), ctypes.byref(size), ctypes.byref(ctypes.c_int(1)), size) != 0:
+        return 0
+    try:
+        regions = (_region(address, _VM_REGION_EXTENDED_INFO) for address in _shared_addresses())
+        return (
+            sum(words[_PAGES_DIRTIED] + words[_PAGES_SWAPPED_OUT] for *_, words in filter(None, regions))
+            * mmap.PAGESIZE
+        )
+    finally:
+        sysctl(name, None, None, ctypes.byref(before), size)
+
+
+def _shared_addresses() -> Iterator[int]:
+    """Counting visits every page, so read-only mappings, which may be terabytes of files, are left out."""
+    end = 0
+    while region := _region(end, _VM_REGION_BASIC_INFO_64):
+        start, end, words = region
+        if words[_INHERITANCE] == _VM_INHERIT_SHARE and words[_PROTECTION] & _VM_PROT_WRITE:
+            yield start
+
+
+def _region(address: int, flavor: int) -> tuple[int, int, list[int]] | None:
+    """The start, the end and the facts of this process's first mapping at or after an address."""
+    if (library := _libsystem()) is None:
+        return None
+    start, size, words = ctypes.c_uint64(address), ctypes.c_uint64(), (ctypes.c_uint32 * _REGION_WORDS)()
+    outputs = map(ctypes.byref, (words, ctypes.c_uint32(_REGION_WORDS), ctypes.c_uint32()))
+    failed = library.mach_vm_region(
+        _own_task(library, os.getpid()), ctypes.byref(start), ctypes.byref(size), flavor, *outputs
+    )
+    return None if failed else (start.value, start.value + size.value, list(words))
+
+
+@cache
+def _own_task(library: ctypes.CDLL, _pid: int) -> int:
+    """Each call takes another reference to the port."""
+    return int(library.mach_task_self())
 
 
 @cache

@@ -12,12 +12,13 @@ from pathlib import Path
 
 import psutil
 
+from memsafe._system.current import IS_GVISOR
 from memsafe._system.files import kib_field_bytes, read, read_number
 from memsafe._system.limits import ProcessUsage
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
-CPU_TICK_SECONDS = 1 / 64 if sys.platform == "win32" else 0.0
+CPU_TICK_SECONDS = 1 / 64 if sys.platform == "win32" else 0.01 if IS_GVISOR else 0.0
 """The step of `time.process_time` and `time.thread_time`. A shorter burst of work may not show in them at all."""
 
 if sys.platform == "win32":
@@ -28,39 +29,45 @@ if sys.platform == "win32":
         memory = win32.own_memory()
         return memory.PageFaultCount * mmap.PAGESIZE + memory.PeakPagefileUsage, None
 
-    def _peak_and_current_bytes() -> tuple[int, int]:
-        memory = win32.own_memory()
-        return memory.PeakPagefileUsage, memory.PagefileUsage
+    def bytes_below_peak() -> int:
+        """How much this process has freed since it was at its largest."""
+        return win32.own_memory().bytes_below_peak()
 
 else:
     import resource
 
     _MAXRSS_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024
+    _MAXRSS_AT_IMPORT = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
     def activity() -> tuple[int, int | None]:
         """A counter that rises by at least as much as this process's private bytes, and how often it has slept."""
+        if IS_GVISOR:  # It counts neither faults nor sleeps.
+            return _resident_growth.bytes(0), None
         usage = resource.getrusage(resource.RUSAGE_SELF)
         if not _has_statm:
             return usage.ru_minflt * mmap.PAGESIZE + usage.ru_maxrss * _MAXRSS_UNIT_BYTES, usage.ru_nvcsw
-        return usage.ru_minflt * mmap.PAGESIZE + _huge_page_growth.bytes(usage.ru_minflt), usage.ru_nvcsw
+        return usage.ru_minflt * mmap.PAGESIZE + _resident_growth.bytes(usage.ru_minflt), usage.ru_nvcsw
 
-    def _peak_and_current_bytes() -> tuple[int, int]:
+    def bytes_below_peak() -> int:
+        """How much this process has freed since it was at its largest."""
         status = read("/proc/self/status") or b""
         peak_bytes, resident_bytes = kib_field_bytes(status, b"VmHWM:"), kib_field_bytes(status, b"VmRSS:")
         if peak_bytes and resident_bytes:
-            return peak_bytes, resident_bytes
-        peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _MAXRSS_UNIT_BYTES
-        return peak_bytes, psutil.Process().memory_info().rss
+            return max(0, peak_bytes - resident_bytes)
+        maxrss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        if IS_GVISOR and maxrss == _MAXRSS_AT_IMPORT:  # It outlasts `exec`, so it may be the parent's size.
+            return 0
+        return max(0, maxrss * _MAXRSS_UNIT_BYTES - int(psutil.Process().memory_info().rss))
 
 
-class _HugePageGrowth:
-    """Faults show copy-on-write but undercount huge pages, which show in the resident size."""
+class _ResidentGrowth:
+    """What the resident size shows and faults do not: huge pages, or everything where faults are not counted."""
 
     def __init__(self) -> None:
         self._faults = self._resident_pages = self._risen_pages = 0
 
     def bytes(self, faults: int) -> int:
-        if faults != self._faults:
+        if faults != self._faults or not faults:
             columns = (read("/proc/self/statm") or b"0 0 0").split()
             resident_pages = int(columns[1]) - int(columns[2])
             self._risen_pages += max(0, resident_pages - self._resident_pages - max(0, faults - self._faults))
@@ -69,13 +76,7 @@ class _HugePageGrowth:
 
 
 _has_statm = sys.platform == "linux"
-_huge_page_growth = _HugePageGrowth()
-
-
-def bytes_below_peak() -> int:
-    """How much this process has freed since it was at its largest."""
-    peak_bytes, current_bytes = _peak_and_current_bytes()
-    return max(0, peak_bytes - current_bytes)
+_resident_growth = _ResidentGrowth()
 
 
 def forget_peak() -> None:
@@ -121,8 +122,7 @@ def queued_seconds() -> float:
 def rough_own_usage() -> ProcessUsage:
     """This process's size, without the walk of its page tables that an exact figure takes."""
     if sys.platform == "win32":
-        memory = win32.own_memory()
-        return ProcessUsage(memory.WorkingSetSize, memory.PagefileUsage)
+        return win32.own_memory().usage()
     if len(columns := (read("/proc/self/statm") or b"").split()) > 5:
         return ProcessUsage((int(columns[1]) - int(columns[2])) * mmap.PAGESIZE, int(columns[5]) * mmap.PAGESIZE)
     try:

@@ -92,7 +92,8 @@ class PortableTree:
             with suppress(psutil.Error, OSError):
                 identity = self._identities[process] = known.get(process) or self._identify(process)
                 if usage := host.process_usage(process.pid):
-                    members.append(Member(process.pid, *identity, usage.private_bytes, sum(process.cpu_times()[:2])))
+                    # Windows pages a leak out of the working set, and only commit goes on showing it.
+                    members.append(Member(process.pid, *identity, usage.commit_bytes, sum(process.cpu_times()[:2])))
         return members if members and members[0].pid == self._pid else []
 
     def limits(self) -> tuple[Limit, ...]:

@@ -9,6 +9,8 @@ from ctypes import byref, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void
 from functools import cache
 from typing import Any, TypeVar
 
+from memsafe._system.limits import ProcessUsage
+
 JOB_OBJECT_LIMIT_ACTIVE_PROCESS = 0x8
 JOB_OBJECT_LIMIT_PROCESS_MEMORY = 0x100
 JOB_OBJECT_LIMIT_JOB_MEMORY = 0x200
@@ -73,7 +75,7 @@ class Performance(ctypes.Structure):
 
 
 class ProcessMemory(ctypes.Structure):
-    """PROCESS_MEMORY_COUNTERS. Since Windows 8, `PagefileUsage` is the commit charge, or private bytes."""
+    """PROCESS_MEMORY_COUNTERS_EX2. `PagefileUsage` is the commit charge, touched or not."""
 
     _fields_ = (
         ("cb", c_uint32),
@@ -86,7 +88,21 @@ class ProcessMemory(ctypes.Structure):
         ("QuotaNonPagedPoolUsage", c_size_t),
         ("PagefileUsage", c_size_t),
         ("PeakPagefileUsage", c_size_t),
+        ("PrivateUsage", c_size_t),
+        ("PrivateWorkingSetSize", c_size_t),
+        ("SharedCommitUsage", c_uint64),
     )
+
+    def usage(self) -> ProcessUsage:
+        """Before the updates of September 2023 there is no private working set. The other two figures bound it."""
+        private_bytes = self.PrivateWorkingSetSize or min(self.WorkingSetSize, self.PagefileUsage)
+        return ProcessUsage(private_bytes, self.PagefileUsage)
+
+    def bytes_below_peak(self) -> int:
+        """Commit alone falls when untouched memory is freed, and the working set alone when Windows trims it."""
+        return max(
+            0, int(min(self.PeakWorkingSetSize - self.WorkingSetSize, self.PeakPagefileUsage - self.PagefileUsage))
+        )
 
 
 class PageFile(ctypes.Structure):
@@ -199,8 +215,11 @@ def own_memory() -> ProcessMemory:
 
 
 def _memory_of(process: c_void_p) -> ProcessMemory | None:
-    counters = ProcessMemory(cb=sizeof(ProcessMemory))
-    return counters if _kernel32().K32GetProcessMemoryInfo(process, byref(counters), sizeof(counters)) else None
+    for size_bytes in (sizeof(ProcessMemory), ProcessMemory.PrivateUsage.offset):  # Then the oldest form.
+        counters = ProcessMemory(cb=size_bytes)
+        if _kernel32().K32GetProcessMemoryInfo(process, byref(counters), size_bytes):
+            return counters
+    return None
 
 
 def page_files() -> list[PageFile] | None:

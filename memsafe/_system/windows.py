@@ -27,7 +27,7 @@ class Windows(Host):
 
     def process_usage(self, pid: int) -> ProcessUsage | None:
         counters = win32.process_memory(pid)
-        return None if counters is None else ProcessUsage(counters.PagefileUsage, counters.PagefileUsage)
+        return None if counters is None else counters.usage()
 
     def trim_heap(self) -> None:
         with suppress(AttributeError, OSError):

@@ -209,3 +209,10 @@ def test_v1_cpu_quota_is_found_in_a_shared_hierarchy(build):
 def test_process_limit_is_the_least_in_the_lineage(build):
     files = {"cg/a/b/pids.max": "max", "cg/a/pids.max": 64, "cg/pids.max": 4096}
     assert build("0::/a/b", [mount()], files).process_limit() == 64
+
+
+@pytest.mark.parametrize(("machine_mib", "headroom_mib"), [(2000, 500), (150, 250)])
+def test_v1_kernel_memory_is_headroom_as_far_as_it_can_be_caches(build, machine_mib, headroom_mib):
+    files = {"cg/a/memory.kmem.usage_in_bytes": 400 * MIB, "proc/meminfo": f"SReclaimable: {machine_mib << 10} kB"}
+    groups = build("4:memory:/a", [V1_MEMORY], v1("cg/a", 600, 500) | files)
+    assert in_mib(groups.memory_limit()) == (600, headroom_mib)

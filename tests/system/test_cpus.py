@@ -5,15 +5,18 @@ import pytest
 from memsafe._system import cpus_per_rank, local_ranks, usable_cpus
 from memsafe._system.current import host
 
+JOB = ("RANK", "NODE_RANK", "WORLD_SIZE", "MASTER_ADDR")
+
 
 @pytest.fixture
 def launch(monkeypatch):
     def launch(variables, allowed_cpus=32):
         for name in list(os.environ):
-            if name.startswith(("SLURM_", "OMPI_", "MPI_", "MV2_", "LOCAL_WORLD_SIZE")):
+            if name.startswith(("SLURM_", "OMPI_", "MPI_", "MV2_", "LOCAL_", "CUDA_VISIBLE", "KUBERNETES_", *JOB)):
                 monkeypatch.delenv(name)
         for assignment in variables.split():
             monkeypatch.setenv(*assignment.split("="))
+        monkeypatch.setattr(host, "has_nvidia_driver", lambda: False)
         monkeypatch.setattr(host, "cpus", lambda: allowed_cpus)
 
     return launch
@@ -35,6 +38,17 @@ def launch(monkeypatch):
         ("SLURM_TASKS_PER_NODE=4(x2),3,2 SLURM_NODEID=9", 2),
         ("SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_TASKS_PER_NODE=8 SLURM_STEP_TASKS_PER_NODE=2", 2),
         ("SLURM_JOB_ID=7 SLURM_TASKS_PER_NODE=24", 1),
+        ("LOCAL_SIZE=4 WORLD_SIZE=16", 4),
+        ("WORLD_SIZE=8", 1),
+        ("WORLD_SIZE=8 LOCAL_RANK=0 NODE_RANK=0", 8),
+        ("WORLD_SIZE=8 LOCAL_RANK=0 MASTER_ADDR=127.0.0.1 CUDA_VISIBLE_DEVICES=0", 8),
+        ("WORLD_SIZE=8 LOCAL_RANK=0 MASTER_ADDR=localhost SLURM_TASKS_PER_NODE=1", 8),
+        ("WORLD_SIZE=16 LOCAL_RANK=0 NODE_RANK=1", 8),
+        ("WORLD_SIZE=16 LOCAL_RANK=0 MASTER_ADDR=node0 CUDA_VISIBLE_DEVICES=0,1,2,3", 4),
+        ("WORLD_SIZE=16 LOCAL_RANK=2 MASTER_ADDR=node0 CUDA_VISIBLE_DEVICES=2", 3),
+        ("WORLD_SIZE=16 RANK=3 MASTER_ADDR=node0 CUDA_VISIBLE_DEVICES=0,1 SLURM_TASKS_PER_NODE=1(x16)", 1),
+        ("WORLD_SIZE=16 RANK=3 MASTER_ADDR=pod0", 1),
+        ("WORLD_SIZE=16 RANK=0 MASTER_ADDR=localhost KUBERNETES_SERVICE_HOST=cluster", 1),
     ],
 )
 def test_local_ranks_come_from_the_innermost_launcher(launch, variables, ranks):

@@ -3,6 +3,7 @@ import os
 import platform
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
@@ -69,8 +70,15 @@ def test_without_proc_only_ram_and_cpus_are_known(build):
     host = build({})
     assert [limit.total_bytes for limit in host.memory_limits()] == [snapshot().ram_total_bytes]
     assert host.cpus() == len(os.sched_getaffinity(0))
-    assert host.swap() == host.commit() == host.shm() == Space()
+    assert host.swap() == host.commit() == Space()
     assert host.process_usage(os.getpid()) is None
+
+
+@pytest.mark.parametrize("total_bytes", [0, (1 << 63) - 4096])
+def test_a_missing_shm_has_no_room_and_an_unlimited_one_no_limit(build, monkeypatch, total_bytes):
+    assert build({}).shm() == Space(0, 0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=total_bytes, free=total_bytes))
+    assert build({}).shm() == Space()
 
 
 @pytest.mark.parametrize(("quota_us", "cpus"), [(50000, 1), (250000, 3), (6400000, 8)])

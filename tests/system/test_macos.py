@@ -1,7 +1,10 @@
 """The logic runs on any OS against a stand-in for libSystem."""
 
 import ctypes
+import mmap
 import os
+import sys
+from contextlib import closing
 from types import SimpleNamespace
 
 import psutil
@@ -11,6 +14,7 @@ from memsafe._base.text import MIB
 from memsafe._system import Limit, ProcessUsage, macos
 from memsafe._system.limits import Space
 from memsafe._system.macos import MacOS
+from memsafe._system.segments import Segment
 
 
 def test_usage_is_the_physical_footprint(monkeypatch):
@@ -23,6 +27,60 @@ def test_usage_is_the_physical_footprint(monkeypatch):
     monkeypatch.setattr(macos, "_libsystem", lambda: SimpleNamespace(proc_pid_rusage=proc_pid_rusage))
     assert ctypes.sizeof(macos._ResourceUsage) == 96
     assert MacOS().process_usage(os.getpid()) == ProcessUsage(123 * MIB, 123 * MIB)
+
+
+class LibSystem:
+    """A footprint of 1,000 pages. A region has its protection, its inheritance, and its dirty and compressed pages."""
+
+    REGIONS = ((3, 1, 500, 50), (3, 0, 300, 20), (1, 0, 0, 0), (3, 0, 100, 0))  # Heap, slab, file, shared list.
+    UNTOUCHED_PAGES = 4000
+
+    def __init__(self, has_setting):
+        self.has_setting, self.counts_own_pages, self.walked = has_setting, 0, []
+
+    def proc_pid_rusage(self, pid, flavor, usage):
+        usage._obj.phys_footprint = 1000 * mmap.PAGESIZE
+        return 0
+
+    def sysctlbyname(self, name, old, old_size, new, new_size):
+        if name != b"vm.self_region_footprint" or not self.has_setting:
+            return -1
+        if old:
+            old._obj.value = self.counts_own_pages
+        self.counts_own_pages = new._obj.value
+        return 0
+
+    def mach_task_self(self):
+        return 515
+
+    def mach_vm_region(self, task, address, size, flavor, words, count, name):
+        position = max(0, -(-address._obj.value >> 40) - 1)
+        if position >= len(self.REGIONS):
+            return 1
+        protection, inheritance, dirty, compressed = self.REGIONS[position]
+        address._obj.value, size._obj.value = position + 1 << 40, 1 << 33
+        if flavor == 9:
+            words._obj[:3] = protection, 7, inheritance
+        elif flavor == 13:
+            self.walked.append(position)
+            words._obj[4:6] = compressed, dirty + self.UNTOUCHED_PAGES * (not self.counts_own_pages)
+        return 0
+
+
+@pytest.mark.parametrize(("has_setting", "pages", "walked"), [(True, 580, [1, 3]), (False, 1000, [])])
+def test_shared_memory_that_a_process_has_touched_is_not_its_own(monkeypatch, has_setting, pages, walked):
+    library = LibSystem(has_setting)
+    monkeypatch.setattr(macos, "_libsystem", lambda: library)
+    assert MacOS().process_usage(os.getpid()).private_bytes == pages * mmap.PAGESIZE
+    assert (library.walked, library.counts_own_pages) == (walked, 0)
+
+
+@pytest.mark.skipif(sys.platform != "darwin", reason="makes the real calls")
+def test_a_real_segment_is_not_private():
+    data = b"x" * (64 * MIB)
+    before_bytes = MacOS().process_usage(os.getpid()).private_bytes
+    with closing(Segment.holding(data)):
+        assert MacOS().process_usage(os.getpid()).private_bytes == pytest.approx(before_bytes, abs=16 * MIB)
 
 
 @pytest.mark.parametrize("library", [None, SimpleNamespace(proc_pid_rusage=lambda *arguments: -1)])

@@ -27,8 +27,9 @@ LAYOUTS = [
     ),
     (
         win32.ProcessMemory,
-        72,
-        {"PageFaultCount": 4, "WorkingSetSize": 16, "PagefileUsage": 56, "PeakPagefileUsage": 64},
+        96,
+        {"PageFaultCount": 4, "PeakWorkingSetSize": 8, "WorkingSetSize": 16, "PagefileUsage": 56}
+        | {"PeakPagefileUsage": 64, "PrivateUsage": 72, "PrivateWorkingSetSize": 80},
     ),
     (win32.PageFile, 32, {"TotalSize": 8, "TotalInUse": 16}),
     (
@@ -54,6 +55,7 @@ class Kernel32:
         self.performance = win32.Performance(0, 8000, 9000, 0, 8000, 5000, PageSize=MIB)
         self.job = []
         self.commit_mib = {os.getpid(): 100, 1: 250}
+        self.working_set_mib, self.private_mib, self.most_counter_bytes = 120, 80, 96
         self.exited = set()
         self.handles = []
         self.page_files = None
@@ -77,7 +79,12 @@ class Kernel32:
         return 0 if handle.value in self.exited else 0x102
 
     def K32GetProcessMemoryInfo(self, handle, pointer, size):
-        return fill(pointer, win32.ProcessMemory(PagefileUsage=self.commit_mib[handle.value] * MIB))
+        counters = win32.ProcessMemory(
+            PagefileUsage=self.commit_mib[handle.value] * MIB,
+            WorkingSetSize=self.working_set_mib * MIB,
+            PrivateWorkingSetSize=self.private_mib * MIB,
+        )
+        return size <= self.most_counter_bytes and ctypes.memmove(pointer, ctypes.byref(counters), size)
 
     def CloseHandle(self, handle):
         self.handles.remove(handle.value)
@@ -142,8 +149,21 @@ def test_failed_calls_raise_nothing(kernel32):
     assert Windows().commit() == Windows().swap() == Space()
 
 
-def test_usage_is_private_commit_until_the_process_exits(kernel32):
-    assert Windows().process_usage(1) == ProcessUsage(250 * MIB, 250 * MIB)
+@pytest.mark.parametrize("older", [{"private_mib": 0}, {"most_counter_bytes": 80}], ids=["left empty", "refused"])
+def test_without_a_private_working_set_the_lesser_figure_stands_for_it(kernel32, older):
+    vars(kernel32).update(older)
+    assert Windows().process_usage(1) == ProcessUsage(120 * MIB, 250 * MIB)
+    assert Windows().process_usage(os.getpid()) == ProcessUsage(100 * MIB, 100 * MIB)
+
+
+@pytest.mark.parametrize(("resident", "commit", "freed"), [(700, 1700, 300), (1000, 500, 0), (100, 2000, 0)])
+def test_only_memory_that_was_touched_and_then_freed_is_working_memory(resident, commit, freed):
+    peaks = {"PeakWorkingSetSize": 1000, "PeakPagefileUsage": 2000}
+    assert win32.ProcessMemory(WorkingSetSize=resident, PagefileUsage=commit, **peaks).bytes_below_peak() == freed
+
+
+def test_usage_is_the_private_working_set_and_commit_until_the_process_exits(kernel32):
+    assert Windows().process_usage(1) == ProcessUsage(80 * MIB, 250 * MIB)
     kernel32.exited.add(1)
     assert Windows().process_usage(1) is None
     assert Windows().process_usage(2) is None

@@ -88,7 +88,13 @@ def shared_memory(facts: Facts) -> Iterator[Finding]:
     if total_bytes is None or free_bytes is None:
         return
     effect = "Stock DataLoader workers die of a bus error when their batches fill it; memsafe's do not use it."
-    if total_bytes < min(_AMPLE_SHM_BYTES, facts.machine.ram_total_bytes // 4):
+    if not total_bytes:
+        yield Finding(
+            "shared_memory",
+            "There is no /dev/shm. Stock DataLoader workers cannot start without it; memsafe's batches do not use it.",
+            "Run the container without `--ipc=none`, or mount a tmpfs there.",
+        )
+    elif total_bytes < min(_AMPLE_SHM_BYTES, facts.machine.ram_total_bytes // 4):
         yield Finding(
             "shared_memory",
             f"/dev/shm is small: it has {format_bytes(total_bytes)}. {effect}",

@@ -71,7 +71,9 @@ def machine_state(machine: Snapshot, kind: Kind) -> str:
         facts.append(f"RAM has {free_of(machine.ram_available_bytes, machine.ram_total_bytes)}")
     if kind in ("windows_commit", "fork_failed") and machine.binding.name != "commit" and machine.commit_limit_bytes:
         facts.append(f"commit has {free_of(machine.commit_headroom_bytes, machine.commit_limit_bytes)}")
-    if kind == "shared_memory" and machine.shm_total_bytes:
+    if kind == "shared_memory" and machine.shm_total_bytes == 0:
+        facts.append("there is no /dev/shm")
+    elif kind == "shared_memory" and machine.shm_total_bytes:
         facts.append(f"/dev/shm has {free_of(machine.shm_free_bytes, machine.shm_total_bytes)}")
     if kind == "too_many_open_files" and machine.open_files_limit:
         facts.append(f"a process may open {machine.open_files_limit} files")
