@@ -1,6 +1,7 @@
 """A step's memory at any batch size: traced if it can be, and otherwise extrapolated from real steps."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 
@@ -8,10 +9,9 @@ from memsafe._base.notices import MemoryLimitError
 from memsafe._base.text import MIB, format_bytes
 from memsafe._system import snapshot
 from memsafe._tools.estimate import torch_private
-from memsafe._tools.estimate.child import Failure, summarise
 from memsafe._tools.estimate.fakes import Untraceable
-from memsafe._tools.estimate.orders import Recording, RecordOrder
-from memsafe._tools.estimate.probe import Probe
+from memsafe._tools.estimate.probe import Probe, StepFailure, summarise
+from memsafe._tools.estimate.real_steps import Recording, record_steps
 from memsafe._tools.estimate.step import BadStep, Step
 from memsafe._tools.estimate.target import Target
 from memsafe._tools.estimate.tensors import held_bytes, tensors_in
@@ -116,10 +116,10 @@ def _extrapolated(step: Step, target: Target, obstacle: Exception) -> Estimate:
     if weight_bytes * (1 + step.trains) < snapshot().headroom_bytes:
         with Probe(step, target, "cpu") as probe:
             for sizes in ((2, 4), (1, 2)) if step.batch_size else ((1,),):
-                answer = probe.ask(RecordOrder(sizes))
+                answer = probe.run(functools.partial(record_steps, sizes))
                 if isinstance(answer, Recording):
                     return _from_recording(step, target, answer, obstacle)
-                if isinstance(answer, Failure):
+                if isinstance(answer, StepFailure):
                     raise rejection(step, answer.summary) from RuntimeError(answer.details)
     raise MemoryLimitError(
         f"the step cannot be traced because of {_cause(obstacle)}, and there is not enough memory here to measure real "

@@ -1,16 +1,16 @@
 """The search behind `find_batch_size`: the estimate proposes a size, and real steps correct the estimate."""
 
+import functools
 from collections.abc import Callable
 
 from memsafe._base.notices import MemoryLimitError, logger, warn
 from memsafe._base.text import format_bytes
 from memsafe._core.planner import largest
 from memsafe._system import snapshot
-from memsafe._tools.estimate.child import Failure
+from memsafe._tools.estimate import real_steps
 from memsafe._tools.estimate.estimate import Estimate, estimating, rejection
 from memsafe._tools.estimate.fragmentation import Fragmentation
-from memsafe._tools.estimate.orders import Peak, RunOrder
-from memsafe._tools.estimate.probe import Probe
+from memsafe._tools.estimate.probe import Probe, StepFailure
 from memsafe._tools.estimate.step import Step
 from memsafe._tools.estimate.target import Target
 
@@ -61,18 +61,18 @@ def _confirmed(estimate: Estimate, proposed: int, allowed_bytes: int, at_most: i
 
         def run(size: int, heap_seed: int = 0) -> int | None:
             nonlocal has_run
-            answer = probe.ask(RunOrder(size, heap_seed))
+            answer = probe.run(functools.partial(real_steps.peak_bytes, size, heap_seed))
             logger.info("batch size %d, estimated at %d bytes: %s", size, estimate.total_bytes(size), answer)
-            if isinstance(answer, Failure) and target.is_cuda and "busy or unavailable" in answer.summary:
+            if isinstance(answer, StepFailure) and target.is_cuda and "busy or unavailable" in answer.summary:
                 raise _GpuTaken
             # Native code that is refused memory often crashes, and CUDA's libraries have many words for a batch
             # that is too large. So for those the model is blamed only at the least size.
-            if isinstance(answer, Failure) and not ((answer.crashed or target.is_cuda) and (size > 1 or has_run)):
+            if isinstance(answer, StepFailure) and not ((answer.crashed or target.is_cuda) and (size > 1 or has_run)):
                 if size == 1 and step.batch_size != 1 and has_run:  # As batch normalisation does.
                     return None
                 raise rejection(step, f"At batch size {size}: {answer.summary}") from RuntimeError(answer.details)
-            has_run |= not isinstance(answer, Failure)
-            return answer.total_bytes if isinstance(answer, Peak) else None
+            has_run |= not isinstance(answer, StepFailure)
+            return answer if isinstance(answer, int) else None
 
         # An allocator's own count is the same in every run. Only the C heap is a matter of luck.
         is_repeatable = target.is_cuda or target.stated

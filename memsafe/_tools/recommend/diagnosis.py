@@ -13,22 +13,22 @@ _ADVICE: dict[Bottleneck, str] = {
 
 
 def bottleneck(sweep: Sweep, best: int) -> tuple[Bottleneck, str]:
-    search, profile = sweep.search, sweep.profile
+    search, costs = sweep.search, sweep.costs
     above = next((each for each in search.ladder if each > best), None)
     if above in sweep.shortages and not search.keeps_up(best):
         shortage = sweep.shortages[above]
         return "memory", f"num_workers={above} {shortage.problem}. Use a smaller batch_size, or {shortage.remedy}."
-    costs: dict[Bottleneck, float] = {
-        "storage": profile.waiting_seconds,
-        "transform": profile.transform_seconds,
-        "collation": profile.collation_seconds,
+    seconds: dict[Bottleneck, float] = {
+        "storage": costs.waiting_seconds,
+        "transform": costs.transform_seconds,
+        "collation": costs.collation_seconds,
     }
     # With no workers nothing is moved, but that cost is then the reason why they lost.
     runs = search.readings[best] if best else [run for each, runs in search.readings.items() if each for run in runs]
     if cpu_seconds := [run.cpu_seconds for run in runs if run.cpu_seconds is not None]:
-        costs["transfer"] = max(0.0, min(cpu_seconds) - profile.cpu_seconds)
-    name = max(costs, key=costs.__getitem__)
-    share = costs[name] / (sum(costs.values()) or 1)
+        seconds["transfer"] = max(0.0, min(cpu_seconds) - costs.cpu_seconds)
+    name = max(seconds, key=seconds.__getitem__)
+    share = seconds[name] / (sum(seconds.values()) or 1)
     advice = f"{share:.0%} of the time {'with workers ' * (name == 'transfer')}goes on {_ADVICE[name]}"
     if search.keeps_up(best):
         return name, f"The loader keeps up with the step, so nothing needs to change. {advice.partition('. ')[0]}."
@@ -36,47 +36,47 @@ def bottleneck(sweep: Sweep, best: int) -> tuple[Bottleneck, str]:
 
 
 def notes(sweep: Sweep, best: int) -> tuple[str, ...]:
-    job, profile, search = sweep.job, sweep.profile, sweep.search
+    setup, costs, search = sweep.setup, sweep.costs, sweep.search
     found = []
-    if job.chooses_batch_size:
+    if setup.chooses_batch_size:
         found.append(
-            f"batch_size={profile.batch_size} is a usual size whose batches fit easily. The model was not measured: "
+            f"batch_size={costs.batch_size} is a usual size whose batches fit easily. The model was not measured: "
             "pass the size that it needs."
         )
-    if job.iterable and profile.shards:
+    if setup.iterable and costs.shards:
         found.append(
             "The dataset splits itself among workers, so another num_workers changes the order of its rows and which "
             "share a batch. A worker with no shard stays idle."
         )
-    elif job.iterable:
+    elif setup.iterable:
         found.append(
             "The dataset does not split itself by `get_worker_info().num_workers`, so each worker after the first "
             "would repeat its rows."
         )
-    if search.step_seconds and search.sample_seconds(best) * profile.batch_size > search.step_seconds:
-        batch_seconds = search.sample_seconds(best) * profile.batch_size
+    if search.step_seconds and search.sample_seconds(best) * costs.batch_size > search.step_seconds:
+        batch_seconds = search.sample_seconds(best) * costs.batch_size
         found.append(
             f"No setting keeps up: a batch takes {batch_seconds:.3g} s and a step {search.step_seconds:.3g} s."
         )
-    if profile.growth_bytes_per_sample:
+    if costs.growth_bytes_per_sample:
         cure = (
             "Look for a cache or a leak."
-            if profile.growth_cap_bytes is None
+            if costs.growth_cap_bytes is None
             else "Reading Python objects copies their pages into each worker: keep long lists in a SharedList."
         )
-        found.append(f"Each loading process grows by {format_bytes(profile.growth_bytes_per_sample)} a sample. {cure}")
-    if best and profile.by_value:
+        found.append(f"Each loading process grows by {format_bytes(costs.growth_bytes_per_sample)} a sample. {cure}")
+    if best and costs.by_value:
         found.append(
             "torch's own loader cannot send lambdas or a notebook's classes to spawned workers. Use SafeDataLoader, "
             "or move them into a module."
         )
-    if not best and "worker_init_fn" in job.given:
+    if not best and "worker_init_fn" in setup.given:
         found.append("With no workers, worker_init_fn is not called. If it must be, pass num_workers=1.")
-    if best > search.cpus and "num_workers" not in job.given:
+    if best > search.cpus and "num_workers" not in setup.given:
         found.append(f"torch warns of more workers than {count(search.cpus, 'CPU')}. Here they measured faster.")
-    if sweep.model.trial_batch_size < profile.batch_size:
+    if sweep.trial_batch_size < costs.batch_size:
         found.append(
-            f"Whole batches are too slow for time_limit, so the trials used batches of {sweep.model.trial_batch_size}."
+            f"Whole batches are too slow for time_limit, so the trials used batches of {sweep.trial_batch_size}."
         )
     if sweep.cut_short:
         found.append("Time ran out with settings left to try. A longer time_limit may find a faster one.")

@@ -1,8 +1,6 @@
 """`recommend` itself: arguments in, result out."""
 
-import multiprocessing
 import os
-import time
 from typing import Any, Literal
 
 from torch.utils.data import Dataset
@@ -11,14 +9,14 @@ from memsafe._base.sizes import BUDGET_VARIABLE, parse_size_bytes
 from memsafe._system import Snapshot, snapshot
 from memsafe._system.resident import own_held_bytes
 from memsafe._tools.recommend import diagnosis
-from memsafe._tools.recommend.bench import Bench
-from memsafe._tools.recommend.job import Job, positive_seconds
-from memsafe._tools.recommend.memory import Room
 from memsafe._tools.recommend.progress import Progress
 from memsafe._tools.recommend.result import Recommendation, Trial
 from memsafe._tools.recommend.sweep import Sweep
+from memsafe._tools.shared.dataset_child import dataset_child
+from memsafe._tools.shared.loader_memory import Allowance
+from memsafe._tools.shared.loader_setup import LoaderSetup, positive_seconds
 
-_CLEAN_UP_SHARE = 0.05
+_TOOL = "recommend()"
 
 
 def recommend(
@@ -50,22 +48,19 @@ def recommend(
         TimeoutError: A sample outlasted the time limit.
         MemoryLimitError: Not even one batch at a time fits.
     """
-    start = time.monotonic()
     time_limit = positive_seconds(time_limit, "time_limit")
     if step_seconds is not None:
         step_seconds = positive_seconds(step_seconds, "step_seconds")
     loader_arguments.pop("exact", None)  # SafeDataLoader's own, and of no effect on what is measured.
-    job = Job.checked(dataset, batch_size, train, loader_arguments)
-    if multiprocessing.current_process().daemon:
-        raise RuntimeError("recommend() starts processes, which a daemonic one may not. Call it in the main process.")
+    setup = LoaderSetup.checked(_TOOL, dataset, batch_size, train, loader_arguments)
     machine = snapshot()
-    room = Room(machine, _budget_bytes(memory_budget, machine))
+    allowance = Allowance(machine, _budget_bytes(memory_budget, machine))
     caller_bytes = own_held_bytes()
     status = Progress(time_limit, progress)
     try:
-        with Bench(job, start + time_limit * (1 - _CLEAN_UP_SHARE), room.allowance_bytes) as bench:
+        with dataset_child(_TOOL, setup, time_limit, allowance.most_bytes) as child:
             status.show("reading samples")
-            sweep = Sweep(job, bench, room, time_limit, step_seconds)
+            sweep = Sweep(setup, child, allowance, time_limit, step_seconds)
             sweep.run(status)
     finally:
         status.clear()
@@ -73,7 +68,7 @@ def recommend(
 
 
 def _budget_bytes(memory_budget: object, machine: Snapshot) -> int | None:
-    whole_bytes = min(limit.total_bytes for limit in machine.limits if limit.name in ("ram", "cgroup", "job"))
+    whole_bytes = min(limit.total_bytes for limit in machine.limits if limit.name in ("ram", "cgroup", "setup"))
     if memory_budget is not None:
         return parse_size_bytes(memory_budget, whole_bytes, "memory_budget")
     text = os.environ.get(BUDGET_VARIABLE, "").strip()
@@ -81,7 +76,7 @@ def _budget_bytes(memory_budget: object, machine: Snapshot) -> int | None:
 
 
 def _conclude(sweep: Sweep, caller_bytes: int) -> Recommendation:
-    search, profile = sweep.search, sweep.profile
+    search, costs = sweep.search, sweep.costs
     best = search.best()
     need = sweep.need(best)
     bottleneck, advice = diagnosis.bottleneck(sweep, best)
@@ -96,14 +91,14 @@ def _conclude(sweep: Sweep, caller_bytes: int) -> Recommendation:
         for each in sorted({*search.readings, *search.problems})
     )
     return Recommendation(
-        kwargs=sweep.job.kwargs(profile.batch_size, best, sweep.prefetch_factors[best], sweep.model.pin_memory),
+        kwargs=sweep.setup.kwargs(costs.batch_size, best, sweep.prefetch_factors[best], sweep.model.pin_memory),
         samples_per_second=search.samples_per_second(best),
-        sample_bytes=profile.sample_bytes,
-        batch_bytes=sweep.model.batch_bytes(search.readings[best]),
+        sample_bytes=costs.sample_bytes,
+        batch_bytes=sweep.model.batch_bytes(sweep.observed(best)),
         worker_bytes=need.worker_bytes,
         loader_bytes=need.total_bytes,
         peak_bytes=caller_bytes + need.total_bytes,
-        headroom_bytes=sweep.room.machine.headroom_bytes,
+        headroom_bytes=sweep.allowance.machine.headroom_bytes,
         bottleneck=bottleneck,
         advice=advice,
         notes=diagnosis.notes(sweep, best),

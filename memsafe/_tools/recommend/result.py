@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 from memsafe._base.text import Tabular, count, format_bytes
 from memsafe._tools.recommend.chart import Bar, bar_chart
-from memsafe._tools.recommend.job import as_code
 
 Bottleneck = Literal["storage", "transform", "collation", "transfer", "memory"]
 
@@ -54,7 +53,7 @@ class Recommendation(Tabular):
     @property
     def code(self) -> str:
         """A line to paste."""
-        return as_code(self.kwargs)
+        return _as_code(self.kwargs)
 
     def __repr__(self) -> str:
         return str(self)
@@ -93,3 +92,12 @@ class Recommendation(Tabular):
 
 def _format_rate(samples_per_second: float) -> str:
     return f"{samples_per_second:{',.0f' if samples_per_second >= 100 else '.3g'}} samples/s"
+
+
+def _as_code(kwargs: dict[str, Any]) -> str:
+    """An object, such as a sampler, is written as a variable with its argument's name."""
+    parts = (
+        f"{name}={repr(value) if isinstance(value, int | float | str | None) else name}"
+        for name, value in kwargs.items()
+    )
+    return f"DataLoader(dataset, {', '.join(parts)})"

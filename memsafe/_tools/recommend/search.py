@@ -8,7 +8,8 @@ import math
 import statistics
 from dataclasses import dataclass, field
 
-from memsafe._tools.recommend.messages import Profile, Reading
+from memsafe._tools.recommend.trial import Reading
+from memsafe._tools.shared.sample_costs import SampleCosts
 
 _TIE = 1.04
 """Fewer workers win unless more are faster by this factor."""
@@ -22,7 +23,7 @@ _ENDLESS_EPOCH_SECONDS = 600.0
 
 @dataclass
 class Search:
-    profile: Profile
+    costs: SampleCosts
     cpus: int
     step_seconds: float | None
     ladder: list[int]
@@ -63,7 +64,7 @@ class Search:
         if self.step_seconds is None:
             return False
         share = 1 / _STEP_MARGIN if num_workers else _TIE - 1
-        return self.sample_seconds(num_workers) * self.profile.batch_size <= self.step_seconds * share
+        return self.sample_seconds(num_workers) * self.costs.batch_size <= self.step_seconds * share
 
     def sample_seconds(self, num_workers: int) -> float:
         return statistics.median_low(each.sample_seconds for each in self.readings[num_workers])
@@ -82,7 +83,7 @@ class Search:
         samples = self._epoch_samples()
         if self.step_seconds is None:
             return samples / self.samples_per_second(num_workers)
-        loading, stepping = self.sample_seconds(num_workers), self.step_seconds / self.profile.batch_size
+        loading, stepping = self.sample_seconds(num_workers), self.step_seconds / self.costs.batch_size
         # Only workers load while the step runs.
         pace_seconds = max(loading * _STEP_MARGIN, stepping) if num_workers else loading + stepping
         return self.start_seconds(num_workers) + samples * pace_seconds
@@ -97,15 +98,15 @@ class Search:
 
     def _epoch_samples(self) -> float:
         seen = [run.whole_epoch_samples for runs in self.readings.values() for run in runs if run.whole_epoch_samples]
-        return self.profile.epoch_samples or min(seen, default=_ENDLESS_EPOCH_SECONDS / self.profile.seconds)
+        return self.costs.epoch_samples or min(seen, default=_ENDLESS_EPOCH_SECONDS / self.costs.seconds)
 
     def _guess(self) -> float:
-        profile = self.profile
-        guess = min(_saturating_workers(profile, self.cpus), _FIRST_WORKERS_PER_CPU * self.cpus)
+        costs = self.costs
+        guess = min(_saturating_workers(costs, self.cpus), _FIRST_WORKERS_PER_CPU * self.cpus)
         if self.step_seconds:
-            guess = min(guess, _STEP_MARGIN * profile.seconds * profile.batch_size / self.step_seconds)
+            guess = min(guess, _STEP_MARGIN * costs.seconds * costs.batch_size / self.step_seconds)
         if self.worker_start_seconds:  # Past this, a worker takes longer to start than it saves.
-            saved = self._epoch_samples() * profile.seconds * self.cpus / self.worker_start_seconds
+            saved = self._epoch_samples() * costs.seconds * self.cpus / self.worker_start_seconds
             guess = min(guess, max(self.cpus, math.sqrt(saved)))
         return max(1.0, guess)
 
@@ -125,18 +126,17 @@ class Search:
         return None
 
 
-def make_ladder(profile: Profile, cpus: int, iterable: bool) -> list[int]:
-    if iterable and not profile.shards:
+def make_ladder(costs: SampleCosts, cpus: int, iterable: bool) -> list[int]:
+    if iterable and not costs.shards:
         return [0, 1]
-    most = min(2 * _saturating_workers(profile, cpus), max(2 * cpus, _MOST_WAITING_WORKERS))
-    if profile.epoch_samples:
-        most = min(most, math.ceil(profile.epoch_samples / profile.batch_size))
+    most = min(2 * _saturating_workers(costs, cpus), max(2 * cpus, _MOST_WAITING_WORKERS))
+    most = min(most, costs.epoch_batches or most)
     doublings = (1 << power for power in range(int(most).bit_length()))
     # A rung right beside another would look like a plateau, and end the climb.
     spaced = (each for each in doublings if each == 1 or not cpus * 0.7 < each < 2 * cpus * 1.4)
     return sorted(each for each in {0, cpus, 2 * cpus, *spaced} if each <= most)
 
 
-def _saturating_workers(profile: Profile, cpus: int) -> float:
+def _saturating_workers(costs: SampleCosts, cpus: int) -> float:
     """How many it takes to keep every CPU busy, given that each spends some of its time waiting."""
-    return cpus * max(1.0, profile.seconds / max(profile.cpu_seconds, 1e-9))
+    return cpus * max(1.0, costs.seconds / max(costs.cpu_seconds, 1e-9))

@@ -1,41 +1,53 @@
 """Runs the trials that the search asks for, within the time and the memory that there are."""
 
+import functools
+import re
+
 from memsafe._base.notices import MemoryLimitError
 from memsafe._base.text import count, format_bytes
-from memsafe._core.estimate import expected_worker
-from memsafe._runtime.failures import memory_advice, unwrap_error
-from memsafe._system import cpus_per_rank, torch_has_gpu_support
-from memsafe._system.processes import rough_own_usage
-from memsafe._tools.recommend import messages
-from memsafe._tools.recommend.bench import Bench, Died, OutOfRoom, OutOfTime
-from memsafe._tools.recommend.job import Job
-from memsafe._tools.recommend.memory import Model, Need, Room, Shortage
+from memsafe._system import cpus_per_rank
+from memsafe._system.processes import describe_exit
 from memsafe._tools.recommend.progress import Progress
 from memsafe._tools.recommend.search import Search, make_ladder
+from memsafe._tools.recommend.trial import Reading, TrialSettings, run_trial
+from memsafe._tools.shared.child import Died, Failure, GuardedChild, OutOfTime
+from memsafe._tools.shared.child_main import OutOfMemory, Raised
+from memsafe._tools.shared.dataset_child import error_for
+from memsafe._tools.shared.loader_memory import Allowance, MemoryModel, Need, Observed, Shortage
+from memsafe._tools.shared.loader_setup import LoaderSetup
+from memsafe._tools.shared.sample_costs import measure_costs
 
 # As shares of the time limit.
-_PROFILE_SHARE, _TRIAL_SHARE, _BATCH_SHARE, _PATIENCE_SHARE, _STALL_SHARE = 0.04, 0.05, 0.04, 0.25, 0.4
+_SAMPLING_SHARE, _TRIAL_SHARE, _BATCH_SHARE, _STALL_SHARE = 0.04, 0.05, 0.04, 0.4
 _OUT_OF_TIME = "no time was left"
+_WORKERS_GAVE_OUT = re.compile(
+    r"DataLoader worker \(pid|shared memory|No space left|Too many open files|ancdata|DataLoader timed out"
+    r"|forked subprocess"
+)
 
 
 class Sweep:
-    def __init__(self, job: Job, bench: Bench, room: Room, time_limit: float, step_seconds: float | None) -> None:
-        """Profiles the dataset, since every choice depends on that."""
-        self.job, self.room, self._bench, self._time_limit = job, room, bench, time_limit
-        order = messages.ProfileOrder(time_limit * _PROFILE_SHARE, time_limit * _PATIENCE_SHARE, room.allowance_bytes)
-        profile = bench.ask(order)
-        if not isinstance(profile, messages.Profile):
-            raise self._error(profile)
-        self.profile = profile
+    def __init__(
+        self,
+        setup: LoaderSetup,
+        child: GuardedChild,
+        allowance: Allowance,
+        time_limit: float,
+        step_seconds: float | None,
+    ) -> None:
+        """Reads some samples, since every choice depends on what they cost."""
+        self.setup, self.allowance, self._child, self._time_limit = setup, allowance, child, time_limit
+        self.costs = costs = measure_costs(child, time_limit, time_limit * _SAMPLING_SHARE, allowance.most_bytes)
         cpus = cpus_per_rank()
-        fixed = job.given.get("num_workers")
-        ladder = make_ladder(profile, cpus, job.iterable) if fixed is None else [fixed]
-        self.search = Search(profile, cpus, step_seconds, ladder, 0.0 if job.forks else bench.start_seconds)
-        self.model = Model(
-            profile,
-            expected_worker(job.forks, torch_has_gpu_support(), rough_own_usage()),
-            trial_batch_size=max(1, min(profile.batch_size, int(time_limit * _BATCH_SHARE / profile.seconds))),
-            pin_memory=bool(job.given.get("pin_memory", True) and room.machine.cuda_available),
+        fixed = setup.given.get("num_workers")
+        ladder = make_ladder(costs, cpus, setup.iterable) if fixed is None else [fixed]
+        self.search = Search(costs, cpus, step_seconds, ladder, 0.0 if setup.forks else child.start_seconds)
+        self.trial_batch_size = max(1, min(costs.batch_size, int(time_limit * _BATCH_SHARE / costs.seconds)))
+        self.model = MemoryModel(
+            costs,
+            setup.new_worker(),
+            pin_memory=bool(setup.given.get("pin_memory", True) and allowance.machine.cuda_available),
+            unread_samples=costs.batch_size - self.trial_batch_size,
         )
         self.prefetch_factors: dict[int, int] = {}
         self.shortages: dict[int, Shortage] = {}
@@ -50,7 +62,7 @@ class Sweep:
             if not self._admit(num_workers):
                 continue
             seconds = self._trial_seconds(num_workers)
-            if seconds > self._bench.seconds_left:
+            if seconds > self._child.seconds_left:
                 if num_workers in search.readings:
                     break
                 self._give_up_on(num_workers)
@@ -61,16 +73,19 @@ class Sweep:
             raise self._nothing_worked()
 
     def need(self, num_workers: int) -> Need:
+        return self.model.need(num_workers, self.prefetch_factors[num_workers], self.observed(num_workers))
+
+    def observed(self, num_workers: int) -> list[Observed]:
         readings = self.search.readings
         alike = [run for each, runs in readings.items() if each and num_workers for run in runs]
-        return self.model.need(num_workers, self.prefetch_factors[num_workers], readings.get(num_workers, alike))
+        return [run.memory for run in readings.get(num_workers, alike)]
 
     def _admit(self, num_workers: int) -> bool:
         """Find a prefetch factor that fits, or rule the setting out."""
-        given = self.job.given.get("prefetch_factor")
+        given = self.setup.given.get("prefetch_factor")
         for factor in (given,) if given else (2, 1):
             self.prefetch_factors[num_workers] = factor
-            if (shortage := self.room.shortage(self.need(num_workers))) is None:
+            if (shortage := self.allowance.shortage(self.need(num_workers))) is None:
                 return True
         assert shortage
         self.shortages[num_workers] = shortage
@@ -79,52 +94,55 @@ class Sweep:
 
     def _trial_seconds(self, num_workers: int) -> float:
         """The least that a useful run takes: the start, and two batches from each worker."""
-        profile, search = self.profile, self.search
+        costs, search = self.costs, self.search
         crowding = max(1.0, num_workers / search.cpus)
-        round_seconds = self.model.trial_batch_size * (profile.waiting_seconds + profile.cpu_seconds * crowding)
+        round_seconds = self.trial_batch_size * (costs.waiting_seconds + costs.cpu_seconds * crowding)
         launch_seconds = max(search.launch_seconds(num_workers), num_workers * self._seconds_per_worker)
         return launch_seconds + max(2 * round_seconds, self._time_limit * _TRIAL_SHARE)
 
     def _try(self, num_workers: int) -> None:
-        order = messages.TrialOrder(
+        trial = TrialSettings(
             num_workers,
             self.prefetch_factors[num_workers],
-            self.model.trial_batch_size,
-            self.model.trial_batch_size < self.profile.batch_size,
+            self.trial_batch_size,
+            self.trial_batch_size < self.costs.batch_size,
             self._time_limit * _TRIAL_SHARE,
-            most_seconds=self._bench.seconds_left * (0.75 if num_workers else 0.25),
+            most_seconds=self._child.seconds_left * (0.75 if num_workers else 0.25),
         )
-        answer = self._bench.ask(order)
-        if isinstance(answer, messages.Reading):
+        answer: Reading | Failure = self._child.run(functools.partial(run_trial, trial))
+        if isinstance(answer, Reading):
             self.search.readings.setdefault(num_workers, []).append(answer)
             if num_workers > self.search.cpus:
                 self._seconds_per_worker = 2 * answer.start_seconds / num_workers
             self._admit(num_workers)  # It may have proved larger than predicted.
         elif isinstance(answer, OutOfTime):
             if not num_workers and answer.stalled and answer.stalled.seconds > self._time_limit * _STALL_SHARE:
-                raise self._error(answer)
+                raise error_for(answer, self._child.tool, self._time_limit)
             if num_workers not in self.search.readings:
                 self._give_up_on(num_workers)
-        elif isinstance(answer, OutOfRoom) or (isinstance(answer, messages.Failed) and answer.out_of_memory):
+        elif isinstance(answer, OutOfMemory):
             self.shortages[num_workers] = Shortage("ran short of memory", "free some memory")
             self._rule_out(num_workers, "ran short of memory")
         elif isinstance(answer, Died) and num_workers:
-            self._rule_out(num_workers, f"the process {answer.how}")
-        elif isinstance(answer, messages.Failed) and (not answer.in_dataset or self._may_need_worker(num_workers)):
-            self._rule_out(num_workers, answer.summary)
+            self._rule_out(num_workers, f"the process {describe_exit(answer.exit_code)}")
+        elif isinstance(answer, Raised) and self._is_due_to_setting(answer, num_workers):
+            last_line = answer.message.rpartition("\n")[2].removeprefix(f"{answer.type_name}: ")
+            self._rule_out(num_workers, f"{answer.type_name}: {last_line}"[:160])
         else:
-            raise self._error(answer)
+            raise error_for(answer, self._child.tool, self._time_limit)
 
-    def _may_need_worker(self, num_workers: int) -> bool:
-        """These were profiled as a worker would run them, and may count on that."""
-        return not num_workers and ("worker_init_fn" in self.job.given or self.profile.shards)
+    def _is_due_to_setting(self, raised: Raised, num_workers: int) -> bool:
+        """As opposed to an error that the user would meet with any number of workers."""
+        if not num_workers:  # These were sampled as a worker would run them, and may count on that.
+            return "worker_init_fn" in self.setup.given or self.costs.shards
+        return "in DataLoader worker process" not in raised.message or bool(_WORKERS_GAVE_OUT.search(raised.message))
 
     def _give_up_on(self, num_workers: int) -> None:
         self.cut_short = True
         if num_workers:
             self._rule_out(num_workers, _OUT_OF_TIME)
-        else:  # The profile was taken with no workers too.
-            self.search.readings[0] = [messages.Reading(0.0, self.profile.seconds, None, 0, None, None)]
+        else:  # The samples were read with no workers too.
+            self.search.readings[0] = [Reading(0.0, self.costs.seconds)]
 
     def _rule_out(self, num_workers: int, problem: str) -> None:
         self.search.readings.pop(num_workers, None)
@@ -137,7 +155,7 @@ class Sweep:
         problem = problems[num_workers]
         if shortage := self.shortages.get(num_workers):
             return MemoryLimitError(
-                f"no setting fits: with batches of {format_bytes(self.profile.batch_bytes)}, "
+                f"no setting fits: with batches of {format_bytes(self.costs.batch_bytes)}, "
                 f"num_workers={num_workers} {problem}. Use a smaller batch_size or smaller samples, "
                 f"or {shortage.remedy}."
             )
@@ -146,30 +164,3 @@ class Sweep:
                 f"num_workers={num_workers} could not be measured within time_limit={self._time_limit:g} s. Raise it."
             )
         return RuntimeError(f"no setting could be measured. With num_workers={num_workers}: {problem}")
-
-    def _error(self, answer: object) -> Exception:
-        limit = f"time_limit={self._time_limit:g} s"
-        match answer:
-            case messages.Rejected():
-                return answer.error
-            case messages.Failed(out_of_memory=False):
-                return unwrap_error(answer.wrapped)
-            case OutOfTime(started=False):
-                return TimeoutError(f"the measuring process took all of {limit} to start. Raise time_limit.")
-            case OutOfTime():
-                task = answer.stalled.task if answer.stalled else "a sample"
-                return TimeoutError(
-                    f"recommend() was still waiting for {task} at the end of {limit}. If samples are that slow, raise "
-                    "time_limit. If not, look for a lock or a network read that never returns."
-                )
-            case Died(started=False):
-                return RuntimeError(
-                    f"the measuring process {answer.how} as it started. Where processes are spawned it imports the "
-                    'main script, so call recommend() under `if __name__ == "__main__":`.'
-                )
-            case Died():
-                return RuntimeError(
-                    f"the measuring process {answer.how} while it read the dataset. That is a crash in native code, "
-                    "which `python -X faulthandler` will show, or with SIGKILL a lack of memory."
-                )
-        return MemoryLimitError(f"reading the dataset in a single process ran short of memory. {memory_advice()}")

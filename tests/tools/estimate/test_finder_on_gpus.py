@@ -20,13 +20,13 @@ pytestmark = needs_forked_probes
 @pytest.fixture(autouse=True)
 def driver(monkeypatch):
     monkeypatch.setattr(cuda, "cuda_available", bool)
-    ask = Probe.ask
+    run = Probe.run
 
-    def ask_the_cpu(probe, order):
-        probe._target, probe._forks = replace(probe._target, device=torch.device("cpu")), True
-        return ask(probe, order)
+    def run_on_the_cpu(probe, steps):
+        probe._target, probe._child.start_method = replace(probe._target, device=torch.device("cpu")), "fork"
+        return run(probe, steps)
 
-    monkeypatch.setattr(Probe, "ask", ask_the_cpu)
+    monkeypatch.setattr(Probe, "run", run_on_the_cpu)
     return install_driver(monkeypatch)
 
 

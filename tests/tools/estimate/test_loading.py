@@ -15,7 +15,7 @@ class Images(Dataset):
     reads = 0
 
     def __len__(self):
-        return 1000
+        return 10_000
 
     def __getitem__(self, index):
         self.reads += 1
@@ -35,9 +35,21 @@ def test_batches_and_pinned_copies_are_the_planners():
     assert budget.total_bytes == sum(budget.breakdown.values())
 
 
+def test_a_stock_loader_pins_its_whole_queue_as_recommend_has_it():
+    budget = tensor_budget(DataLoader(Images(), 6, num_workers=3, prefetch_factor=4, pin_memory=True))
+    assert (budget.breakdown["prefetched_batches"], budget.breakdown["pinned_copies"]) == (13 * 6 * MIB, 13 * 8 * MIB)
+
+
+def test_no_more_batches_wait_than_an_epoch_has():
+    assert (
+        tensor_budget(Images(), batch_size=4, sampler=range(12), num_workers=8).breakdown["prefetched_batches"]
+        == 12 * MIB
+    )
+
+
 def test_a_loader_is_measured_and_left_untouched():
     generator = torch.Generator()
-    loader = DataLoader(Images(), 4, shuffle=True, num_workers=2, generator=generator)
+    loader = memsafe.DataLoader(Images(), 4, shuffle=True, num_workers=2, generator=generator)
     states = torch.get_rng_state(), generator.get_state()
     assert tensor_budget(loader).breakdown["prefetched_batches"] == (4 + 2) * 4 * MIB
     assert loader.dataset.reads == 0

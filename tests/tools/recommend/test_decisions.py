@@ -6,55 +6,55 @@ import pytest
 
 from memsafe._base.text import GIB, MIB
 from memsafe._system import Limit, ProcessUsage, Snapshot
-from memsafe._tools.recommend.memory import Model, Room
-from memsafe._tools.recommend.messages import Profile, Reading
 from memsafe._tools.recommend.search import Search, make_ladder
-from memsafe._tools.recommend.timing import steady_seconds
+from memsafe._tools.recommend.trial import Reading, steady_seconds
+from memsafe._tools.shared.loader_memory import Allowance, MemoryModel, Observed
+from memsafe._tools.shared.sample_costs import SampleCosts
 
-PROFILE = Profile(10, 100_000, MIB, 10 * MIB, 0.0, 0.001, 0.0, 10 * MIB, 0.0, None, False, False)
-WAITING = replace(PROFILE, waiting_seconds=0.02)
-MODEL = Model(PROFILE, ProcessUsage(10 * MIB, GIB), trial_batch_size=10, pin_memory=False)
+COSTS = SampleCosts(10, 100_000, MIB, 10 * MIB, 0.0, 0.001, 0.0, 10 * MIB, 0.0, None, False, False)
+WAITING = replace(COSTS, waiting_seconds=0.02)
+MODEL = MemoryModel(COSTS, ProcessUsage(10 * MIB, GIB), pin_memory=False)
 
 
-def search(profile, cpus, *, step_seconds=None, start_seconds=0.0, transfer_seconds=0.0, slowed_runs=()):
-    found = Search(profile, cpus, step_seconds, make_ladder(profile, cpus, False), start_seconds)
+def search(costs, cpus, *, step_seconds=None, start_seconds=0.0, transfer_seconds=0.0, slowed_runs=()):
+    found = Search(costs, cpus, step_seconds, make_ladder(costs, cpus, False), start_seconds)
     runs = 0
     while (workers := found.next_workers()) is not None:
-        seconds = profile.seconds
+        seconds = costs.seconds
         if workers:
-            seconds = max(seconds / workers, profile.cpu_seconds / cpus) + transfer_seconds
+            seconds = max(seconds / workers, costs.cpu_seconds / cpus) + transfer_seconds
         seconds *= 1.5 if runs in slowed_runs else 1
-        reading = Reading(found.launch_seconds(workers), seconds, None, 0, None, None)
+        reading = Reading(found.launch_seconds(workers), seconds)
         found.readings.setdefault(workers, []).append(reading)
         runs += 1
     return found
 
 
 @pytest.mark.parametrize(
-    ("profile", "cpus", "options", "best"),
+    ("costs", "cpus", "options", "best"),
     [
-        (PROFILE, 1, {}, 0),
-        (PROFILE, 6, {}, 6),
-        (PROFILE, 48, {}, 48),
-        (PROFILE, 8, {"transfer_seconds": 0.005}, 0),
-        (PROFILE, 16, {"step_seconds": 0.004}, 4),
-        (PROFILE, 16, {"step_seconds": 1.0}, 0),
+        (COSTS, 1, {}, 0),
+        (COSTS, 6, {}, 6),
+        (COSTS, 48, {}, 48),
+        (COSTS, 8, {"transfer_seconds": 0.005}, 0),
+        (COSTS, 16, {"step_seconds": 0.004}, 4),
+        (COSTS, 16, {"step_seconds": 1.0}, 0),
         (WAITING, 2, {}, 64),
-        (replace(PROFILE, epoch_samples=500), 8, {"start_seconds": 3.0}, 0),
-        (replace(PROFILE, epoch_samples=30), 8, {}, 2),
+        (replace(COSTS, epoch_samples=500), 8, {"start_seconds": 3.0}, 0),
+        (replace(COSTS, epoch_samples=30), 8, {}, 2),
     ],
 )
-def test_the_fewest_workers_that_are_fastest_win(profile, cpus, options, best):
-    assert search(profile, cpus, **options).best() == best
+def test_the_fewest_workers_that_are_fastest_win(costs, cpus, options, best):
+    assert search(costs, cpus, **options).best() == best
 
 
 @pytest.mark.parametrize("run", range(6))
 def test_one_disturbed_run_does_not_change_the_answer(run):
-    assert search(PROFILE, 4, slowed_runs={run}).best() == 4
+    assert search(COSTS, 4, slowed_runs={run}).best() == 4
 
 
 def test_workers_that_start_slower_than_the_epoch_are_not_tried():
-    assert list(search(replace(PROFILE, epoch_samples=500), 8, start_seconds=3.0).readings) == [0]
+    assert list(search(replace(COSTS, epoch_samples=500), 8, start_seconds=3.0).readings) == [0]
 
 
 def test_the_pace_ignores_the_start_the_prefetched_batches_and_part_of_a_burst():
@@ -63,13 +63,13 @@ def test_the_pace_ignores_the_start_the_prefetched_batches_and_part_of_a_burst()
 
 
 def test_the_need_is_the_workers_and_a_full_queue():
-    reading = Reading(0, 1, None, 5 * MIB, ProcessUsage(30 * MIB, GIB), None)
+    reading = Observed(5 * MIB, ProcessUsage(30 * MIB, GIB))
     assert MODEL.need(4, 2, [reading]).total_bytes == (5 + 4 * 30 + 9 * 10) * MIB
     assert replace(MODEL, pin_memory=True).need(4, 2, [reading]).total_bytes == (5 + 4 * 30 + 9 * 26) * MIB
 
 
 def test_copy_on_write_ends_at_the_parents_size_and_costs_nothing_without_workers():
-    model = replace(MODEL, profile=replace(PROFILE, growth_bytes_per_sample=MIB, growth_cap_bytes=GIB))
+    model = replace(MODEL, costs=replace(COSTS, growth_bytes_per_sample=MIB, growth_cap_bytes=GIB))
     assert model.need(2, 2, []).total_bytes - MODEL.need(2, 2, []).total_bytes == 2 * GIB
     assert model.need(0, 2, []) == MODEL.need(0, 2, [])
 
@@ -85,7 +85,7 @@ def test_copy_on_write_ends_at_the_parents_size_and_costs_nothing_without_worker
 )
 def test_each_limit_rules_out_what_would_not_fit(machine, remedy):
     roomy = Snapshot(limits=(Limit("ram", GIB, GIB),))
-    assert Room(roomy, None).shortage(MODEL.need(4, 2, [])) is None
-    room = Room(replace(roomy, **machine), None)
+    assert Allowance(roomy, None).shortage(MODEL.need(4, 2, [])) is None
+    room = Allowance(replace(roomy, **machine), None)
     assert any(word in room.shortage(MODEL.need(4, 2, [])).remedy for word in remedy.split("|"))
     assert room.shortage(MODEL.need(0, 2, [])) is None

@@ -12,7 +12,8 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSa
 
 import memsafe
 from memsafe._base.text import KIB, MIB
-from memsafe._tools.recommend import bench, sweep
+from memsafe._tools.recommend import sweep
+from memsafe._tools.shared import child
 from tests.conftest import START_METHODS
 from tests.oracle import HAS_FORK
 from tests.scripts import eventually, is_running, run_script, start_script
@@ -222,7 +223,7 @@ def test_measuring_stops_when_the_headroom_runs_low(monkeypatch):
     limits = memsafe.snapshot().limits
     readings = iter([limits])
     starved = [dataclasses.replace(limit, headroom_bytes=0) for limit in limits]
-    monkeypatch.setattr(bench, "memory_limits", lambda: next(readings, starved))
+    monkeypatch.setattr(child, "memory_limits", lambda: next(readings, starved))
     with pytest.raises(memsafe.MemoryLimitError, match="ran short of memory"):
         recommend(Rows(), 8)
 
@@ -312,7 +313,7 @@ def test_a_notebooks_classes_and_lambdas_reach_spawned_workers(tmp_path):
 def test_a_dataset_that_cannot_be_pickled_says_so():
     dataset = Touchy()
     dataset[0]
-    with pytest.raises(TypeError, match=r"cannot pickle the dataset.*lock"):
+    with pytest.raises(TypeError, match=r"cannot pickle `dataset\.handle`.*lock"):
         recommend(dataset, 8, multiprocessing_context="spawn")
 
 

@@ -1,9 +1,12 @@
 """Runs the stock loader for a moment in the measuring process, with a loop that does nothing but read its batches."""
 
 import contextlib
+import io
 import multiprocessing
+import pickle
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import psutil
@@ -15,35 +18,66 @@ from memsafe._parity.collation import is_plain
 from memsafe._parity.leaves import data_bytes, leaves
 from memsafe._system import ProcessUsage, process_usage, trim_heap
 from memsafe._system.processes import bytes_below_peak, forget_peak
-from memsafe._tools.recommend.job import Job
-from memsafe._tools.recommend.messages import Activity, Reading, TrialOrder, Workers
-from memsafe._tools.recommend.parcel import ByValue
-from memsafe._tools.recommend.profiling import own_usage
+from memsafe._tools.shared.child_main import TaskContext, WorkerPids
+from memsafe._tools.shared.loader_memory import Observed
+from memsafe._tools.shared.loader_setup import LoaderSetup
+from memsafe._tools.shared.sample_costs import own_usage
+from memsafe._transport import pickling
 
+FIRST_BATCH = "the first batch"
 _WEIGHED_WORKERS = 3
 _WORTH_READING_BYTES = 16 * KIB
 
 
-def run_trial(job: Job, order: TrialOrder, activity: Activity, by_value: bool, send: Callable[[object], None]) -> None:
+@dataclass(frozen=True)
+class TrialSettings:
+    num_workers: int
+    prefetch_factor: int
+    batch_size: int
+    cut_short: bool
+    """Whether that is less than the real size, because a whole batch would take too long."""
+    seconds: float
+    """How long to go on after the first batch."""
+    most_seconds: float
+    """When to settle for however few batches have come."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One run of the stock loader."""
+
+    start_seconds: float
+    """What an epoch takes beyond its samples at the steady pace."""
+    sample_seconds: float
+    cpu_seconds: float | None = None
+    """For one sample, over all processes."""
+    whole_epoch_samples: int | None = None
+    """Known if the run reached the end."""
+    memory: Observed = field(default_factory=Observed)
+
+
+def run_trial(trial: TrialSettings, setup: LoaderSetup, context: TaskContext) -> Any:
     """Sends its reading before the workers stop, since stock may take seconds over that."""
+    # Reading it here may open handles that cannot be sent to workers.
+    context.subject_is_untouched = bool(trial.num_workers)
     trim_heap()
     forget_peak()
     before = own_usage()
-    lanes = max(1, order.num_workers)
-    activity.now = "the first batch", None
+    lanes = max(1, trial.num_workers)
+    context.activity = FIRST_BATCH, None
     start = time.perf_counter()
-    iterator = iter(_loader(job, order, by_value))
+    iterator = iter(_loader(setup, trial, context.by_value))
     pids = tuple(child.pid for child in multiprocessing.active_children() if child.pid)
-    send(Workers(pids))
+    context.send(WorkerPids(pids))
     arrivals: list[float] = []
     batch, ended, cpu_start, largest_bytes = None, False, 0.0, 0
     for batch in iterator:
         largest_bytes = max(largest_bytes, _consume(batch))
         arrivals.append(time.perf_counter() - start)
-        activity.now = "batch {}", len(arrivals)
+        context.activity = "batch {}", len(arrivals)
         if len(arrivals) == lanes:
             cpu_start = _cpu_seconds(pids)
-        if _seen_enough(arrivals, lanes, order):
+        if _seen_enough(arrivals, lanes, trial):
             break
     else:
         ended = True
@@ -51,8 +85,8 @@ def run_trial(job: Job, order: TrialOrder, activity: Activity, by_value: bool, s
         raise ValueError("the dataset gave no batch. With drop_last=True, each worker needs a whole batch of samples")
 
     counted = len(arrivals) - lanes
-    cpu_seconds = (_cpu_seconds(pids) - cpu_start) / (counted * order.batch_size) if counted >= lanes else None
-    batch_seconds = steady_seconds(arrivals, lanes, order.prefetch_factor if pids else 1)
+    cpu_seconds = (_cpu_seconds(pids) - cpu_start) / (counted * trial.batch_size) if counted >= lanes else None
+    batch_seconds = steady_seconds(arrivals, lanes, trial.prefetch_factor if pids else 1)
     main_bytes = own_usage().private_bytes - before.private_bytes
     if not pids:
         # Where the high-water mark cannot be reset, it may date from the imports.
@@ -60,14 +94,12 @@ def run_trial(job: Job, order: TrialOrder, activity: Activity, by_value: bool, s
     usages = [usage for pid in pids[:_WEIGHED_WORKERS] if (usage := process_usage(pid))]
     reading = Reading(
         start_seconds=max(0.0, arrivals[-1] - len(arrivals) * batch_seconds),
-        sample_seconds=batch_seconds / order.batch_size,
+        sample_seconds=batch_seconds / trial.batch_size,
         cpu_seconds=cpu_seconds,
-        main_bytes=max(0, main_bytes),
-        worker=_mean(usages) if usages else None,
-        whole_epoch_samples=len(arrivals) * order.batch_size if ended else None,
-        largest_batch_bytes=largest_bytes,
+        whole_epoch_samples=len(arrivals) * trial.batch_size if ended else None,
+        memory=Observed(max(0, main_bytes), _mean(usages) if usages else None, largest_bytes),
     )
-    send(reading)
+    context.send(reading)
 
 
 def _consume(batch: object) -> int:
@@ -85,16 +117,16 @@ def _consume(batch: object) -> int:
     return read_bytes
 
 
-def _seen_enough(arrivals: Sequence[float], lanes: int, order: TrialOrder) -> bool:
+def _seen_enough(arrivals: Sequence[float], lanes: int, trial: TrialSettings) -> bool:
     rounds, rest = divmod(len(arrivals), lanes)
     if rest or not rounds:
-        return arrivals[-1] >= order.most_seconds
+        return arrivals[-1] >= trial.most_seconds
     running_seconds = arrivals[-1] - arrivals[0]
-    if arrivals[-1] + running_seconds / rounds >= order.most_seconds:
+    if arrivals[-1] + running_seconds / rounds >= trial.most_seconds:
         return True
     # Slow batches are timed well by fewer rounds.
-    settled = rounds >= order.prefetch_factor + 2 or (rounds >= 2 and running_seconds >= 2 * order.seconds)
-    return settled and running_seconds >= order.seconds
+    settled = rounds >= trial.prefetch_factor + 2 or (rounds >= 2 and running_seconds >= 2 * trial.seconds)
+    return settled and running_seconds >= trial.seconds
 
 
 def steady_seconds(arrivals: Sequence[float], lanes: int, prefetch_factor: int) -> float:
@@ -110,20 +142,32 @@ def steady_seconds(arrivals: Sequence[float], lanes: int, prefetch_factor: int) 
     return max(1e-9, (rounds[-1] - rounds[first]) / ((len(rounds) - 1 - first) * lanes))
 
 
-def _loader(job: Job, order: TrialOrder, by_value: bool) -> DataLoader[Any]:
-    kwargs = job.kwargs(order.batch_size, order.num_workers, order.prefetch_factor, False)
+def _loader(setup: LoaderSetup, trial: TrialSettings, by_value: bool) -> DataLoader[Any]:
+    kwargs = setup.kwargs(trial.batch_size, trial.num_workers, trial.prefetch_factor, False)
     kwargs["pin_memory"] = False  # A forked process cannot use its parent's CUDA context.
-    if order.cut_short and "batch_sampler" in kwargs:
-        kwargs["batch_sampler"] = _CutShort(kwargs["batch_sampler"], order.batch_size)
-    elif order.cut_short:
-        kwargs["batch_size"] = order.batch_size
-    if order.num_workers:
+    if trial.cut_short and "batch_sampler" in kwargs:
+        kwargs["batch_sampler"] = _CutShort(kwargs["batch_sampler"], trial.batch_size)
+    elif trial.cut_short:
+        kwargs["batch_size"] = trial.batch_size
+    if trial.num_workers:
         kwargs["persistent_workers"] = True  # They must still be there to be weighed if the epoch ends.
-    loader = DataLoader(job.dataset, **kwargs)
-    if by_value and order.num_workers:
+    loader = DataLoader(setup.dataset, **kwargs)
+    if by_value and trial.num_workers:
         for name in ("dataset", "collate_fn", "worker_init_fn"):
-            vars(loader)[name] = ByValue(getattr(loader, name))
+            vars(loader)[name] = _ByValue(getattr(loader, name))
     return loader
+
+
+class _ByValue:
+    """Arrives in a stock worker as the object itself, even a lambda or a notebook's class."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        file = io.BytesIO()
+        pickling.dump(self._value, file, {"dataset": self._value}, by_value=True)
+        return pickle.loads, (file.getvalue(),)
 
 
 class _CutShort:

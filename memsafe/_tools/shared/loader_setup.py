@@ -1,4 +1,4 @@
-"""What the caller asked for, and the loader arguments that follow from it."""
+"""A dataset with the loader arguments that the user set, and the arguments that follow from those."""
 
 import inspect
 import math
@@ -9,22 +9,37 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from memsafe._core.estimate import expected_worker
+from memsafe._system import ProcessUsage, torch_has_gpu_support
+from memsafe._system.processes import rough_own_usage
+
 _NEED_WORKERS = ("prefetch_factor", "persistent_workers", "timeout", "multiprocessing_context")
+_AS_THE_LOADER_HAS_THEM = (
+    "num_workers",
+    "collate_fn",
+    "pin_memory",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
+)
 _LOADER_ARGUMENTS = tuple(inspect.signature(DataLoader).parameters)[1:]
 
 
 @dataclass(frozen=True)
-class Job:
+class LoaderSetup:
     dataset: Any
     given: dict[str, Any]
     """The stock loader's arguments that the caller set. These are kept, and the rest are chosen."""
     train: bool
 
     @classmethod
-    def checked(cls, dataset: Any, batch_size: object, train: object, arguments: dict[str, Any]) -> "Job":
+    def checked(
+        cls, tool: str, dataset: Any, batch_size: object, train: object, arguments: dict[str, Any]
+    ) -> "LoaderSetup":
         """Even `len(dataset)` may open a lazy handle, so whatever needs the dataset is checked in the child."""
         if isinstance(dataset, DataLoader):
-            raise TypeError("recommend() takes a dataset, not a loader. Pass `loader.dataset`.")
+            raise TypeError(f"{tool} takes a dataset, not a loader. Pass `loader.dataset`.")
         if isinstance(dataset, type | str) or not (
             isinstance(dataset, IterableDataset) or hasattr(type(dataset), "__getitem__")
         ):
@@ -42,11 +57,22 @@ class Job:
         for name, least in (("batch_size", 1), ("num_workers", 0), ("prefetch_factor", 1)):
             value = given.get(name)
             if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < least):
-                raise ValueError(f"{name} must be an int of at least {least}, not {value!r}. Omit it to have it chosen")
+                raise ValueError(f"{name} must be an int of at least {least}, not {value!r}. Or leave it out")
         for name in arguments:
             if name not in _LOADER_ARGUMENTS:
-                raise TypeError(f"recommend() got {name!r}, which is not one of {', '.join(_LOADER_ARGUMENTS)}")
+                raise TypeError(f"{tool} got {name!r}, which is not one of {', '.join(_LOADER_ARGUMENTS)}")
         return cls(dataset, given, train)
+
+    @classmethod
+    def of(cls, loader: DataLoader[Any]) -> "LoaderSetup":
+        given = {name: value for name in _AS_THE_LOADER_HAS_THEM if (value := getattr(loader, name)) is not None}
+        if loader.batch_sampler is not None and loader.batch_size is None:
+            given["batch_sampler"] = loader.batch_sampler
+        else:
+            given |= {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+            if not isinstance(loader.dataset, IterableDataset):
+                given["sampler"] = loader.sampler
+        return cls(loader.dataset, given, False)
 
     @property
     def iterable(self) -> bool:
@@ -63,6 +89,9 @@ class Job:
         context = self.given.get("multiprocessing_context") or multiprocessing.get_start_method(allow_none=True)
         method = context.get_start_method() if isinstance(context, multiprocessing.context.BaseContext) else context
         return (method or multiprocessing.get_all_start_methods()[0]) == "fork"
+
+    def new_worker(self) -> ProcessUsage:
+        return expected_worker(self.forks, torch_has_gpu_support(), rough_own_usage())
 
     def kwargs(self, batch_size: int, num_workers: int, prefetch_factor: int, pin_memory: bool) -> dict[str, Any]:
         """All that the stock loader needs besides the dataset, in the order of its signature."""
@@ -87,12 +116,3 @@ def positive_seconds(value: object, name: str) -> float:
     if not 0 < float(value) < math.inf:
         raise ValueError(f"{name} must be a finite number of seconds above zero, not {value!r}")
     return float(value)
-
-
-def as_code(kwargs: dict[str, Any]) -> str:
-    """An object, such as a sampler, is written as a variable with its argument's name."""
-    parts = (
-        f"{name}={repr(value) if isinstance(value, int | float | str | None) else name}"
-        for name, value in kwargs.items()
-    )
-    return f"DataLoader(dataset, {', '.join(parts)})"

@@ -32,59 +32,43 @@ class Recording:
     guessed_loss: bool
 
 
-@dataclass(frozen=True)
-class RecordOrder:
-    """Record steps on the CPU as a trace would, but with real tensors."""
-
-    sizes: tuple[int, ...]
-
-    def fill(self, step: Step, target: Target) -> Recording:
-        timelines = {}
-        with _real_loop(step, torch.device("cpu")) as loop:
-            if loop.optimizer:
-                loop.run(loop.batch(self.sizes[0]), self.sizes[0], step.autocast)
-            for size in self.sizes:
-                timelines[size] = record(loop, loop.batch(size), size, step.autocast, _measured, target.rounded)
-        return Recording(timelines, loop.guessed_loss)
+def record_steps(sizes: tuple[int, ...], step: Step, target: Target) -> Recording:
+    """On the CPU as a trace would, but with real tensors."""
+    timelines = {}
+    with _real_loop(step, torch.device("cpu")) as loop:
+        if loop.optimizer:
+            loop.run(loop.batch(sizes[0]), sizes[0], step.autocast)
+        for size in sizes:
+            timelines[size] = record(loop, loop.batch(size), size, step.autocast, _measured, target.rounded)
+    return Recording(timelines, loop.guessed_loss)
 
 
-@dataclass(frozen=True)
-class Peak:
-    total_bytes: int
-    """Comparable with an estimate's total."""
+def peak_bytes(size: int, heap_seed: int, step: Step, target: Target) -> int:
+    """What steps on the target count against it, comparable with an estimate's total."""
+    with _real_loop(step, target.device) as loop:
+        loop.drop_gradients()
+        if target.is_cuda:
+            _run(loop, size, target, _MOST_STEPS_FOR_THE_HEAP)
+            return torch.cuda.max_memory_reserved(target.device) + target.context_bytes
+        there_bytes = step.bucket_bytes * step.trains + held_bytes([*step.weights(), *loop.optimizer_state()])
+        if target.stated:  # The figure is not this machine's, so neither is the overhead of this process.
+            with torch_private.cpu_allocations() as changes:
+                _run(loop, size, target, _STEPS_FOR_THE_ALLOCATOR)
+            return there_bytes + max(itertools.accumulate(changes), default=0)
+        _clutter = clutter(heap_seed)
+        trim_heap()
+        forget_peak()
+        before_bytes = own_size_bytes()
+        _run(loop, size, target, _MOST_STEPS_FOR_THE_HEAP)
+        return there_bytes + own_peak_bytes() - before_bytes
 
 
-@dataclass(frozen=True)
-class RunOrder:
-    """Run steps on the target, and measure what counts against it."""
-
-    size: int
-    heap_seed: int
-
-    def fill(self, step: Step, target: Target) -> Peak:
-        with _real_loop(step, target.device) as loop:
-            loop.drop_gradients()
-            if target.is_cuda:
-                self._run(loop, target, _MOST_STEPS_FOR_THE_HEAP)
-                return Peak(torch.cuda.max_memory_reserved(target.device) + target.context_bytes)
-            there_bytes = step.bucket_bytes * step.trains + held_bytes([*step.weights(), *loop.optimizer_state()])
-            if target.stated:  # The figure is not this machine's, so neither is the overhead of this process.
-                with torch_private.cpu_allocations() as changes:
-                    self._run(loop, target, _STEPS_FOR_THE_ALLOCATOR)
-                return Peak(there_bytes + max(itertools.accumulate(changes), default=0))
-            _clutter = clutter(self.heap_seed)
-            trim_heap()
-            forget_peak()
-            before_bytes = own_size_bytes()
-            self._run(loop, target, _MOST_STEPS_FOR_THE_HEAP)
-            return Peak(there_bytes + own_peak_bytes() - before_bytes)
-
-    def _run(self, loop: Loop, target: Target, most_steps: int) -> None:
-        deadline = time.monotonic() + _SECONDS_FOR_THE_HEAP
-        for done in range(most_steps):
-            if done >= _LEAST_STEPS_FOR_THE_HEAP and time.monotonic() > deadline:
-                return
-            loop.run(loop.batch(self.size), self.size, loop.step.autocast, device_type=target.device.type)
+def _run(loop: Loop, size: int, target: Target, most_steps: int) -> None:
+    deadline = time.monotonic() + _SECONDS_FOR_THE_HEAP
+    for done in range(most_steps):
+        if done >= _LEAST_STEPS_FOR_THE_HEAP and time.monotonic() > deadline:
+            return
+        loop.run(loop.batch(size), size, loop.step.autocast, device_type=target.device.type)
 
 
 def _real_loop(step: Step, device: torch.device) -> AbstractContextManager[Loop]:

@@ -1,0 +1,204 @@
+"""Loads samples by hand in the measuring process, to see what each part of the work totals."""
+
+import functools
+import os
+import time
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader
+
+from memsafe._base.text import MIB
+from memsafe._parity.leaves import data_bytes
+from memsafe._system import ProcessUsage, process_usage, processes, trim_heap
+from memsafe._tools.shared.child import Failure, GuardedChild
+from memsafe._tools.shared.child_main import BadInput, TaskContext
+from memsafe._tools.shared.dataset_child import error_for
+from memsafe._tools.shared.loader_setup import LoaderSetup
+from memsafe._tools.shared.sample_reader import SampleReader
+
+_TRAINING_BATCH_SIZE, _EVALUATION_BATCH_SIZE = 64, 256
+_CHOSEN_BATCH_BYTES = 64 * MIB
+_CHOSEN_BATCHES_THAT_FIT = 16
+_GROWTH_NOISE_BYTES = 2 * MIB
+_GROWTH_INTERVALS = 4
+_PATIENCE_SHARE = 0.25
+"""Of the time limit. If the first sample takes longer, it is the only one."""
+
+
+@dataclass(frozen=True)
+class SampleCosts:
+    """Where the time and the memory go when one process loads the dataset. Times are for one sample."""
+
+    batch_size: int
+    """Samples in a batch, which is 1 without batching."""
+    epoch_samples: int | None
+    sample_bytes: int
+    batch_bytes: int
+    waiting_seconds: float
+    transform_seconds: float
+    collation_seconds: float
+    held_bytes: int
+    """What the process had gained with a batch's samples in hand."""
+    growth_bytes_per_sample: float
+    growth_cap_bytes: int | None
+    """Where the growth must end, if it does."""
+    shards: bool
+    """Whether the dataset asked how many workers there are."""
+    by_value: bool
+    """Whether torch would be unable to send the dataset or its functions to a spawned worker."""
+
+    @property
+    def epoch_batches(self) -> int | None:
+        return self.epoch_samples and -(-self.epoch_samples // self.batch_size)
+
+    @property
+    def cpu_seconds(self) -> float:
+        return self.transform_seconds + self.collation_seconds
+
+    @property
+    def seconds(self) -> float:
+        return max(1e-9, self.waiting_seconds + self.cpu_seconds)
+
+
+class _Weighing(NamedTuple):
+    samples: int
+    private_bytes: int
+    size_bytes: int
+    """With the pages that are still shared with the parent."""
+
+
+def own_usage() -> ProcessUsage:
+    return process_usage(os.getpid()) or ProcessUsage(0, 0)
+
+
+def measure_costs(child: GuardedChild, time_limit: float, seconds: float, allowance_bytes: int) -> SampleCosts:
+    """Read samples for `seconds`, or up to twice that after a stall."""
+    patience_seconds = time_limit * _PATIENCE_SHARE
+    answer = child.run(
+        functools.partial(_measure, seconds=seconds, patience_seconds=patience_seconds, allowance_bytes=allowance_bytes)
+    )
+    if isinstance(answer, Failure):
+        raise error_for(answer, child.tool, time_limit)
+    return answer
+
+
+def _measure(
+    setup: LoaderSetup, context: TaskContext, seconds: float, patience_seconds: float, allowance_bytes: int
+) -> SampleCosts:
+    before, inherited_bytes = own_usage(), processes.rough_own_usage().private_bytes
+    context.activity = "`len(dataset)`", None
+    reader = SampleReader(setup, _checked_loader(setup, 1), context)
+    # The first sample may open files and fill caches, so its time counts only if there is no other.
+    samples, taken = reader.take(1, 0.0)
+    if not taken:
+        raise BadInput(_empty(setup))
+    sample_bytes, batch_size = data_bytes(samples, in_objects=True), reader.first_batch_size
+    if setup.chooses_batch_size:
+        batch_size = _choose_batch_size(setup, sample_bytes, allowance_bytes)
+    epoch_samples = _epoch_samples(setup, _checked_loader(setup, batch_size), batch_size)
+    if epoch_samples == 0:
+        raise BadInput(_empty(setup))
+    # Part of a batch is enough to tell that the whole of it will not fit.
+    most = max(1, min(batch_size, epoch_samples or batch_size, allowance_bytes // (4 * max(1, sample_bytes))))
+    first_totals, start = reader.restart_clock(), time.perf_counter()
+    deadline = start + seconds
+    if first_totals.waiting_seconds + first_totals.transform_seconds < patience_seconds:
+        more, more_taken = reader.take(most, deadline)
+        if more_taken:
+            samples, taken = more, more_taken
+        del more
+
+    sample_bytes = data_bytes(samples, in_objects=True) // taken
+    full = min(batch_size, epoch_samples or (taken if reader.exhausted else batch_size))
+    held_bytes = own_usage().private_bytes - before.private_bytes + (full - taken) * sample_bytes
+    batch_bytes = 0
+    weighings: list[_Weighing] = []
+    # Each interval counts from the last weighing, so a stall spoils one of them and the overtime makes up for it.
+    due_at, deadline = start, deadline + seconds
+    while taken:
+        batch_bytes = max(batch_bytes, data_bytes(reader.collate(samples, taken), in_objects=True) * full // taken)
+        samples, taken = None, 0
+        if time.perf_counter() >= due_at:
+            trim_heap()
+            sizes_bytes = own_usage().private_bytes, processes.rough_own_usage().private_bytes
+            weighings.append(_Weighing(reader.totals.samples, *sizes_bytes))
+            due_at = time.perf_counter() + seconds / _GROWTH_INTERVALS
+        if len(weighings) <= _GROWTH_INTERVALS and time.perf_counter() < deadline:
+            samples, taken = reader.take(most, deadline)
+
+    if reader.exhausted and epoch_samples is None:
+        epoch_samples = reader.totals.samples + 1
+    totals = reader.totals if reader.totals.samples else first_totals
+    growth_bytes, allocates = _growth(weighings)
+    return SampleCosts(
+        batch_size=batch_size,
+        epoch_samples=epoch_samples,
+        sample_bytes=sample_bytes,
+        batch_bytes=batch_bytes,
+        waiting_seconds=max(0.0, totals.waiting_seconds) / totals.samples,
+        transform_seconds=totals.transform_seconds / totals.samples,
+        collation_seconds=reader.totals.collation_seconds / reader.totals.collated,
+        held_bytes=max(0, held_bytes),
+        growth_bytes_per_sample=growth_bytes,
+        growth_cap_bytes=None if allocates else inherited_bytes,
+        shards=reader.worker_info.counted,
+        by_value=context.by_value,
+    )
+
+
+def _growth(weighings: list[_Weighing]) -> tuple[float, bool]:
+    """Bytes kept for each sample, and whether they are new ones rather than copies of the parent's pages."""
+    if len(weighings) < 3:
+        return 0.0, False
+    first, *between, last = weighings
+    middle = min(between, key=lambda each: abs(2 * each.samples - first.samples - last.samples))
+    early_bytes, late_bytes = middle.private_bytes - first.private_bytes, last.private_bytes - middle.private_bytes
+    bytes_per_sample = late_bytes / (last.samples - middle.samples)
+    # A process that is only warming up gains much less from each sample of the second half.
+    warms_up = 2 * bytes_per_sample * (middle.samples - first.samples) < early_bytes
+    if warms_up or min(early_bytes, late_bytes) < _GROWTH_NOISE_BYTES:
+        return 0.0, False
+    # A copied page makes a process no larger. Its commit would not tell: a leak may fill heap that the parent freed.
+    return bytes_per_sample, 2 * (last.size_bytes - middle.size_bytes) > late_bytes
+
+
+def _checked_loader(setup: LoaderSetup, batch_size: int) -> DataLoader[Any]:
+    if not setup.iterable and not {"sampler", "batch_sampler"} & setup.given.keys():
+        if not hasattr(setup.dataset, "__len__"):
+            raise BadInput(TypeError("the dataset has no `__len__`. Add one, or pass a sampler."))
+        if len(setup.dataset) == 0:
+            raise BadInput(_empty(setup))
+    try:
+        return DataLoader(setup.dataset, **setup.kwargs(batch_size, 1, 2, False))
+    except (TypeError, ValueError) as error:
+        raise BadInput(error) from None
+
+
+def _empty(setup: LoaderSetup) -> ValueError:
+    hint = " With drop_last=True it needs at least one whole batch." if setup.given.get("drop_last") else ""
+    return ValueError(
+        f"the dataset ({type(setup.dataset).__name__}) or its sampler is empty, so there is nothing to measure. "
+        f"Check its path and filters.{hint}"
+    )
+
+
+def _length(value: Any) -> int | None:
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _epoch_samples(setup: LoaderSetup, loader: DataLoader[Any], batch_size: int) -> int | None:
+    length = _length(loader)
+    if not length or "batch_sampler" in setup.given:
+        return length and length * batch_size
+    return min(length * batch_size, _length(setup.dataset if setup.iterable else loader.sampler) or length * batch_size)
+
+
+def _choose_batch_size(setup: LoaderSetup, sample_bytes: int, allowance_bytes: int) -> int:
+    room_bytes = min(_CHOSEN_BATCH_BYTES, allowance_bytes // _CHOSEN_BATCHES_THAT_FIT)
+    usual = _TRAINING_BATCH_SIZE if setup.train else _EVALUATION_BATCH_SIZE
+    most = min(usual, room_bytes // max(1, sample_bytes), _length(setup.given.get("sampler", setup.dataset)) or usual)
+    return 1 << (max(1, most).bit_length() - 1)
