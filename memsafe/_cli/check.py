@@ -72,6 +72,8 @@ def _repair(script: Path, *, write: bool) -> _Repair:
             fix.save(fixed)
     except (UnsafeError, sources.UnreadableError, OSError) as error:
         return _Repair(str(script), declined_because=str(error))
+    except MemoryError:
+        return _Repair(str(script), declined_because="memory ran out")
     return _Repair(str(script), write, _diff(source, fixed))
 
 

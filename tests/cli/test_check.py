@@ -91,3 +91,34 @@ def test_it_needs_only_the_standard_library_as_the_pre_commit_hook_assumes(tmp_p
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert Path("train.py").read_text() == GUARDED
+
+
+@pytest.mark.parametrize(("extra_bytes", "words"), [(0, "starts loader workers"), (1, "is larger than 4 MiB")])
+def test_a_file_past_the_size_limit_is_refused(capsys, extra_bytes, words):
+    Path("train.py").write_bytes(f"{UNGUARDED}\n#".encode().ljust(4 * 2**20 + extra_bytes))
+    assert main(["check", "train.py"]) == 1
+    assert words in capsys.readouterr().out
+
+
+def test_a_module_past_the_size_limit_is_not_followed_and_hides_nothing(capsys):
+    Path("table.py").write_text("x = [1, 2, 3]\n" * 350_000)
+    Path("train.py").write_text(f"import table\n{UNGUARDED}")
+    assert main(["check", "train.py"]) == 1
+    assert capsys.readouterr().out.startswith("train.py:4:1: starts loader workers")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
+def test_a_lack_of_memory_and_deep_nesting_are_told_apart():
+    import resource
+
+    Path("flat.py").write_text("x = [1, 2, 3]\n" * 100_000)
+    Path("nested.py").write_text("x = " + "-" * 10_000 + "1")
+    result = subprocess.run(
+        [sys.executable, "-m", "memsafe", "check", Path.cwd()],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (120 * 2**20,) * 2),
+    )
+    flat, nested, train = result.stdout.splitlines()
+    assert "memory ran out" in flat and "nested too deeply" in nested and "starts loader workers" in train

@@ -48,6 +48,10 @@ def check_file(path: Path) -> list[Finding]:
         return check_source(sources.read(path))
     except sources.UnreadableError as error:
         return [Finding(str(path), error.line, error.column, str(error), "unreadable")]
+    except MemoryError:
+        pass  # Leaving the handler frees the syntax tree.
+    message = "cannot be checked: memory ran out. Raise the memory limit, or move its data to a file of another kind."
+    return [Finding(str(path), 1, 1, message, "unreadable")]
 
 
 def check_source(source: sources.Source) -> list[Finding]:

@@ -76,7 +76,7 @@ class Importer:
         if len(world.modules) >= _MOST_MODULES or not world.may_enter(path):
             return None
         try:
-            tree = _parse(path, path.read_bytes())
+            tree = _parse(path, sources.read_bytes(path))
         except (OSError, sources.UnreadableError):
             return None
         scope = Scope(path, cells={"__name__": Const(name)})

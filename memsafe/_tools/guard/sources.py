@@ -13,6 +13,8 @@ from pathlib import Path
 _SUFFIXES = (".py", ".pyw")
 _INSTALLED_FOLDERS = {"site-packages", "dist-packages", "node_modules", "__pycache__", "__pypackages__"}
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
+_MOST_MIB = 4
+_TREE_BYTES_PER_BYTE = 1000  # At most, while it is parsed.
 
 
 class UnreadableError(Exception):
@@ -34,9 +36,20 @@ def read(path: Path) -> Source:
     if path.suffix == ".ipynb":
         raise UnreadableError("is a notebook, which workers do not import. Export it as a script to check that.")
     try:
-        return parse(path, path.read_bytes())
+        return parse(path, read_bytes(path))
     except OSError as error:
         raise UnreadableError(f"cannot be read: {error.strerror}") from error
+
+
+def read_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        content = file.read(_MOST_MIB * 2**20 + 1)  # A pipe or a device has no size to ask for.
+    if len(content) > _MOST_MIB * 2**20:
+        raise UnreadableError(
+            f"is larger than {_MOST_MIB} MiB, the most that is checked. Move its data to a file of another kind, or "
+            "name only the scripts."
+        )
+    return content
 
 
 def parse(path: Path, content: bytes) -> Source:
@@ -53,8 +66,12 @@ def parse(path: Path, content: bytes) -> Source:
     except UnicodeDecodeError as error:
         reason = f"does not parse: it is not valid {error.encoding}. Save it as UTF-8, or declare its encoding."
         raise UnreadableError(reason, content.count(b"\n", 0, error.start) + 1) from error
-    except (ValueError, LookupError, RecursionError, MemoryError) as error:
-        raise UnreadableError(f"does not parse: {str(error) or 'it is nested too deeply'}") from error
+    except (ValueError, LookupError, RecursionError) as error:
+        raise UnreadableError(f"does not parse: {error}") from error
+    except MemoryError as error:
+        # The parser raises this too when its own stack is full. If there is no room for a tree, this call raises again.
+        bytes(len(content) * _TREE_BYTES_PER_BYTE)
+        raise UnreadableError("does not parse: it is nested too deeply") from error
 
 
 def scripts_in(path: Path) -> list[Path]:
