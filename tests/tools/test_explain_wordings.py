@@ -211,9 +211,85 @@ WORDINGS = {
         "UserWarning: 'pin_memory' argument is set as true but no accelerator is found",
     ],
 }
+# torch 0.4 to 1.x, and the libraries of that time.
+THC = "THCudaCheck FAIL file=/pytorch/aten/src/THC/{}.cpp line=50 error={}"
+OLD_WORDINGS = {
+    "cpu_allocator": [
+        ("RuntimeError: $ Torch: unable to mmap memory: you tried to mmap 39GB. at THAllocator.cpp:382", 39 * GIB),
+        "RuntimeError: [enforce fail at CPUAllocator.cpp:56] posix_memalign(&data, gAlignment, nbytes) == 0. 12 vs 0",
+        "RuntimeError: [enforce fail at ..\\c10\\core\\CPUAllocator.cpp:62] data.",
+        'MemoryError: Traceback (most recent call last):\n  File "dataloader.py", line 106, in _worker_loop',
+    ],
+    "windows_commit": ["RuntimeError: Couldn't open shared event: <torch_71_92_event>, error code: <2>"],
+    "shared_memory": ["RuntimeError: $ Torch: unable to mmap memory: you tried to mmap 0GB. at THAllocator.c:317"],
+    "cuda_oom": [
+        "RuntimeError: CUDA error (2): out of memory",
+        "RuntimeError: cublas runtime error : resource allocation failed at THCGeneral.cpp:216",
+        "RuntimeError: cublas runtime error : library not initialized at THCGeneral.cpp:216",
+        "RuntimeError: no valid convolution algorithms available in CuDNN",
+        "RuntimeError: HIP error: hipErrorOutOfMemory",
+        "RuntimeError: std::bad_alloc: temporary_buffer::allocate: get_temporary_buffer failed",
+    ],
+    "pinned_memory": [
+        THC.format("THCCachingHostAllocator", "2 : out of memory"),
+        "TypeError: cannot pin 'torch.cuda.FloatTensor' only CPU memory can be pinned",
+    ],
+    "worker_exited": [
+        "ERROR: Unexpected floating-point exception encountered in worker.",
+        f"{WORKER} (pid(s) ...) exited unexpectedly",
+    ],
+    "missing_main_guard": [
+        "Attempt to start a new process before the current process has finished its bootstrapping phase"
+    ],
+    "unpicklable": [
+        "TypeError: can't pickle Environment objects",
+        "TypeError: self.ptr cannot be converted to a Python object for pickling",
+        'RuntimeError: Pickling of "dlib.detector" instances is not enabled',
+    ],
+    "cuda_fork": [
+        THC.format("THCGeneral", "3 : initialization error"),
+        "RuntimeError: cuda runtime error (3) : initialization error at THCGeneral.cpp:74",
+        "RuntimeError: CUDA error (3): initialization error (check_status at CUDAHooks.cpp:36)",
+    ],
+    "not_memory": [
+        THC.format("THCGeneral", "38 : no CUDA-capable device is detected"),
+        THC.format("THCGeneral", "30 : unknown error"),
+        "RuntimeError: cublas runtime error : the GPU program failed to execute at THCBlas.cu:249",
+        "block: [4,0,0], thread: [127,0,0] Assertion `srcIndex < srcSelectDimSize` failed.\n"
+        "RuntimeError: cublas runtime error : resource allocation failed at THCGeneral.cpp:250",
+        "RuntimeError: $ Torch: invalid memory size -- maybe an overflow? at THGeneral.c:188",
+    ],
+}
+OWN = "train.py:9: MemsafeWarning: "
+REDONE = ". A new one will redo its batches. The indices, their order and the workers' seeds are unchanged"
+OWN_WORDINGS = {
+    "cpu_allocator": [
+        f"{OWN}restarting a worker that has grown by 120 MiB: memory_budget is 300 MiB. Look for a cache or a leak",
+        f"{OWN}a DataLoader worker (pid 8) could not allocate memory{REDONE}",
+        f"{OWN}prefetching 2 batches, not 16. Each takes 90 MiB and memory_budget is 1 GiB. For more, raise it.",
+        f"{OWN}running 2 workers at once, not 8. Each takes 90 MiB and memory_budget is 1 GiB. For more, raise it.",
+        f"{OWN}8 workers share 1 process. Each takes 900 MiB and memory_budget is 1 GiB. For more, raise it.",
+        f"{OWN}stopping idle persistent workers until the next epoch. This container has 9 MiB free of 2 GiB.",
+        f"{OWN}the binding memory limit is 85% used: this container has 300 MiB free of 2 GiB.",
+        "memory_budget is 1 MiB, but one worker and one batch need 20 MiB",
+        "the workers hold 1 GiB and need 90 MiB more for the next batch, but memory_budget is 1 GiB.",
+        "not even a batch of 1 fits in 9 KiB, which is 90% of what is available",
+    ],
+    "too_many_open_files": [
+        f"{OWN}prefetching 9 batches, not 800. Each holds descriptors. For more, raise `ulimit -n`."
+    ],
+    "fork_failed": [
+        f"{OWN}loading in the main process for this epoch, since a worker cannot start: it was refused.",
+        "RuntimeError: cannot start a DataLoader worker: it was refused.",
+    ],
+    "worker_killed": [f"{OWN}DataLoader worker (pid 8) is killed by signal: Killed (SIGKILL){REDONE}"],
+    "worker_exited": [f"{OWN}DataLoader worker (pid 8) exited with code 0xc0000005{REDONE}", REDONE],
+    "worker_timeout": [f"{OWN}DataLoader worker (pid 8) has spent 60.2 s on one batch, here:"],
+}
 CASES = [
-    pytest.param(kind, *(case if isinstance(case, tuple) else (case, None)), id=f"{kind}-{number}")
-    for kind, cases in WORDINGS.items()
+    pytest.param(kind, *(case if isinstance(case, tuple) else (case, None)), id=f"{group}{kind}-{number}")
+    for group, wordings in {"": WORDINGS, "old-": OLD_WORDINGS, "own-": OWN_WORDINGS}.items()
+    for kind, cases in wordings.items()
     for number, case in enumerate(cases)
 ]
 
@@ -297,6 +373,8 @@ def test_the_root_cause_wins_wherever_its_aftermath_was_printed(root, aftermath)
         (["NCCL WARN Error while creating shared memory segment", "RuntimeError: NCCL error"], "shared_memory"),
         (["RuntimeError: CUDA memory allocation failed"], "cuda_oom"),
         (["Epoch 3", "已杀死"], "worker_killed"),
+        ([OWN_WORDINGS["cpu_allocator"][0], "KeyError: 'label'"], "not_memory"),
+        ([OWN_WORDINGS["cpu_allocator"][0], "Killed"], "worker_killed"),
     ],
 )
 def test_the_failure_that_ended_the_run_is_chosen(lines, kind):

@@ -81,6 +81,22 @@ OVER_BUDGET = Advice(
     "memsafe stopped before memory ran out: the least that it may run does not fit. Its message gives the figures.",
     (_SMALLER_BATCH, "Raise memory_budget, if you set one.", _FIND_LIMIT, _FIND_GROWTH),
 )
+WORKER_GREW = Advice(
+    "cpu_allocator",
+    "memsafe replaced a worker before its growth used up the memory, and the run went on. Workers grow through caches, "
+    "leaks, and copies of the parent's Python objects.",
+    (_FIND_GROWTH, "Raise memory_budget, if you set one.", _FIND_LIMIT),
+)
+LOWER_PLAN = Advice(
+    "cpu_allocator",
+    "Memory was short, so memsafe ran with less than was asked for. The run went on, perhaps more slowly.",
+    ("Raise memory_budget, if you set one.", _FIND_LIMIT, _SMALLER_BATCH),
+)
+NEAR_LIMIT = Advice(
+    "cpu_allocator",
+    "memsafe's monitor saw a limit on main memory nearly full. Nothing had failed yet.",
+    (_FIND_GROWTH, _FEWER_WORKERS, _FIND_LIMIT),
+)
 NUMPY = Advice(
     "numpy_memory",
     "The system refused NumPy the main memory for one array. Each worker makes arrays of its own, and arithmetic makes "
@@ -133,6 +149,11 @@ OPEN_FILES = Advice(
         'With the stock loader, call torch.multiprocessing.set_sharing_strategy("file_system"). It leaves files in '
         "/dev/shm after a crash.",
     ),
+)
+FEW_DESCRIPTORS = Advice(
+    "too_many_open_files",
+    "File descriptors were short, so memsafe ran with less than was asked for. The run went on, perhaps more slowly.",
+    OPEN_FILES.fixes[:2],
 )
 GPU_ALLOCATOR = Advice(
     "cuda_oom",
@@ -197,6 +218,11 @@ PROCESS_LIMIT = Advice(
         "Raise `ulimit -u`, or the container's `--pids-limit`. `memsafe doctor` shows the limit.",
     ),
 )
+CANNOT_START = Advice(
+    "fork_failed",
+    "memsafe could not start a worker, most often for lack of memory, processes or descriptors. Its message says why.",
+    ("Lower num_workers.", _FIND_LIMIT, "End processes that earlier runs left behind."),
+)
 WORKER_KILLED = Advice(
     "worker_killed",
     "A worker got SIGKILL, which nearly always means that the machine or the container ran out of memory. Workers grow "
@@ -223,6 +249,11 @@ WORKER_EXITED = Advice(
         "Rule out a lack of memory with `memsafe doctor`, and with fewer workers.",
     ),
 )
+WORKER_REPLACED = Advice(
+    "worker_exited",
+    "memsafe replaced the worker and made its batches again, so the run went on.",
+    ("Explain the whole warning, whose first words say what became of the worker.",),
+)
 WORKER_CRASHED = Advice(
     "worker_exited",
     "A worker crashed in native code that the dataset calls. A damaged file, or a handle opened before the fork, is "
@@ -246,6 +277,11 @@ TIMEOUT = Advice(
         "Time the dataset with num_workers=0, or see where a worker waits with `py-spy dump --pid PID`.",
         'For a deadlock, open files in the worker, or use multiprocessing_context="spawn".',
     ),
+)
+SLOW_BATCH = Advice(
+    "worker_timeout",
+    "A worker took far longer than usual over a batch. It is slow, stuck on an inherited lock, or swapping.",
+    ("Read the stack in memsafe's warning: its last lines show where the worker was.", *TIMEOUT.fixes[1:]),
 )
 MISSING_GUARD = Advice(
     "missing_main_guard",

@@ -41,6 +41,7 @@ _CAUSES: _Table = {
         "DefaultCPUAllocator: not enough memory",
         "DefaultCPUAllocator: can't allocate memory",
         "posix_memalign ... 12 vs 0",
+        f"CPUAllocator.cpp{_NUMBER}~\\W{{0,200}}~data",
     ),
     advice.HOST_ALLOCATION: (
         "std::bad_alloc",
@@ -59,8 +60,16 @@ _CAUSES: _Table = {
         "Not enough storage is available to",
         "内存资源不足",
     ),
-    advice.MAPPED_FILE: ("unable to mmap {size} ... bytes from file ... Cannot allocate memory",),
-    advice.OVER_BUDGET: ("MemoryLimitError~(?=:)~",),
+    advice.MAPPED_FILE: (
+        "unable to mmap {size} ... bytes from file ... Cannot allocate memory",
+        "unable to mmap memory: you tried to mmap {size}",
+    ),
+    advice.OVER_BUDGET: (
+        "MemoryLimitError~(?=:)~",
+        "but one worker and one batch need",
+        "the workers hold ... more for the next batch",
+        "not even a batch of 1 fits",
+    ),
     advice.NUMPY: (
         "Unable to allocate {size} ... for an array",
         "MemoryError: Unable to allocate {size}",
@@ -115,7 +124,10 @@ _CAUSES: _Table = {
     ),
     advice.GPU_RUNTIME: (
         "CUDA error: out of memory",
+        "CUDA error (2): out of memory",
         "HIP error: out of memory",
+        "hipErrorOutOfMemory",
+        "hipErrorMemoryAllocation",
         "cuda runtime error (2) : out of memory",
         "THCudaCheck FAIL ... error=2 : out of memory",
         "CUDA failed with error out of memory",
@@ -133,6 +145,7 @@ _CAUSES: _Table = {
         "CUSOLVER_STATUS_ALLOC_FAILED",
         "CUSPARSE_STATUS_ALLOC_FAILED",
         "CUFFT_ALLOC_FAILED",
+        "CURAND_STATUS_ALLOCATION_FAILED",
         "HIPBLAS_STATUS_ALLOC_FAILED",
         "miopenStatusAllocFailed",
         "UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY",
@@ -155,7 +168,7 @@ _CAUSES: _Table = {
         "cudaMallocHost ... out of memory",
         "to allocate pinned memory",
     ),
-    advice.CANNOT_PIN: ("only dense CPU tensors can be pinned",),
+    advice.CANNOT_PIN: ("only dense CPU tensors can be pinned", "only CPU memory can be pinned"),
     advice.MISSING_GUARD: (
         "attempt has been made to start a new process",
         "has finished its bootstrapping phase",
@@ -176,6 +189,8 @@ _CAUSES: _Table = {
         "should only be shared between processes through inheritance",
         "Cowardly refusing to serialize non-leaf tensor",
         "no default __reduce__ due to non-trivial",
+        "cannot be converted to a Python object for pickling",
+        "Pickling of ... instances is not enabled",
     ),
     advice.NOT_IMPORTABLE: (
         "Can't get attribute ... on <module",
@@ -187,6 +202,9 @@ _CAUSES: _Table = {
         "CUDA error: initialization error",
         "CUDA error (3): initialization error",
         "cuda runtime error (3) : initialization error",
+        "THCudaCheck FAIL ... error=3 : initialization error",
+        "CUDA driver error: initialization error",
+        "Cuda failure 'initialization error",
         "cudaErrorInitializationError",
     ),
     advice.FORK_WITHOUT_MEMORY: ("Errno 12", "fork: Cannot allocate memory"),
@@ -249,6 +267,8 @@ _FAILURES: _Table = {
         "PytorchStreamReader failed ... allocation failed",
         "Error: out of memory",
         "Error: not enough memory",
+        f"DataLoader worker (pid{_NUMBER}~\\W{{0,200}}~could not allocate memory",
+        "ran out of memory while loading the dataset",
     ),
     advice.GPU_RUNTIME: ("torch.OutOfMemoryError", "GPU out of memory"),
     advice.WORKER_KILLED: ("killed by signal: Killed", "killed by signal: 9", "killed by signal: SIGKILL"),
@@ -275,6 +295,7 @@ _FAILURES: _Table = {
         "an illegal memory access was encountered",
         "device-side assert triggered",
         "error: misaligned address",
+        r"thread~[\W\d]{7,200}~Assertion",
     ),
     advice.TIME_LIMIT: ("CANCELLED AT ... DUE TO TIME LIMIT", "CANCELLED AT ... DUE TO PREEMPTION"),
 }
@@ -285,6 +306,7 @@ _AFTERMATH: _Table = {
     advice.TIMEOUT: ("DataLoader timed out after",),
     advice.WORKER_CRASHED: (
         "Unexpected segmentation fault encountered in worker",
+        "Unexpected floating-point exception encountered in worker",
         "killed by signal: Segmentation fault",
         "killed by signal: Illegal instruction",
         "killed by signal: Floating point exception",
@@ -295,6 +317,7 @@ _AFTERMATH: _Table = {
         f"DataLoader worker (pid{_NUMBER} ... exited",
         f"DataLoader worker (pid{_NUMBER} ... stopped answering",
         f"DataLoader worker (pid{_NUMBER}~\\W{{0,200}}~is killed by signal~(?!\\W*(?:Segm|Ill|Float|Term|Abort))~",
+        "DataLoader worker (pid ... exited unexpectedly",
         "process pool was terminated abruptly",
         "ForkingPickler(file, protocol).dump(obj) ... BrokenPipeError",
     ),
@@ -303,16 +326,40 @@ _AFTERMATH: _Table = {
         "pickle.load(from_parent) ... pickle data was truncated",
     ),
     advice.SHARED_MEMORY: ("unable to open shared memory object", "Bus error (core dumped"),
-    advice.WINDOWS_COMMIT: ("Couldn't open shared file mapping", "Couldn't map view of shared file", "WinError 1450"),
+    advice.WINDOWS_COMMIT: (
+        "Couldn't open shared file mapping",
+        "Couldn't open shared event",
+        "Couldn't map view of shared file",
+        "WinError 1450",
+    ),
+    advice.CANNOT_START: ("cannot start a DataLoader worker",),
     advice.MAPPED_FILE: ("failed to map segment from shared object",),
     advice.GPU_LIBRARY: (
         "CUBLAS_STATUS_NOT_INITIALIZED when calling cublasCreate",
+        "runtime error : resource allocation failed",
+        "cublas runtime error : library not initialized",
         "Unable to find a valid cuDNN algorithm to run convolution",
+        "no valid convolution algorithms available in CuDNN",
         "NVML_SUCCESS ... INTERNAL ASSERT FAILED ... CUDACachingAllocator",  # While it gathers the figures of an OOM.
     ),
 }
 
-_MENTIONS: _Table = {advice.OTHER_ERROR: (r"`Error`~(?<=\wError)(?=:|\r?$)~", r"`Exception`~(?=:|\r?$)~")}
+_MENTIONS: _Table = {
+    advice.OTHER_ERROR: (r"`Error`~(?<=\wError)(?=:|\r?$)~", r"`Exception`~(?=:|\r?$)~"),
+    # memsafe's own warnings.
+    advice.WORKER_GREW: ("restarting a worker that has grown by",),
+    advice.WORKER_REPLACED: ("A new one will redo its batches",),
+    advice.LOWER_PLAN: (
+        f"prefetching{_NUMBER} ... For more",
+        f"at once, not{_NUMBER} ... For more",
+        f"workers share{_NUMBER} ... For more",
+        "stopping idle persistent workers until the next epoch",
+    ),
+    advice.FEW_DESCRIPTORS: ("For more, raise ulimit -n",),
+    advice.CANNOT_START: ("for this epoch, since a worker cannot start",),
+    advice.SLOW_BATCH: (f"has spent{_NUMBER} ... s on one batch",),
+    advice.NEAR_LIMIT: (f"the binding memory limit is{_NUMBER} ... used",),
+}
 
 SIGNS = tuple(
     Sign(Phrase(source), rank, entry)

@@ -11,7 +11,8 @@ from memsafe._tools.explainer.scan import Sighting, quote
 from memsafe._tools.explainer.signs import Rank
 
 _REFUSED_BY_THE_SYSTEM = ("cpu_allocator", "numpy_memory", "fork_failed")
-_LAST_FRAME_LENGTH = 300
+_LAST_FRAME_LENGTH, _SENTENCE_LENGTH = 300, 160
+_REPLACED = re.compile("Anewonewillredo")
 _PINNING = re.compile(r"pin_memory(?:\(|\.py)|inpinmemorythread|HostAllocator")
 _FRAME = re.compile(r",line\d+,in")
 _STARTS_A_PROCESS = re.compile(r"fork|popen|spawn|process|start\(|system\(", re.IGNORECASE)
@@ -29,8 +30,18 @@ _BROKEN_CONNECTION = re.compile(r"EOFError|BrokenPipe|Connection|\[Errno 2\] No 
 def decide(sightings: Sequence[Sighting]) -> tuple[Advice, Sighting | None]:
     if not sightings:
         return advice.NOTHING_FOUND, None
-    root = _root(sightings)
-    return _in_context(root), root
+    # The words before "A new one will redo its batches" say more than it does.
+    root = _root([each for each in sightings if not _ends_a_report(each, sightings)])
+    found = _in_context(root)
+    if found != advice.WORKER_REPLACED and _REPLACED.search(unwrapped(root.after[:_SENTENCE_LENGTH])):
+        found = replace(found, cause=f"{found.cause} {advice.WORKER_REPLACED.cause}")
+    return found, root
+
+
+def _ends_a_report(sighting: Sighting, sightings: Sequence[Sighting]) -> bool:
+    return sighting.sign.advice is advice.WORKER_REPLACED and any(
+        0 < sighting.position - other.position < _SENTENCE_LENGTH for other in sightings
+    )
 
 
 def _root(sightings: Sequence[Sighting]) -> Sighting:
@@ -61,7 +72,7 @@ def _in_context(sighting: Sighting) -> Advice:
             return figures.with_gpu_figures(given, sighting.size_bytes, sighting.after)
         case advice.GPU_RUNTIME if _PINNING.search(frames + message):
             return advice.PINNING
-        case advice.MAPPED_FILE if re.search(r"</torch_|<filenamenotspecified>", message):
+        case advice.MAPPED_FILE if re.search(r"</torch_|<filenamenotspecified>|triedtommap0GB", message):
             return advice.MANY_MAPPINGS
         case advice.FORK_WITHOUT_MEMORY if "mmap" in last_frame and "fork" not in last_frame:
             return advice.MAPPED_FILE
@@ -81,7 +92,9 @@ def _in_context(sighting: Sighting) -> Advice:
 
 def _is_about_a_gpu(sighting: Sighting, message: str) -> bool:
     if sighting.rank == Rank.CAUSE:
-        return message.startswith("std::bad_alloc:out_of_memory")  # As RAPIDS' allocator says it.
+        return message.startswith(
+            ("std::bad_alloc:out_of_memory", "std::bad_alloc:temporary_buffer")
+        )  # RAPIDS, Thrust.
     return bool(re.search(r"\b(?:CUDA|GPU)\b", sighting.evidence))
 
 
