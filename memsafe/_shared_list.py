@@ -1,19 +1,24 @@
-"""A read-only list that worker processes share without copying."""
+"""A read-only list that worker processes, and the ranks of a node, share without copying."""
 
 import array
+import gc
 import io
 import operator
 import pickle
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing import context
 from typing import Any, TypeVar, overload
 
 from memsafe._base.text import count, format_bytes
+from memsafe._system import node_segments, trim_heap
 from memsafe._system.segments import Passed, Segment
 
 _T = TypeVar("_T")
 _OFFSET_BYTES = 8
+_CHUNK_BYTES = 1 << 20
+_on_node: "weakref.WeakValueDictionary[str, SharedList[Any]]" = weakref.WeakValueDictionary()
 
 
 class _Pickler(pickle.Pickler):
@@ -33,21 +38,38 @@ class SharedList(Sequence[_T]):
     read unpickles a new object instead; changing that object does not change the list.
     """
 
+    _offers: object = None  # Keeps a list from `on_node` findable.
+
     def __init__(self, items: Iterable[_T] = ()) -> None:
-        data, offsets = bytearray(), array.array("Q", [0])
-        for number, item in enumerate(items):
-            try:
-                file = io.BytesIO()
-                _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(item)
-                data += file.getbuffer()
-            except (pickle.PicklingError, TypeError, AttributeError) as error:
-                raise TypeError(
-                    f"a SharedList holds only picklable objects, and item {number} is not: {error}"
-                ) from error
-            offsets.append(len(data))
-        data += bytes(-len(data) % _OFFSET_BYTES)
-        data += offsets
-        self.__setstate__((Segment.holding(memoryview(data)), len(offsets) - 1))
+        self._use(Segment.collecting(_pack(items)))
+
+    @classmethod
+    def on_node(cls, name: str, build: Callable[[], Iterable[_T]]) -> "SharedList[_T]":
+        """One copy for all the ranks of this job on this machine. It needs no process group.
+
+        The first rank to ask calls `build`, and the others wait and then read the same pages. If that rank dies, the
+        next one builds. If `build` raises, every rank raises its error.
+
+        Args:
+            name: Stands for the contents within the job: while a rank holds a list of this name, that is the result.
+            build: Takes no arguments and gives the items. With a generator, they are never all in memory as objects.
+        """
+        if not isinstance(name, str):
+            raise TypeError(f"name must be a string, not {type(name).__name__}")
+        if not name:
+            raise ValueError('name must not be empty; give one that says what the list holds, such as "train"')
+        if not callable(build):
+            raise TypeError(
+                f"build must be a function that gives the items, not {type(build).__name__}, so that only one rank "
+                "makes them. Pass `lambda: ...`"
+            )
+        if (shared := _on_node.get(name)) is None:
+            held = node_segments.share(name, lambda: _build_and_pack(build))
+            shared = cls.__new__(cls)
+            shared._use(held.segment)
+            shared._offers = held.offers
+            shared = _on_node.setdefault(name, shared)
+        return shared
 
     def __len__(self) -> int:
         return self._length
@@ -82,11 +104,41 @@ class SharedList(Sequence[_T]):
         return Passed(self._segment) if spawning else self._segment.memory[:], self._length
 
     def __setstate__(self, state: tuple[Segment | bytes, int]) -> None:
-        contents, self._length = state
-        self._segment = contents if isinstance(contents, Segment) else Segment.holding(contents)
-        self._data = memoryview(self._segment.memory)
-        self._offsets = self._data[-_OFFSET_BYTES * (self._length + 1) :].cast("Q")
+        contents = state[0]
+        self._use(contents if isinstance(contents, Segment) else Segment.holding(contents))
+
+    def _use(self, segment: Segment) -> None:
+        self._segment, self._data = segment, memoryview(segment.memory)
+        items_bytes = self._data[-_OFFSET_BYTES:].cast("Q")[0]
+        self._offsets = self._data[items_bytes + -items_bytes % _OFFSET_BYTES :].cast("Q")
+        self._length = len(self._offsets) - 1
 
     def _load(self, number: int) -> _T:
         item: _T = pickle.loads(self._data[self._offsets[number] : self._offsets[number + 1]])
         return item
+
+
+def _pack(items: Iterable[object]) -> Iterator[bytes]:
+    """The items' pickles, padding, and where each pickle starts and the last one ends."""
+    chunk, chunk_start, offsets = io.BytesIO(), 0, array.array("Q", [0])
+    for number, item in enumerate(items):
+        try:
+            _Pickler(chunk, pickle.HIGHEST_PROTOCOL).dump(item)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise TypeError(f"a SharedList holds only picklable objects, and item {number} is not: {error}") from error
+        offsets.append(chunk_start + chunk.tell())
+        if chunk.tell() >= _CHUNK_BYTES:
+            yield chunk.getvalue()
+            chunk, chunk_start = io.BytesIO(), offsets[-1]
+    yield chunk.getvalue() + bytes(-offsets[-1] % _OFFSET_BYTES)
+    yield offsets.tobytes()
+
+
+def _build_and_pack(build: Callable[[], Iterable[object]]) -> Iterator[bytes]:
+    items = build()
+    if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
+        raise TypeError(f"build must return the items, as a list or a generator, not {type(items).__name__}")
+    yield from _pack(items)
+    del items
+    gc.collect()
+    trim_heap()  # The heap that the items took would otherwise stay, as a second copy.

@@ -12,6 +12,8 @@ import secrets
 import sys
 import tempfile
 import weakref
+from collections import deque
+from collections.abc import Iterable
 from multiprocessing import context, reduction
 from typing import Any
 
@@ -36,7 +38,7 @@ class Segment:
 
     @classmethod
     def create(cls, size_bytes: int) -> "Segment":
-        name = f"memsafe-{secrets.token_hex(8)}"
+        name = _new_name()
         return cls(name, size_bytes, _new_descriptor(name), create=True)
 
     @classmethod
@@ -44,6 +46,25 @@ class Segment:
         segment = cls.create(len(data))
         segment.reserve(len(data))
         segment.memory[:] = data
+        return segment
+
+    @classmethod
+    def collecting(cls, chunks: Iterable[bytes], name: str | None = None) -> "Segment":
+        """Like `holding`, for contents of unknown size, which never take their size twice in RAM."""
+        name = name or _new_name()
+        if sys.platform == "linux":
+            descriptor = _new_descriptor(name)
+            assert descriptor is not None
+            try:
+                size_bytes = sum(_append(descriptor, chunk) for chunk in chunks)
+            except BaseException:
+                os.close(descriptor)
+                raise
+            return cls(name, size_bytes, descriptor)
+        held = deque(chunks)  # The size of a mapping is fixed here, but its pages are not there until written.
+        segment = cls.create(sum(map(len, held)))
+        while held:
+            segment.memory.write(held.popleft())
         return segment
 
     def reserve(self, size_bytes: int) -> None:
@@ -93,6 +114,22 @@ class Segment:
             if create:
                 os.ftruncate(self.descriptor, self.size_bytes)
             return mmap.mmap(self.descriptor, self.size_bytes)
+
+
+def _new_name() -> str:
+    return f"memsafe-{secrets.token_hex(8)}"
+
+
+def _append(descriptor: int, chunk: bytes) -> int:
+    rest = memoryview(chunk)
+    while rest:
+        try:
+            rest = rest[os.write(descriptor, rest) :]
+        except OSError as error:
+            if error.errno in (errno.ENOMEM, errno.ENOSPC):
+                raise MemoryError(f"cannot get {len(rest)} more bytes of shared memory") from error
+            raise
+    return len(chunk)
 
 
 def _close(descriptor: int | None) -> None:
