@@ -13,11 +13,13 @@ from memsafe._core.estimate import UsageEstimate
 from memsafe._core.tuner import Tuner
 from memsafe._loader import resume
 from memsafe._loader.checkpoint import Checkpoint, length_of
+from memsafe._loader.direct_reader import DirectReader
 from memsafe._loader.lightning import ReadAhead
-from memsafe._parity import collation, indices, stream_hooks, torch_private
+from memsafe._parity import collation, indices, torch_private
 from memsafe._parity.audits import EpochAudit
 from memsafe._parity.epoch import Epoch, SamplerSnapshot
 from memsafe._parity.gather import Gather, GatheringPool
+from memsafe._parity.lane_state import LaneState
 from memsafe._parity.schedule import Lane, Schedule
 from memsafe._parity.spec import WorkerSpec
 from memsafe._runtime import auto, failures
@@ -140,7 +142,7 @@ class DirectIterator(_Iterator):
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         checkpoint = self._checkpoint if first_iter else None
         if checkpoint and not checkpoint.finished:
-            epoch, self._indices, self._fetcher = resume.direct(loader, checkpoint, self._reporter, self._open)
+            epoch, self._indices, self._fetcher = resume.direct(loader, checkpoint, self._reporter, self._buffers.stack)
         else:
             if checkpoint:
                 resume.between_epochs(loader, checkpoint)
@@ -148,17 +150,16 @@ class DirectIterator(_Iterator):
             start = SamplerSnapshot.capture(loader)
             self._indices = indices.iterate(self._index_sampler, as_arrays=bool(self._gather))
             epoch = Epoch(_draw_base_seed(loader) if first_iter else self._epoch.base_seed, start, datapipe_seed)
-            self._fetcher = self._open(checkpoint.stream if checkpoint else None)
-        if self._iterable and stream_hooks.can_save(self._fetcher):
-            epoch.fetcher = self._fetcher
+            if checkpoint:
+                self._fetcher = resume.direct_between_epochs(loader, checkpoint, self._buffers.stack, datapipe_seed)
+            else:
+                before = self._memory.epoch.without_workers if self._memory.epoch else LaneState()
+                self._fetcher = DirectReader(loader, self._buffers.stack, before.for_next_epoch())
+        epoch.without_workers = self._fetcher.state()
+        resume.report(epoch.without_workers, self._reporter)
         self._drawn = epoch.batches
         self._begin(loader, epoch)
         self._reporter.flush_warnings()
-
-    def _open(self, stream: dict[str, Any] | None) -> Any:
-        torch_private.shard_datapipe(self._dataset, *torch_private.world_size_and_rank())
-        spec = WorkerSpec.of(self._loader, 0)
-        return stream_hooks.open_at(self._dataset, lambda: spec.fetcher(self._buffers.stack), stream)
 
     def _next_data(self) -> Any:
         epoch = self._epoch
@@ -173,11 +174,13 @@ class DirectIterator(_Iterator):
             if batch is None:
                 batch = self._fetcher.fetch(indices.as_list(index) if self._gather else index)
         except StopIteration:
+            epoch.without_workers = self._fetcher.state()
             raise
         except Exception:
-            epoch.batches = self._drawn
+            epoch.batches, epoch.without_workers = self._drawn, self._fetcher.state()
             raise
-        epoch.batches = self._drawn  # Only now: a state saved on a signal must not skip the batch being made.
+        # Only now: a state saved on a signal must not skip the batch being made.
+        epoch.batches, epoch.without_workers = self._drawn, self._fetcher.state()
         return self._pinner.pin_if_planned(batch)
 
 
@@ -274,6 +277,9 @@ class PooledIterator(_Iterator):
 
     def _next_data(self) -> Any:
         task = self._pool.next_task() if self._pool else None
+        if self._iterable:
+            for lane in [task.lane] if task else self._lanes:
+                resume.report(lane.delivered, self._reporter)
         if task is None:
             if not self._terms.request.persistent_workers:
                 self._shutdown_workers()

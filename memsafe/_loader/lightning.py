@@ -4,12 +4,9 @@ Lightning tells a loader nothing, so the facts are read from its objects on the 
 is taken as it stands.
 """
 
-import contextlib
-import copy
 import sys
 import weakref
 from collections.abc import Iterator
-from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -35,9 +32,7 @@ class ReadAhead:
         """Call this before each batch."""
         loader, self._before_last = self._loader(), None
         if loader is not None and getattr(self._fetcher(), "length", 0) is None:
-            with contextlib.suppress(Exception):  # A dataset's own `state_dict` may fail a checkpoint, never a batch.
-                taken = checkpoint.take(loader, epoch)
-                self._before_last = replace(taken, stream=copy.deepcopy(taken.stream))
+            self._before_last = checkpoint.take(loader, epoch)
 
     def position(self) -> Checkpoint | None:
         """The position before the batch that is being held back, if one is."""

@@ -34,11 +34,14 @@ class SafeDataLoader(StockDataLoader[_T_co]):
             or `"25%"`. The default comes from `MEMSAFE_MEMORY_BUDGET`. The machine's own limits apply in any case.
         exact: Raise an error rather than replace a worker or have workers share a process. Those steps keep the
             batches the same only if the dataset keeps no state of its own in the worker.
+        stream_resume: How an iterable dataset gets back to its place. `"auto"` tries its own `state_dict` first.
+            `"replay"` never calls that, and reads the epoch again from its start. Either way the rows are checked.
     """
 
     # A class that `wrap` makes has its own, so that they outlast a framework's rebuilding of the loader.
     memory_budget: int | str | None = None
     exact: bool = False
+    stream_resume: Literal["auto", "replay"] = "auto"
     if not TYPE_CHECKING:
         pin_memory = rebuild_detection.PinMemory()
 
@@ -64,7 +67,11 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         in_order: bool = True,
         memory_budget: int | str | None = None,
         exact: bool = False,
+        stream_resume: Literal["auto", "replay"] = "auto",
     ) -> None:
+        if stream_resume not in ("auto", "replay"):
+            raise ValueError(f'stream_resume must be "auto" or "replay", not {stream_resume!r}')
+        self.stream_resume = stream_resume
         if isinstance(num_workers, str):
             if num_workers != "auto":
                 raise TypeError(f'num_workers must be an integer or "auto", not {num_workers!r}')
@@ -115,7 +122,7 @@ class SafeDataLoader(StockDataLoader[_T_co]):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next iteration go on from a saved position. The global random state is left alone."""
         if service.is_available():
-            self._memory.checkpoint = resume.adapt(checkpoint.from_state(state_dict), self)
+            self._memory.checkpoint = resume.load(state_dict, self)
 
     def check_worker_number_rationality(self) -> None:
         """The plan takes the place of stock's warning."""

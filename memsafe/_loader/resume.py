@@ -4,7 +4,7 @@ The caller's global random state is the same afterwards as before.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -15,16 +15,32 @@ from torch.utils.data import DataLoader, IterableDataset
 from memsafe._base import notices
 from memsafe._loader import checkpoint, lightning
 from memsafe._loader.checkpoint import Checkpoint, SavedLane
-from memsafe._parity import indices, randomness, torch_private
+from memsafe._loader.direct_reader import DirectReader
+from memsafe._parity import indices, randomness, state_hooks, torch_private
+from memsafe._parity.dataset_contents import DatasetSnapshot
 from memsafe._parity.epoch import Epoch, SamplerSnapshot, capture_members, restore_members, samplers
 from memsafe._parity.lane_state import LaneState
 from memsafe._parity.schedule import Lane, Schedule, Task
+from memsafe._parity.state_hooks import OwnState
 from memsafe._runtime.reporter import Reporter
 
+_TOPIC_LENGTH = 40  # Lanes' notices of one kind start alike.
 _REPLAY_WARNING = (
     "resuming reads the first {} batches of this iterable dataset again and throws them away. To seek instead, give "
     "the dataset or its iterator `state_dict` and `load_state_dict`, and load each rank's own state."
 )
+_UNCHECKED_WARNING = (
+    "the rows of this iterable dataset cannot be checked against the loaded state, which is from another rank or from "
+    "memsafe 0.2. If its order is not repeatable, rows are lost and others are repeated: seed its shuffles. If its own "
+    '`state_dict` leaves out a shuffle buffer, pass stream_resume="replay".'
+)
+
+
+def load(state: Mapping[str, Any], loader: DataLoader[Any]) -> Checkpoint | None:
+    if isinstance(state, Mapping) and not state:  # As `state_dict()` gives on a torch that is not supported.
+        notices.warn("this loader state is empty, so it holds no position. The epoch starts afresh.")
+        return None
+    return adapt(checkpoint.from_state(state), loader)
 
 
 def adapt(saved: Checkpoint, loader: DataLoader[Any]) -> Checkpoint | None:
@@ -52,56 +68,62 @@ def adapt(saved: Checkpoint, loader: DataLoader[Any]) -> Checkpoint | None:
 def between_epochs(loader: DataLoader[Any], saved: Checkpoint, lanes: list[Lane] | None = None) -> None:
     # The caller has set the epoch number for the epoch to come, unless the sampler counts for itself.
     settable = any(hasattr(sampler, "set_epoch") for sampler in samplers(loader))
-    restore_members(loader, _generators(saved.members) if settable else saved.members)
+    members = {**capture_members(loader), **(_generators(saved.members) if settable else saved.members)}
+    if any(saved.sampler_states):
+        with randomness.preserved():
+            _load_samplers(loader, saved.sampler_states)
+    restore_members(loader, members)
     for lane, saved_lane in zip(lanes or (), saved.lanes, strict=False):
-        lane.delivered = saved_lane.state
+        lane.delivered = _resumed(saved_lane.state, loader)
+
+
+def direct_between_epochs(
+    loader: DataLoader[Any], saved: Checkpoint, stacker: Callable[..., torch.Tensor], datapipe_seed: int | None
+) -> DirectReader:
+    state = _resumed(saved.without_workers, loader).for_next_epoch()
+    return DirectReader(loader, stacker, state, is_loaded=True, datapipe_seed=datapipe_seed)
 
 
 def direct(
-    loader: DataLoader[Any], saved: Checkpoint, reporter: Reporter, open_fetcher: Callable[[Any], Any]
-) -> tuple[Epoch, Iterator[Any], Any]:
-    iterable = isinstance(loader.dataset, IterableDataset)
+    loader: DataLoader[Any], saved: Checkpoint, reporter: Reporter, stacker: Callable[..., torch.Tensor]
+) -> tuple[Epoch, Iterator[Any], DirectReader]:
+    iterable, state = isinstance(loader.dataset, IterableDataset), _resumed(saved.without_workers, loader)
+    _warn_of_replay([state], saved, loader, reporter)
+    reporter.flush_warnings()
+
+    def open_reader() -> DirectReader:
+        return DirectReader(loader, stacker, state, is_loaded=True, datapipe_seed=saved.datapipe_seed)
+
     with _rerun(loader, saved) as (epoch, index_batches):
-        torch_private.seed_datapipe(loader.dataset, saved.datapipe_seed)
         if iterable:
             torch.empty((), dtype=torch.int64).random_(generator=loader.generator)  # The base seed came next.
-        fetcher = open_fetcher(saved.stream)
-        if saved.first_pull:
-            saved.first_pull.restore(loader)
-        replays = iterable and saved.stream is None and saved.batches > 0
-        if replays:
-            reporter.warn_once("replay", _REPLAY_WARNING.format(saved.batches))
-        for position, index in enumerate(islice(index_batches, saved.batches)):
-            if position == 0:
-                epoch.first_index = index
-            if replays:
-                with contextlib.suppress(Exception):  # The loop has had these batches, and their errors, before.
-                    fetcher.fetch(index)
+            reader, after_stream = open_reader(), randomness.capture()
+        else:
+            if saved.first_pull:
+                saved.first_pull.restore(loader)
+            _run_sampler(epoch, index_batches, saved.batches, {})
+    if not iterable:
+        reader = open_reader()
+    elif reader.stream and (names := reader.stream.generators_set):  # They are part of the dataset's own state.
+        randomness.restore(randomness.capture()._replace(**{name: getattr(after_stream, name) for name in names}))
     _check_order(epoch, saved, reporter)
-    return epoch, index_batches, fetcher
+    return epoch, index_batches, reader
 
 
 def pooled(loader: DataLoader[Any], saved: Checkpoint, reporter: Reporter, schedule: Schedule) -> Epoch:
-    iterable = isinstance(loader.dataset, IterableDataset)
     for lane, saved_lane in zip(schedule.lanes, saved.lanes, strict=True):
-        lane.at_epoch_start = LaneState(saved_lane.random_at_epoch_start)
-        lane.made = saved_lane.state
-        if iterable and saved_lane.stream is None and saved_lane.batches and not saved_lane.ended:
-            lane.made = LaneState(saved_lane.random_at_epoch_start, skip=saved_lane.batches)
-            reporter.warn_once("replay", _REPLAY_WARNING.format(saved.batches))
-        lane.delivered, lane.delivered_batches = lane.made, saved_lane.batches
+        lane.made = lane.delivered = _resumed(saved_lane.state, loader)
+        lane.delivered_batches = saved_lane.batches
         lane.ran_dry = lane.ended = saved_lane.ended
+    _warn_of_replay([lane.made for lane in schedule.lanes if not lane.ended], saved, loader, reporter)
     pending = {position: (lane, index) for position, lane, index in saved.pending}
     with _rerun(loader, saved) as (epoch, schedule.indices):
         if saved.first_pull:
             saved.first_pull.restore(loader)
-        for position, index in enumerate(islice(schedule.indices, saved.pulled)):
-            if position == 0:
-                epoch.first_index = index
-            if position in pending:
-                # A sampler that draws from the global state as it goes cannot be run again to the same effect.
-                lane_id, saved_index = pending[position]
-                schedule.add(Task(position, schedule.lanes[lane_id], index if saved_index is None else saved_index))
+        for position, index in _run_sampler(epoch, schedule.indices, saved.pulled, pending).items():
+            # A sampler that draws from the global state as it goes cannot be run again to the same effect.
+            lane_id, saved_index = pending[position]
+            schedule.add(Task(position, schedule.lanes[lane_id], index if saved_index is None else saved_index))
         if saved.exhausted:
             schedule.exhausted = next(schedule.indices, None) is None
     schedule.pulled, schedule.next_lane, epoch.schedule = saved.pulled, saved.next_lane, schedule
@@ -109,11 +131,66 @@ def pooled(loader: DataLoader[Any], saved: Checkpoint, reporter: Reporter, sched
     return epoch
 
 
+def report(state: LaneState, reporter: Reporter) -> None:
+    """Pass on what a lane found when it was brought to its place."""
+    if state.notice:
+        reporter.warn_once(state.notice[:_TOPIC_LENGTH], state.notice)
+
+
+def _resumed(state: LaneState, loader: DataLoader[Any]) -> LaneState:
+    if state.stream is None:
+        return state
+    return state._replace(stream=state.stream._replace(tolerant=not getattr(loader, "exact", False), notice=""))
+
+
+def _warn_of_replay(states: list[LaneState], saved: Checkpoint, loader: DataLoader[Any], reporter: Reporter) -> None:
+    streams = [state.stream for state in states if state.stream and state.stream.fetches]
+    was_chosen, messages = getattr(loader, "stream_resume", "auto") == "replay", []
+    if not was_chosen and not all(stream.can_seek or stream.lossy for stream in streams):
+        messages.append(_REPLAY_WARNING.format(saved.batches))
+    if any(stream.trail is None and (was_chosen or not stream.recent) for stream in streams):
+        messages.append("Also, " * bool(messages) + _UNCHECKED_WARNING)
+    if messages:
+        reporter.warn_once("replay", " ".join(messages))
+
+
+def _run_sampler(epoch: Epoch, index_batches: Iterator[Any], count: int, wanted: Mapping[int, Any]) -> dict[int, Any]:
+    found = {}
+    for position, index in enumerate(islice(index_batches, count)):
+        if position == 0:
+            epoch.first_index = indices.detached(index)
+        if position in wanted:
+            found[position] = indices.detached(index)
+    return found
+
+
+def _load_samplers(loader: DataLoader[Any], states: tuple[OwnState | None, ...]) -> None:
+    for sampler, state in reversed([*zip(samplers(loader), states, strict=False)]):
+        if state and state.pickled and state_hooks.has_hooks(sampler):
+            state_hooks.load_sampler(sampler, state)
+
+
+def _own_states_fit(loader: DataLoader[Any], saved: Checkpoint, start: SamplerSnapshot) -> bool:
+    """They do not if they tell of an epoch that was left early, which `__iter__` would have forgotten."""
+    snapshot = DatasetSnapshot(torch_private.index_sampler(loader))
+    try:
+        _load_samplers(loader, start.own_states)
+        start.restore(loader)
+        first_index = next(iter(torch_private.index_sampler(loader)), None)
+        return saved.first_index in (None, indices.as_plain(first_index))
+    except Exception:  # It may set up in `__iter__` what its state is loaded into.
+        return False
+    finally:
+        snapshot.restore()
+
+
 @contextlib.contextmanager
 def _rerun(loader: DataLoader[Any], saved: Checkpoint) -> Iterator[tuple[Epoch, Iterator[Any]]]:
     assert saved.start is not None
     members = capture_members(loader)
     with randomness.preserved():
+        if any(saved.start.own_states) and _own_states_fit(loader, saved, saved.start):
+            _load_samplers(loader, saved.start.own_states)
         saved.start.restore(loader)
         epoch = Epoch(
             saved.base_seed, saved.start, saved.datapipe_seed, first_pull=saved.first_pull, batches=saved.batches
@@ -138,9 +215,10 @@ def _check_order(epoch: Epoch, saved: Checkpoint, reporter: Reporter) -> None:
 def _for_another_rank(saved: Checkpoint, loader: DataLoader[Any]) -> Checkpoint:
     """Keep the position. Of the rest, keep only what this rank would have had too."""
     seeded_alike = saved.initial_seed == str(torch.initial_seed())
-    lanes = [replace(lane, stream=None) for lane in saved.lanes]
-    if not seeded_alike or loader.worker_init_fn:
-        lanes = [replace(lane, random=None, random_at_epoch_start=None) for lane in lanes]
+    keeps_random = seeded_alike and not loader.worker_init_fn
+    lanes = [replace(lane, state=_without_rows(lane.state, keeps_random)) for lane in saved.lanes]
+    saved = replace(saved, start=saved.start and saved.start._replace(own_states=()), sampler_states=())
+    if not keeps_random:
         saved = replace(saved, base_seed=_another_seed(saved, checkpoint.rank_of(loader)))
     if not seeded_alike:
         numbers = {path: value for path, value in saved.members.items() if path not in _generators(saved.members)}
@@ -149,14 +227,20 @@ def _for_another_rank(saved: Checkpoint, loader: DataLoader[Any]) -> Checkpoint:
         )
         saved = replace(saved, members=numbers, start=start, first_pull=None)
     pending = tuple((position, lane, None) for position, lane, _ in saved.pending)
-    return replace(saved, lanes=tuple(lanes), pending=pending, first_index=None, stream=None)
+    own = _without_rows(saved.without_workers, seeded_alike)
+    return replace(saved, lanes=tuple(lanes), pending=pending, first_index=None, without_workers=own)
+
+
+def _without_rows(state: LaneState, keeps_random: bool) -> LaneState:
+    stream = state.stream and state.stream.counts_only(keeps_random)
+    return state._replace(own_state=None, stream=stream) if keeps_random else LaneState(stream=stream)
 
 
 def _for_other_workers(saved: Checkpoint, loader: DataLoader[Any]) -> Checkpoint | None:
     num_workers = checkpoint.workers_of(loader)
     workers = checkpoint.lanes_for(num_workers)
     if saved.finished:
-        return replace(saved, num_workers=num_workers, continues_pool=False, lanes=(), stream=None)
+        return replace(saved, num_workers=num_workers, continues_pool=False, lanes=(), without_workers=LaneState())
     in_order = [position for position, _, _ in saved.pending] == list(range(saved.batches, saved.pulled))
     if not workers and not in_order:
         notices.warn("ignoring a loader state that was saved out of order, which takes workers to resume.")
@@ -173,7 +257,8 @@ def _for_other_workers(saved: Checkpoint, loader: DataLoader[Any]) -> Checkpoint
         pending=tuple((position, position % workers, index) for position, _, index in saved.pending if workers),
         pulled=saved.pulled if workers else saved.batches,
         next_lane=saved.pulled % workers if workers else 0,
-        lanes=(SavedLane(None, None, None, 0, False),) * workers,
+        lanes=(SavedLane(),) * workers,
+        without_workers=LaneState(),
     )
 
 

@@ -2,16 +2,18 @@
 
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from memsafe._parity import randomness
+from memsafe._parity import randomness, state_hooks
+from memsafe._parity.lane_state import LaneState
 from memsafe._parity.randomness import RandomState
 from memsafe._parity.schedule import Schedule
+from memsafe._parity.state_hooks import OwnState
 
 
 class SamplerSnapshot(NamedTuple):
@@ -19,10 +21,12 @@ class SamplerSnapshot(NamedTuple):
 
     random: RandomState
     members: dict[str, Any]
+    own_states: tuple[OwnState | None, ...] = ()
+    """`restore` leaves these to its caller, since loading one need not be harmless."""
 
     @classmethod
     def capture(cls, loader: DataLoader[Any]) -> "SamplerSnapshot":
-        return cls(randomness.capture(), capture_members(loader))
+        return cls(randomness.capture(), capture_members(loader), capture_own_states(loader))
 
     def restore(self, loader: DataLoader[Any]) -> None:
         randomness.restore(self.random)
@@ -39,8 +43,8 @@ class Epoch:
     """Only with workers."""
     first_pull: SamplerSnapshot | None = None
     """With no workers, the first indices are drawn later, when the loop asks for a batch."""
-    fetcher: Any = None
-    """With no workers, an iterable's fetcher, for as long as its state may be asked for."""
+    without_workers: LaneState = field(default_factory=LaneState)
+    """With no workers, the dataset's state after the last batch that the loop got."""
     first_index: Any = None
     batches: int = 0
     finished: bool = False
@@ -59,6 +63,10 @@ def capture_members(loader: DataLoader[Any]) -> dict[str, Any]:
         else:
             members[path] = value.getstate() if isinstance(value, random.Random) else value
     return members
+
+
+def capture_own_states(loader: DataLoader[Any]) -> tuple[OwnState | None, ...]:
+    return tuple(OwnState.of(each.state_dict) if state_hooks.has_hooks(each) else None for each in samplers(loader))
 
 
 def restore_members(loader: DataLoader[Any], members: dict[str, Any]) -> None:

@@ -1,40 +1,64 @@
 """Makes a lane's batches as that stock worker would, in whichever process it is asked to."""
 
-import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from memsafe._parity import randomness, stream_hooks, torch_private
+from memsafe._parity import randomness, state_hooks, stream_rebuild, torch_private
 from memsafe._parity.lane_state import LaneState
 from memsafe._parity.spec import WorkerSpec
+from memsafe._parity.state_hooks import OwnState
+from memsafe._parity.stream_position import Fetch, StreamPosition
+from memsafe._parity.stream_reader import Stream, StreamReader
 
 
 class LaneRunner:
-    """It sets the process's global random state and worker info, and leaves it to its owner to put them back."""
+    """It sets the process's global random state and worker info, and leaves it to its owner to put them back.
 
-    def __init__(self, spec: WorkerSpec, stacker: Callable[..., torch.Tensor]) -> None:
+    Args:
+        on_replayed: Called after each batch of a stream that `prepare` makes again, once the batch is thrown away.
+        on_first_row: Called in the middle of an epoch's first `fetch` of a stream, with changes for
+            `LaneState.updated`. With them, a process that takes over before any batch has arrived is checked too.
+    """
+
+    def __init__(
+        self,
+        spec: WorkerSpec,
+        stacker: Callable[..., torch.Tensor],
+        on_replayed: Callable[[], None] | None = None,
+        on_first_row: Callable[[Any], None] | None = None,
+    ) -> None:
         self.spec, self._stacker = spec, stacker
+        self._on_replayed, self._on_first_row = on_replayed, on_first_row
         self._infos: dict[int, Any] = {}
-        self._fetcher: Any = None
-        self._epoch = -1
         self._randomness = randomness.Watcher()
+        self._fetcher: Any = None
+        self._saves = not spec.iterable and state_hooks.has_hooks(spec.dataset)
+        self._own_state: OwnState | None = None
+        self._first_own_state: OwnState | None = None
+        self._reader: StreamReader | None = None
+        self._epoch = -1
+        self._opened_at: StreamPosition | None = None
+        self._last_fetch: Fetch | None = None
 
     def prepare(self, lane: int, state: LaneState | None, epoch: int, datapipe_seed: int | None) -> None:
-        """Get ready for a batch. With no `state`, the last batch was this lane's too."""
-        spec = self.spec
+        """Get ready for a batch. With no `state`, the last batch was this lane's too.
+
+        Raises:
+            StreamDivergedError: A stream could not be brought to `state` with the rows that it gave before.
+        """
         if state is not None:
             self._randomness.forget()
             self._enter(lane, datapipe_seed)
+            if self._saves:
+                self._load_own_state(state.own_state)
             if state.random:
                 randomness.restore(state.random)
-        if self._fetcher is None or (spec.iterable and epoch != self._epoch):
-            self._fetcher = None
-            if self._epoch >= 0:
-                torch_private.seed_datapipe(spec.dataset, datapipe_seed)
-            self._epoch = epoch
-            self._fetcher = self._open(state or LaneState())
+        if not self.spec.iterable:
+            self._fetcher = self._fetcher or self.spec.fetcher(self._stacker)
+        elif state is not None or epoch != self._epoch:
+            self._open_stream(state, epoch, datapipe_seed)
 
     def prepare_by_position(self, process_number: int, base_seed: int, position: int) -> None:
         """Get ready for a batch that must be the same in any process. Only `worker_init_fn` sees which this is."""
@@ -44,29 +68,31 @@ class LaneRunner:
         torch_private.swap_worker_info(torch_private.make_worker_info(0, 1, seed, self.spec.dataset))
 
     def fetch(self, index: Any, on_sample: Callable[[Any], None] | None = None) -> Any:
+        if reader := self._reader:
+            try:
+                return reader.fetch(index, on_sample, self._report_first_row)
+            finally:
+                self._last_fetch = reader.last_fetch
         fetcher = self._fetcher
         if on_sample is None or not self.spec.batched or hasattr(fetcher.dataset, "__getitems__"):
             return fetcher.fetch(index)
-        attribute = "dataset_iter" if self.spec.iterable else "dataset"
-        source = getattr(fetcher, attribute)
-        setattr(fetcher, attribute, _Observed(source, on_sample))
+        dataset = fetcher.dataset
+        fetcher.dataset = _Observed(dataset, on_sample)
         try:
             return fetcher.fetch(index)
         finally:
-            setattr(fetcher, attribute, source)
+            fetcher.dataset = dataset
 
     def changes(self) -> Any:
-        """For `LaneState.updated`: what has changed since the last call, or since `prepare` was given a state."""
-        random_changes, hooks = self._randomness.changes(), self._hooks()
-        return (random_changes, hooks) if random_changes or hooks else None
-
-    def _hooks(self) -> bytes | None:
-        if not self.spec.iterable or self._fetcher is None or not stream_hooks.can_save(self._fetcher):
-            return None
-        try:
-            return pickle.dumps(stream_hooks.save(self._fetcher))
-        except Exception as error:  # Stock never calls these, so they may fail only a checkpoint.
-            return pickle.dumps({"error": repr(error)})
+        """For `LaneState.updated`, after each fetch: what has changed since the last call, or since a given state."""
+        if self.spec.iterable and not self._reader:
+            return None  # It could not be opened, so the lane is where it was.
+        own_state = None
+        if self._saves and (now := OwnState.of(self.spec.dataset.state_dict)) != self._own_state:
+            own_state = self._own_state = now
+        changes = self._randomness.changes(), own_state, self._opened_at, self._last_fetch
+        self._opened_at = self._last_fetch = None
+        return changes if any(changes) else None
 
     def _enter(self, lane: int, datapipe_seed: int | None) -> None:
         if info := self._infos.get(lane):
@@ -83,29 +109,58 @@ class LaneRunner:
             spec.worker_init_fn(lane)
         self._infos[lane] = info
 
-    def _open(self, state: LaneState) -> Any:
-        saved = pickle.loads(state.hooks) if state.hooks else None
-        if saved and state.between_epochs:
-            saved["between_epochs"] = True
-        fetcher = stream_hooks.open_at(self.spec.dataset, lambda: self.spec.fetcher(self._stacker), saved)
-        if saved and state.random and not saved.get("between_epochs"):
-            randomness.restore(state.random)
-        return fetcher
+    def _load_own_state(self, own_state: OwnState | None) -> None:
+        """Lanes that share this process share one dataset, so one that is new starts from the state found here."""
+        dataset = self.spec.dataset
+        self._first_own_state = self._first_own_state or OwnState.of(dataset.state_dict)
+        own_state = own_state or self._first_own_state
+        if own_state.pickled and own_state != OwnState.of(dataset.state_dict):
+            with randomness.preserved():
+                dataset.load_state_dict(own_state.value())
+        self._own_state = None
+
+    def _open_stream(self, state: LaneState | None, epoch: int, datapipe_seed: int | None) -> None:
+        spec, is_seeded = self.spec, self._epoch < 0
+        here = self._reader.position if self._reader else None
+        if here and epoch != self._epoch:
+            here = here.for_next_epoch()
+        goes_on = here is not None and (state is None or _is_same_place(here, state.stream))
+        if goes_on and epoch == self._epoch:
+            return
+
+        def make_fetcher() -> Any:
+            nonlocal is_seeded
+            if not is_seeded:
+                torch_private.seed_datapipe(spec.dataset, datapipe_seed)
+            is_seeded = False
+            return spec.fetcher(self._stacker)
+
+        self._reader = self._last_fetch = None
+        stream, state = Stream(spec.dataset, make_fetcher, spec.seeks, shares_random=False), state or LaneState()
+        if here and goes_on:
+            self._reader = StreamReader(stream, here._replace(previous=None))
+        else:
+            target = state.stream or StreamPosition()
+            self._reader = stream_rebuild.open_at(stream, target, state.random, self._on_replayed)
+        self._opened_at, self._epoch = self._reader.position, epoch
+
+    def _report_first_row(self, row_digest: int) -> None:
+        if self._on_first_row and self._opened_at:
+            self._on_first_row((None, None, self._opened_at._replace(first_row=row_digest), None))
+
+
+def _is_same_place(here: StreamPosition, there: StreamPosition | None) -> bool:
+    return there is not None and all(
+        getattr(here, name) == getattr(there, name) for name in ("fetches", "digest", "earlier_epochs")
+    )
 
 
 class _Observed:
-    """Stands in for a dataset, or for its iterator, and shows each sample on its way."""
+    """Stands in for a dataset, and shows each sample on its way."""
 
-    def __init__(self, source: Any, on_sample: Callable[[Any], None]) -> None:
-        self._source, self._on_sample = source, on_sample
+    def __init__(self, dataset: Any, on_sample: Callable[[Any], None]) -> None:
+        self._dataset, self._on_sample = dataset, on_sample
 
     def __getitem__(self, index: Any) -> Any:
-        self._on_sample(sample := self._source[index])
-        return sample
-
-    def __iter__(self) -> Iterator[Any]:
-        return self
-
-    def __next__(self) -> Any:
-        self._on_sample(sample := next(self._source))
+        self._on_sample(sample := self._dataset[index])
         return sample

@@ -3,6 +3,8 @@
 from typing import Any, NamedTuple
 
 from memsafe._parity.randomness import RandomState
+from memsafe._parity.state_hooks import OwnState
+from memsafe._parity.stream_position import StreamPosition
 
 _NO_RANDOM_STATE = RandomState(None, None, None)
 
@@ -12,18 +14,35 @@ class LaneState(NamedTuple):
 
     random: RandomState | None = None
     """None until the lane has made a batch."""
-    hooks: bytes | None = None
-    """What an iterable dataset's own `state_dict` methods gave, pickled."""
-    skip: int = 0
-    """Batches to make and throw away first, for an iterable that cannot seek."""
-    between_epochs: bool = False
-    """The hooks' state is from before this epoch began."""
+    own_state: OwnState | None = None
+    """Of a map-style dataset that has `state_dict`."""
+    stream: StreamPosition | None = None
+
+    @property
+    def can_seek(self) -> bool:
+        """False if a new process would have to read the epoch again from its start, and so leak as much again."""
+        return self.stream is None or self.stream.can_seek
+
+    @property
+    def notice(self) -> str:
+        """What the user must be told, once, about how the lane got here."""
+        return self.stream.notice if self.stream else ""
 
     def updated(self, changes: Any) -> "LaneState":
         """The state after a batch, from what `LaneRunner.changes` gave for it."""
-        random_changes, hooks = changes
-        return LaneState((self.random or _NO_RANDOM_STATE).updated(random_changes or _NO_RANDOM_STATE), hooks)
+        if changes is None:
+            return self
+        random_changes, own_state, opened_at, fetch = changes
+        stream = opened_at or self.stream
+        if opened_at and self.stream and not opened_at.fetches:
+            # Only this copy of the last epoch's end has the generators' states.
+            stream = opened_at._replace(previous=self.stream.previous)
+        if stream and fetch:
+            # The first fetch after a stream is opened follows whatever `iter(dataset)` drew.
+            stream = stream.after(fetch, self.random if stream.fetches else None)
+        random = (self.random or _NO_RANDOM_STATE).updated(random_changes) if random_changes else self.random
+        return self._replace(random=random, own_state=own_state or self.own_state, stream=stream)
 
     def for_next_epoch(self) -> "LaneState":
         """What a persistent worker starts its next epoch from."""
-        return self._replace(between_epochs=True)
+        return self._replace(stream=self.stream.for_next_epoch()) if self.stream else self

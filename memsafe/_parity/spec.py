@@ -58,9 +58,12 @@ class WorkerSpec:
     modes: Modes
     world_size: int
     rank: int
+    seeks: bool = True
+    """Whether a stream's own `state_dict` is used."""
 
     @classmethod
     def of(cls, loader: DataLoader[Any], base_seed: int, forks: bool = False) -> "WorkerSpec":
+        world_size, rank = torch_private.world_size_and_rank()
         return cls(
             loader.dataset,
             loader.collate_fn,
@@ -71,7 +74,9 @@ class WorkerSpec:
             max(MAX_WORKERS, loader.num_workers) if is_auto(loader) else int(loader.num_workers),
             base_seed,
             Modes.current() if forks and not is_auto(loader) else Modes(),
-            *torch_private.world_size_and_rank(),
+            world_size,
+            rank,
+            getattr(loader, "stream_resume", "auto") != "replay",
         )
 
     def fetcher(self, stacker: Callable[..., torch.Tensor]) -> Any:

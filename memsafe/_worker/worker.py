@@ -109,7 +109,7 @@ class _Worker:
         self._adopt(spec, self._meter.report())
 
     def _adopt(self, spec: WorkerSpec, report: Any) -> None:
-        self._runner = LaneRunner(spec, functools.partial(collation.stack_into, self._packer.empty))
+        self._runner = LaneRunner(spec, functools.partial(collation.stack_into, self._packer.empty), self._replayed)
         self._modes = spec.modes.applied()  # For the rest of this process's life.
         self._send(messages.Ready(report))
 
@@ -157,6 +157,7 @@ class _Worker:
     def _make(self, order: Order) -> tuple[Packed, Any]:
         runner, packer = self._runner, self._packer
         packer.begin(order.slab_name)
+        self._slab_name = order.slab_name
         if order.state and not self._meter.batches:
             torch.manual_seed(runner.spec.base_seed + order.lane)  # Accelerators' generators too, as in stock.
         if self._init_error:
@@ -169,12 +170,6 @@ class _Worker:
         except Exception as error:
             self._init_error = error
             raise
-        for _ in range(order.state.skip if order.state else 0):
-            with contextlib.suppress(Exception):  # The loop has had these batches, and their errors, before.
-                runner.fetch(order.indices)
-            packer.forget([slab.name for slab in packer.created])
-            packer.begin(order.slab_name)
-            self._busy_since = time.monotonic()
         held = audits.HeldGenerators(runner.spec.dataset) if order.audit else None
         taste = _Taster(self, order.indices) if order.ceiling_bytes == 0 and runner.spec.batched else None
         open_files = processes.open_file_count() if order.batch_seed and not self._meter.batches else None
@@ -183,6 +178,12 @@ class _Worker:
         if open_files and (processes.open_file_count() or 0) > open_files + own_files:
             self._send(messages.OpenedFiles())
         return packed, held and (packer.digest(packed), held.used())
+
+    def _replayed(self) -> None:
+        packer = self._packer
+        packer.forget([slab.name for slab in packer.created])
+        packer.begin(self._slab_name)
+        self._busy_since = time.monotonic()
 
     def _check(self, order: Order, packed: Packed | None) -> tuple[Any, bool]:
         """A report if one is due, and whether the next batch could break the plan."""

@@ -46,6 +46,14 @@ class Seekable(IterableDataset):
         self.row, self.epoch = int(state["row"]), int(state["epoch"][0])
 
 
+class Counted(Seekable):
+    def __iter__(self):
+        while self.row < 11:
+            self.row += 1
+            yield self.epoch, self.row
+        self.row, self.epoch = 0, self.epoch + 1
+
+
 class Cursor:
     row = 0
 
@@ -255,15 +263,25 @@ STORED = {
     "map": lambda: SafeDataLoader(Images(18, 0), 2, True, num_workers=2, generator=torch.Generator().manual_seed(1)),
     "auto": lambda: SafeDataLoader(Images(18, 0), 2, True, num_workers="auto"),
     "stream": lambda: SafeDataLoader(Seekable(), 2, num_workers=2),
+    "direct": lambda: SafeDataLoader(range(18), 2, True, generator=torch.Generator().manual_seed(1)),
+    "direct-stream": lambda: SafeDataLoader(Counted(), 2),
+    "direct-replayed": lambda: SafeDataLoader(Shards([11]), 2),
+    "replayed": lambda: SafeDataLoader(Shards([7, 2, 9]), 2, num_workers=3),
+    "persistent": lambda: SafeDataLoader(Seekable(), 2, num_workers=2, persistent_workers=True),
+    "between": lambda: SafeDataLoader(Seekable(), 2, num_workers=2, persistent_workers=True),
+    "direct-between": lambda: SafeDataLoader(Counted(), 2),
 }
 
 
+@pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
 @pytest.mark.parametrize("path", sorted(RELEASED.glob("*.pt")), ids=lambda path: path.stem)
 def test_a_state_from_each_released_format_resumes(path):
-    """Each file holds a state after three batches, and the batches that came next. Never write one again."""
+    """Each file holds a state after three batches or between epochs, and what came next. Never write one again."""
     saved = torch.load(path, weights_only=True)
     loader = STORED[path.stem.partition("-")[2]]()
     loader.load_state_dict(saved["state"])
+    loader.load_state_dict(stored(loader.state_dict()))  # Through today's format too.
+    seed_all(0)  # With no workers, augmentations draw from here.
     assert freeze(list(loader)) == freeze(saved["rest"])
 
 

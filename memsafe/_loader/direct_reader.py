@@ -1,0 +1,60 @@
+"""With no workers: makes the batches, and keeps the dataset's state as it was after each.
+
+A checkpoint may be taken in a signal handler, in the middle of a fetch, so the dataset is never asked at that point.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from memsafe._parity import randomness, state_hooks, stream_rebuild, torch_private
+from memsafe._parity.lane_state import LaneState
+from memsafe._parity.spec import WorkerSpec
+from memsafe._parity.state_hooks import OwnState
+from memsafe._parity.stream_position import StreamPosition
+from memsafe._parity.stream_reader import Stream, StreamReader
+
+
+class DirectReader:
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        stacker: Callable[..., torch.Tensor],
+        state: LaneState,
+        *,
+        is_loaded: bool = False,
+        datapipe_seed: int | None = None,
+    ) -> None:
+        """Unless `state` is loaded from a checkpoint, it only tells what the dataset has been through."""
+        spec = WorkerSpec.of(loader, 0)
+        self._dataset, self._saves = spec.dataset, not spec.iterable and state_hooks.has_hooks(spec.dataset)
+        torch_private.shard_datapipe(spec.dataset, spec.world_size, spec.rank)
+
+        def make_fetcher() -> Any:
+            torch_private.seed_datapipe(spec.dataset, datapipe_seed)
+            return spec.fetcher(stacker)
+
+        self.stream: StreamReader | None = None
+        if spec.iterable:
+            stream = Stream(spec.dataset, make_fetcher, spec.seeks, shares_random=True)
+            position = state.stream or StreamPosition()
+            if is_loaded:
+                self.stream = stream_rebuild.open_at(
+                    stream, position, None if position.fetches else randomness.capture()
+                )
+            else:
+                self.stream = StreamReader(stream, position)
+        elif is_loaded and self._saves and state.own_state and state.own_state.pickled:
+            spec.dataset.load_state_dict(state.own_state.value())
+        self.fetch = (self.stream or make_fetcher()).fetch
+
+    def state(self) -> LaneState:
+        """Call this between batches."""
+        if self.stream:
+            return LaneState(stream=self.stream.position)
+        return LaneState(own_state=OwnState.of(self._dataset.state_dict)) if self._saves else _NO_STATE
+
+
+_NO_STATE = LaneState()
