@@ -83,6 +83,7 @@ def test_a_sound_or_unknown_machine_has_no_findings(facts):
         (windows(2, MANAGED, committed_gib=13), "page_file", "before RAM does", "initial size"),
         (replace(windows(4, MANAGED), compressed_bytes=3 * GIB), "memory_compression", "3 GiB", "Disable-MMAgent"),
         (linux(shm_total_bytes=64 * MIB, shm_free_bytes=64 * MIB), "shared_memory", "64 MiB", "--shm-size"),
+        (linux(shm_total_bytes=0, shm_free_bytes=0), "shared_memory", "no /dev/shm", "--ipc=none"),
         (linux(shm_free_bytes=GIB), "shared_memory", "1 GiB free of 8 GiB", "du -ah"),
         (linux(open_files_limit=1024), "open_files", "1024", "ulimit -n"),
         (linux(process_limit=100), "process_limit", "100", "ulimit -u"),

@@ -284,6 +284,9 @@ OWN_WORDINGS = {
     ],
     "worker_killed": [f"{OWN}DataLoader worker (pid 8) is killed by signal: Killed (SIGKILL){REDONE}"],
     "worker_exited": [f"{OWN}DataLoader worker (pid 8) exited with code 0xc0000005{REDONE}", REDONE],
+    "pinned_memory": [
+        f"{OWN}not pinning: the driver refused (CUDA error: {why})." for why in ("invalid argument", "out of memory")
+    ],
     "worker_timeout": [f"{OWN}DataLoader worker (pid 8) has spent 60.2 s on one batch, here:"],
 }
 CASES = [

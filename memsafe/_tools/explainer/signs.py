@@ -355,6 +355,7 @@ _MENTIONS: _Table = {
         f"workers share{_NUMBER} ... For more",
         "stopping idle persistent workers until the next epoch",
     ),
+    advice.PINNING: ("not pinning: the driver refused",),
     advice.FEW_DESCRIPTORS: ("For more, raise ulimit -n",),
     advice.CANNOT_START: ("for this epoch, since a worker cannot start",),
     advice.SLOW_BATCH: (f"has spent{_NUMBER} ... s on one batch",),

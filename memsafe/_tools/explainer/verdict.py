@@ -66,6 +66,8 @@ def _in_context(sighting: Sighting) -> Advice:
     match given:
         case advice.HOST_ALLOCATION | advice.OPEN_FILES if _FIXED_TABLE.search(message):
             return advice.OTHER_ERROR
+        case advice.HOST_ALLOCATION | advice.GPU_RUNTIME if "notpinning:thedriverrefused" in last_frame[-60:]:
+            return advice.PINNING
         case advice.HOST_ALLOCATION if _is_about_a_gpu(sighting, message):
             return advice.GPU_RUNTIME
         case advice.GPU_ALLOCATOR:
