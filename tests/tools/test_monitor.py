@@ -19,7 +19,7 @@ from memsafe import MemsafeWarning, Monitor
 from memsafe._base.text import GIB, MIB
 from memsafe._system import Limit
 from memsafe._system.trees import ProcessTree
-from memsafe._tools.monitor import session
+from memsafe._tools.monitor import session, verdict
 from tests.scripts import eventually, run_script
 from tests.system.helpers import linux_only
 from tests.tools.monitor_samples import report_of
@@ -329,3 +329,29 @@ def test_programs_random_numbers_and_switch_interval_are_left_alone():
 def test_bad_argument_is_named(arguments):
     with pytest.raises((TypeError, ValueError), match=next(iter(arguments))):
         Monitor(**arguments)
+
+
+def test_a_flat_program_is_not_blamed_for_a_limit_that_others_fill(monkeypatch, still_heap):
+    headroom_bytes = itertools.count(900 * GIB, -GIB)
+    monkeypatch.setattr(ProcessTree, "limits", lambda tree: (Limit("ram", 1000 * GIB, next(headroom_bytes)),))
+    with Monitor(interval_seconds=0.01) as monitor:
+        assert eventually(lambda: len(monitor.report.samples) > 10)
+    assert monitor.latest.own_growth_bytes_per_second == 0 < monitor.latest.seconds_left
+    assert "the program is not growing, but other use of the limit adds" in str(monitor)
+
+
+@linux_only
+def test_more_workers_are_not_advised_when_every_core_is_busy(monkeypatch, still_heap):
+    class Costly(Items):
+        def __getitem__(self, index):
+            return sum(range(500_000))
+
+    monkeypatch.setattr(verdict, "_WORKING_PERCENT", 1)  # Other programs may be taking most of the core.
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        report = watch(memsafe.DataLoader(Costly(), 2, num_workers=1, multiprocessing_context="fork"))
+    finally:
+        os.sched_setaffinity(0, cores)
+    assert report.verdict == "waiting_for_data"
+    assert report.findings[0].fix.startswith("More workers will not help")

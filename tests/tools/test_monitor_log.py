@@ -137,3 +137,16 @@ def test_plot_without_matplotlib_names_the_fix(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(ImportError, match="pip install matplotlib"):
         Monitor.read(STORED).plot()
+
+
+def test_log_written_by_release_0_2_0_opens_whole():
+    path = STORED.with_name("v1-0.2.0.jsonl")
+    *records, end = map(json.loads, path.read_text().splitlines())
+    report = Monitor.read(path)
+    assert [(finding.kind, finding.evidence, finding.fix) for finding in report.findings] == [
+        tuple(finding.values()) for finding in end["findings"]
+    ]
+    assert (report.finished, report.seconds, report.peak_bytes) == (True, end["seconds"], end["peak_bytes"])
+    assert [(sample.seconds, sample.memory_bytes, sample.seconds_left) for sample in report.samples] == [
+        (each["seconds"], each["memory_bytes"], each["seconds_left"]) for each in records if each["type"] == "sample"
+    ]

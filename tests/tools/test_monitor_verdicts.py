@@ -1,9 +1,11 @@
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
-from memsafe._base.text import MIB
+from memsafe._base.text import GIB, MIB
+from memsafe._system import Limit
 from memsafe._tools.monitor import wording
 from memsafe._tools.monitor.trends import Point, find_leak, present_rate
 from tests.tools.monitor_samples import allocator, report_of, sample
@@ -61,6 +63,9 @@ def test_present_rate_follows_a_slope_and_ignores_a_spike():
         ({"waiting": 0.6}, "waiting_for_data", "num_workers"),
         ({"waiting": 0.12, "gpu": 70}, "waiting_for_data", "num_workers"),
         ({"waiting": 0.6, "gpu": 99, "in_use": False}, "waiting_for_data", "num_workers"),
+        ({"waiting": 0.6, "cpu_busy_percent": 40}, "waiting_for_data", "Raise num_workers"),
+        ({"waiting": 0.6, "cpu_busy_percent": 97}, "waiting_for_data", "More workers will not help"),
+        ({"waiting": 0.6, "cpu_busy_percent": 97, "cpu": 6}, "waiting_for_data", "Raise num_workers"),
         ({"waiting": 0.6, "gpu": 85}, "compute_bound", "mixed precision"),
         ({"waiting": 0.01, "gpu": 30}, "compute_bound", "larger batch"),
         ({"waiting": 0.12}, "compute_bound", "faster loader will not help"),
@@ -121,3 +126,9 @@ def test_long_run_is_thinned_without_losing_its_peak_or_its_shape():
 def test_durations_take_a_fitting_unit():
     texts = [wording.duration(seconds) for seconds in (0, 0.00123, 0.5, 1, 90, 600, 9000, 864000)]
     assert texts == ["0 ms", "1.23 ms", "500 ms", "1.0 s", "90 s", "10 min", "2.5 h", "10 days"]
+
+
+@pytest.mark.parametrize(("name", "advice"), [("ram", "what else holds memory"), ("commit", "Lower num_workers")])
+def test_a_small_program_is_not_blamed_for_a_machine_that_others_fill(name, advice):
+    report = report_of(lambda t: replace(sample(t), limits=(Limit(name, 64 * GIB, GIB),)))
+    assert report.verdict == "near_limit" and advice in report.findings[0].fix

@@ -68,6 +68,10 @@ class Sample(Tabular):
     commit_headroom_bytes: int | None = None
     growth_bytes_per_second: float = 0.0
     """How fast the binding limit has been filling lately."""
+    own_growth_bytes_per_second: float | None = None
+    """The watched program's part of that, or None if no program is watched."""
+    cpu_busy_percent: int | None = None
+    """How much of the CPU time that the program may use was taken, by it or by others."""
     waited_seconds: float | None = None
     """How long the loop has waited for data so far, or None if that cannot be seen."""
     processes: tuple[TreeProcess, ...] = ()
@@ -111,7 +115,14 @@ def fullness(sample: Sample) -> str:
 def outlook(sample: Sample) -> str:
     if sample.seconds_left is None:
         return "not growing"
-    return f"{wording.rate(sample.growth_bytes_per_second)}, which leaves {wording.duration(sample.seconds_left)}"
+    rate, own = sample.growth_bytes_per_second, sample.own_growth_bytes_per_second
+    left = f"which leaves {wording.duration(sample.seconds_left)}"
+    if own is None:
+        return f"{wording.rate(rate)} in all that counts against the limit, {left}"
+    if own >= rate / 2:
+        return f"{wording.rate(rate)}, {left}"
+    program = f"the program grows by {wording.rate(own)}" if own else "the program is not growing"
+    return f"{program}, but other use of the limit adds {wording.rate(rate - own)}, {left}"
 
 
 def host_rows(sample: Sample) -> list[tuple[str, str]]:

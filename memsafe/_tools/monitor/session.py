@@ -17,6 +17,7 @@ from datetime import datetime
 
 from memsafe._base.text import MIB
 from memsafe._system import remedy
+from memsafe._system.cpu_load import CpuLoad
 from memsafe._system.current import host
 from memsafe._system.nvml import Devices
 from memsafe._system.trees import ProcessTree
@@ -61,6 +62,7 @@ class Session:
         """Takes the first sample. Raises `ProcessLookupError` if the subject cannot be read, or the log's `OSError`."""
         self._subject, self._settings, self._complain = subject, settings, complain
         self._tree = None if subject.pid is None else ProcessTree(subject.pid)
+        self._cpu_load = None if subject.pid is None else CpuLoad(subject.pid)
         self._random = random.Random()  # The global generator is the program's.
         self._recent: deque[Sample] = deque(maxlen=_RECENT_SAMPLES)
         self._waited_seconds: float | None = None
@@ -117,7 +119,7 @@ class Session:
             self._armed = self._armed or sample.used_percent < _REARM_SHARE * level
             return None
         self._armed = False
-        growth = "" if sample.seconds_left is None else f" Use is growing by {outlook(sample)}."
+        growth = "" if sample.seconds_left is None else f" Growth: {outlook(sample)}."
         message = f"the binding memory limit is {fullness(sample)}.{growth} For more room, {remedy(sample.binding)}."
         self._write(lambda: log.alarm_record(sample, message))
         return message
@@ -157,18 +159,20 @@ class Session:
         processes = tree.read() if tree else ()
         if tree and not processes and self._subject.pid != os.getpid():
             return None
-        commit = host.commit()
+        commit, own_cpu_percent = host.commit(), sum(process.cpu_percent or 0 for process in processes)
         sample = Sample(
             seconds=round(self._seconds(), 3),
             limits=tree.limits() if tree else host.memory_limits(),
             commit_limit_bytes=commit.total_bytes,
             commit_headroom_bytes=commit.free_bytes,
+            cpu_busy_percent=self._cpu_load.busy_percent(own_cpu_percent) if self._cpu_load else None,
             waited_seconds=self._waited_seconds and round(self._waited_seconds, 3),
             processes=processes,
             gpus=self._devices.activity(),
         )
         self._recent.append(sample)
-        sample = replace(sample, growth_bytes_per_second=round(_growth_rate(self._recent)))
+        rate, own_rate = _growth_rates(self._recent)
+        sample = replace(sample, growth_bytes_per_second=rate, own_growth_bytes_per_second=own_rate if tree else None)
         return self._subject.complete(sample, self._devices)
 
     def _write(self, record: Callable[[], log.Record]) -> None:
@@ -186,8 +190,8 @@ class Session:
                 writer.close()
 
 
-def _growth_rate(recent: deque[Sample]) -> float:
-    """Of what counts against the limit that binds now."""
+def _growth_rates(recent: deque[Sample]) -> tuple[int, int]:
+    """Of all that counts against the limit that binds now, and of the program alone."""
     binding = recent[-1].binding
     points = [
         Point(sample.seconds, used_bytes(limit))
@@ -195,6 +199,7 @@ def _growth_rate(recent: deque[Sample]) -> float:
         for limit in sample.limits
         if (limit.name, limit.per_process) == (binding.name, binding.per_process)
     ]
+    own_points = points if binding.per_process else [Point(sample.seconds, sample.memory_bytes) for sample in recent]
+    own_rate = round(present_rate(own_points))
     # What other programs free meanwhile can hide this one's growth, and will not go on for ever.
-    own_points = [] if binding.per_process else [Point(sample.seconds, sample.memory_bytes) for sample in recent]
-    return max(present_rate(points), present_rate(own_points))
+    return max(round(present_rate(points)), own_rate), own_rate

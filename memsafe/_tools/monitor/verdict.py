@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import median
 from typing import Literal
 
 from memsafe._base.text import MIB, count, format_bytes
 from memsafe._system import remedy
 from memsafe._tools.monitor import wording
 from memsafe._tools.monitor.history import History, watched_bytes
-from memsafe._tools.monitor.samples import Allocator, Sample, fullness
+from memsafe._tools.monitor.samples import Allocator, Sample, fullness, used_bytes
 from memsafe._tools.monitor.trends import START_UP_SHARE, Leak, Point, find_leak
 
 Kind = Literal["leaking", "fragmented", "near_limit", "waiting_for_data", "compute_bound", "unknown"]
@@ -25,6 +26,8 @@ _LEAST_SECONDS = 0.5
 _BUSY_GPU_PERCENT, _IDLE_CPU_PERCENT = 80, 10
 # A loop may wait and do no harm while its GPU works through a queue. With no GPU, the wait is the only sign.
 _WAIT_BESIDE_IDLE_GPU_PERCENT, _WAIT_PERCENT = 10, 20
+_FULL_CPU_PERCENT, _WORKING_PERCENT = 85, 25
+_MINOR_SHARE = 0.25
 _FULL_GPU_SHARE = 0.9
 _SPLIT_SHARE, _LEAST_SPLIT_BYTES = 0.2, 256 * MIB
 
@@ -50,7 +53,7 @@ def judge(history: History, alarm_percent: float) -> tuple[Finding, ...]:
         *_host_leak(history.samples),
         *(finding for readings in devices for finding in _gpu_leak(readings)),
         *(finding for readings in devices for finding in _gpu_pressure(readings, history.samples[0])),
-        *_host_pressure(history.fullest, alarm_percent),
+        *_host_pressure(history, alarm_percent),
         _pace(history),
     )
 
@@ -144,15 +147,38 @@ def _gpu_pressure(readings: dict[float, Allocator], opening: Sample) -> Iterator
         )
 
 
-def _host_pressure(fullest: Sample, alarm_percent: float) -> Iterator[Finding]:
-    if fullest.used_percent >= alarm_percent:
+def _host_pressure(history: History, alarm_percent: float) -> Iterator[Finding]:
+    fullest, own_bytes = history.fullest, history.largest.memory_bytes
+    if fullest.used_percent < alarm_percent:
+        return
+    limit = fullest.binding
+    evidence = f"After {wording.duration(fullest.seconds)} the binding limit was {fullness(fullest)}."
+    # Where reserved memory counts, a program is charged with more than the size that is seen.
+    if fullest.processes and not limit.counts_commit and own_bytes < _MINOR_SHARE * used_bytes(limit):
+        evidence += f" The program's processes held only {format_bytes(own_bytes)} of it."
+        fix = f"Look for what else holds memory, such as other programs or files in /dev/shm, or {remedy(limit)}."
+    else:
         # Fewer workers are no help against a limit that each process has to itself.
-        smaller = "batch_size" if fullest.binding.per_process else "num_workers, prefetch_factor or batch_size"
-        yield Finding(
-            "near_limit",
-            f"After {wording.duration(fullest.seconds)} the binding limit was {fullness(fullest)}.",
-            f"Lower {smaller}, or {remedy(fullest.binding)}.",
+        smaller = "batch_size" if limit.per_process else "num_workers, prefetch_factor or batch_size"
+        fix = f"Lower {smaller}, or {remedy(limit)}."
+    yield Finding("near_limit", evidence, fix)
+
+
+def _waiting_for_data(history: History, evidence: str) -> Finding:
+    started = [sample for sample in history.samples if sample.seconds >= START_UP_SHARE * history.samples[-1].seconds]
+    loads = [sample.cpu_busy_percent for sample in started if sample.cpu_busy_percent is not None]
+    measure = "memsafe.recommend(dataset) measures the best settings."
+    # Workers that mostly sleep, as on a slow disk, need no free core.
+    if loads and (load := median(loads)) >= _FULL_CPU_PERCENT and (history.cpu_percent.value or 0) >= _WORKING_PERCENT:
+        evidence += f" The cores that it may use were {load:.0f}% busy."
+        fix = (
+            "More workers will not help while every core is busy. Make the dataset's items cheaper, get more cores, or "
+            f"stop other programs that use them. {measure}"
         )
+    else:
+        fix = 'Raise num_workers, or use memsafe.DataLoader(num_workers="auto"). '
+        fix += measure if loads else f"If the cores are full, make the dataset's items cheaper. {measure}"
+    return Finding("waiting_for_data", evidence, fix)
 
 
 def _pace(history: History) -> Finding:
@@ -170,11 +196,7 @@ def _pace(history: History) -> Finding:
     if not history.largest.processes:
         return Finding("unknown", "No program was watched." if gpu is None else evidence, "Name one with --pid.")
     if waiting is not None and waiting >= (_WAIT_PERCENT if gpu is None else _WAIT_BESIDE_IDLE_GPU_PERCENT):
-        fix = (
-            'Raise num_workers, or use memsafe.DataLoader(num_workers="auto"). If the cores are full, make the '
-            "dataset's items cheaper. memsafe.recommend(dataset) measures the best settings."
-        )
-        return Finding("waiting_for_data", evidence, fix)
+        return _waiting_for_data(history, evidence)
     if waiting is None and (gpu is not None or cpu < _IDLE_CPU_PERCENT):
         return Finding("unknown", evidence, _LOOK_INSIDE)
     if gpu is not None:
