@@ -1,0 +1,79 @@
+"""How many reads at once are useful, for `fetch_concurrency="auto"`."""
+
+import math
+from typing import NamedTuple
+
+_MIN_READS, _MIN_SECONDS = 4, 0.03  # Windows counts CPU time in steps of 16 ms.
+_MAX_GROWTH = 8
+_MIN_GAIN = 1.2
+_HEADROOM = 1.5
+_SETTLED_TRIALS = 256
+_QUICK_SECONDS, _REST_SECONDS = 0.0005, 1.0
+
+
+class Trial(NamedTuple):
+    width: int
+    read_seconds: float
+    """The mean for one sample, without its wait for the turn."""
+    cpu_seconds: float
+    """The whole process's, for each sample."""
+
+    @property
+    def reads_per_second(self) -> float:
+        """By Little's law, so that it does not depend on how fast the batches are taken."""
+        return self.width / self.read_seconds
+
+
+def next_width(trial: Trial, narrower: Trial | None, limit: int) -> int:
+    """Wider if it is worth another trial. Otherwise the width to keep."""
+    if narrower and trial.reads_per_second < _MIN_GAIN * narrower.reads_per_second:
+        return narrower.width
+    # With this many, the samples keep one core busy, which is all that the GIL gives them.
+    saturating = (narrower or trial).read_seconds / max(trial.cpu_seconds, 1e-9)
+    wider = min(math.ceil(_HEADROOM * saturating), _MAX_GROWTH * trial.width, limit)
+    return wider if saturating > _HEADROOM and wider >= _HEADROOM * trial.width else trial.width
+
+
+class WidthTuner:
+    """Climbs from 1, and does so again now and then: storage speeds up, slows down and gets cached."""
+
+    def __init__(self, now: float, cpu_now: float) -> None:
+        self.width = self._limit = 1
+        self.rests_until = 0.0
+        self._narrower: Trial | None = None
+        self._trials_to_skip = 0
+        self.begin_trial(now, cpu_now)
+
+    def note(self, width: int, read_seconds: float, now: float) -> bool:
+        """For each sample, with the width at which it began. True once it is time to `decide`."""
+        if self.rests_until:
+            return now >= self.rests_until
+        self._finished += 1
+        if width == self.width:
+            self._reads += 1
+            self._read_seconds += read_seconds
+        return self._reads >= max(_MIN_READS, self.width) and now - self._began >= _MIN_SECONDS
+
+    def decide(self, limit: int, now: float, cpu_now: float) -> None:
+        if limit > self._limit and self.width >= self._limit:
+            self._trials_to_skip = 0
+        self._limit = limit
+        if self.rests_until:
+            self.rests_until = 0.0
+        elif self._trials_to_skip:
+            self._trials_to_skip -= 1
+            self.width = self.width if self._trials_to_skip else 1
+        else:
+            read_seconds = max(self._read_seconds / self._reads, 1e-9)
+            trial = Trial(min(self.width, limit), read_seconds, (cpu_now - self._cpu_began) / self._finished)
+            self.width = next_width(trial, self._narrower, limit)
+            self._narrower = trial if self.width > trial.width else None
+            if trial.width == self.width == 1 and read_seconds < _QUICK_SECONDS:
+                self.rests_until = now + _REST_SECONDS
+            is_settled = self._narrower is None and trial.width > 1
+            self._trials_to_skip = _SETTLED_TRIALS if is_settled else 0
+        self.begin_trial(now, cpu_now)
+
+    def begin_trial(self, now: float, cpu_now: float) -> None:
+        self._began, self._cpu_began = now, cpu_now
+        self._finished, self._reads, self._read_seconds = 0, 0, 0.0
