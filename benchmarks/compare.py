@@ -66,6 +66,7 @@ def label(trial: Trial) -> str:
     words = [trial.loader, f"workers={options['num_workers']}"]
     words += [f"prefetch={options['prefetch_factor']}"] if options.get("prefetch_factor") else []
     words += ["pinned"] if options.get("pin_memory") else []
+    words += [f"device={options['device']}"] if options.get("device") else []
     words += ["persistent"] if options.get("persistent_workers") else []
     words += [f"batch={trial.batch_size}"] if trial.batch_size else []
     return " ".join(words)

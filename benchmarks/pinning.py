@@ -6,6 +6,7 @@ Each batch is copied to the device with non_blocking=True, and a step of matrix 
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
 if not __package__:
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
@@ -16,7 +17,14 @@ from memsafe._system import usable_cpus
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    return run(
+        __doc__, [(loader, {"pin_memory": pin}) for pin in (False, True) for loader in ("stock", "memsafe")], argv
+    )
+
+
+def run(description: str, settings: list[tuple[str, dict[str, Any]]], argv: list[str] | None) -> int:
+    """Each setting is a loader's name and its options."""
+    parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
     add("workload", type=arguments.workload, nargs="?", default="large", help="default: large")
     add("--workers", type=arguments.positive_int, default=min(4, usable_cpus()), help="default: %(default)s")
@@ -29,18 +37,14 @@ def main(argv: list[str] | None = None) -> int:
         return 0
     options = {"num_workers": args.workers, "persistent_workers": True}
     shared = {"epochs": args.epochs, "scale": args.scale, "device": "cuda", "step_seconds": args.step}
-    trials = [
-        Trial(args.workload, loader, options | {"pin_memory": pin}, **shared)
-        for pin in (False, True)
-        for loader in ("stock", "memsafe")
-    ]
+    trials = [Trial(args.workload, loader, options | own, **shared) for loader, own in settings]
     try:
         results = compare.measure(trials, args.rounds, True, args.timeout)
     except LookupError as error:
         parser.error(str(error))
     print(compare.table(trials, results))
     if args.json:
-        records = list(map(compare.record, trials, results))
+        records = [compare.record(trial, result) | trial.options for trial, result in zip(trials, results, strict=True)]
         reports.write_json(args.json, machine=reports.machine(), rounds=args.rounds, **shared, results=records)
     return 0 if all(result.ok for result in results) else 1
 
