@@ -47,7 +47,7 @@ def of_loader(source: Any, settings: dict[str, Any], device: object, capacity: o
     if workers and not setup.forks:
         notes.append("each spawned worker also holds a copy of the dataset object, which is not counted")
     stock = isinstance(source, DataLoader) and not isinstance(source, SafeDataLoader)
-    model = MemoryModel(costs, setup.new_worker(), bool(setup.given.get("pin_memory")), stock)
+    model = MemoryModel.of(setup, costs, bool(setup.given.get("pin_memory")), stock)
     commit = not target.stated and machine.binding.counts_commit and not machine.binding.per_process
 
     def need_bytes(model: MemoryModel = model, workers: int = workers, prefetch_factor: int = prefetch_factor) -> int:

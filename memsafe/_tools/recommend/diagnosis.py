@@ -1,6 +1,6 @@
 """Puts a finished sweep into words: what limits the loader, and what the user should know."""
 
-from memsafe._base.text import count, format_bytes
+from memsafe._base.text import count
 from memsafe._tools.recommend.result import Bottleneck
 from memsafe._tools.recommend.sweep import Sweep
 
@@ -43,10 +43,17 @@ def notes(sweep: Sweep, best: int) -> tuple[str, ...]:
             f"batch_size={costs.batch_size} is a usual size whose batches fit easily. The model was not measured: "
             "pass the size that it needs."
         )
+    if sweep.turned_batching_off:
+        found.append(
+            "The dataset's items look like batches, so batch_size=None, and a sample here is one of them. If they are "
+            "not, pass a batch_size."
+        )
+    elif costs.prebatched == "yes" or (costs.prebatched == "maybe" and setup.chooses_batch_size):
+        found.append("The dataset's items may be batches already. If so, pass batch_size=None.")
     if setup.iterable and costs.shards:
         found.append(
             "The dataset splits itself among workers, so another num_workers changes the order of its rows and which "
-            "share a batch. A worker with no shard stays idle."
+            "share a batch. A worker with no shard stays idle, or fails."
         )
     elif setup.iterable:
         found.append(
@@ -59,12 +66,13 @@ def notes(sweep: Sweep, best: int) -> tuple[str, ...]:
             f"No setting keeps up: a batch takes {batch_seconds:.3g} s and a step {search.step_seconds:.3g} s."
         )
     if costs.growth_bytes_per_sample:
-        cure = (
-            "Look for a cache or a leak."
-            if costs.growth_cap_bytes is None
-            else "Reading Python objects copies their pages into each worker: keep long lists in a SharedList."
+        found.append(costs.growth_note)
+    if best and costs.keeps_samples and setup.given.get("persistent_workers"):
+        found.append(
+            "Persistent workers go on growing after the first epoch. A cache is counted, but a leak has no end."
         )
-        found.append(f"Each loading process grows by {format_bytes(costs.growth_bytes_per_sample)} a sample. {cure}")
+    elif best and costs.keeps_samples and setup.train and not setup.iterable:
+        found.append("persistent_workers is left off: with it, each worker would come to hold every sample.")
     if best and costs.by_value:
         found.append(
             "torch's own loader cannot send lambdas or a notebook's classes to spawned workers. Use SafeDataLoader, "

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from dataclasses import replace
 
 from memsafe._base.notices import MemoryLimitError
 from memsafe._base.text import count, format_bytes
@@ -9,7 +10,7 @@ from memsafe._system import cpus_per_rank
 from memsafe._system.processes import describe_exit
 from memsafe._tools.recommend.progress import Progress
 from memsafe._tools.recommend.search import Search, make_ladder
-from memsafe._tools.recommend.trial import Reading, TrialSettings, run_trial
+from memsafe._tools.recommend.trial import FIRST_BATCH, Reading, TrialSettings, run_trial
 from memsafe._tools.shared.child import Died, Failure, GuardedChild, OutOfTime
 from memsafe._tools.shared.child_main import OutOfMemory, Raised
 from memsafe._tools.shared.dataset_child import error_for
@@ -36,19 +37,18 @@ class Sweep:
         step_seconds: float | None,
     ) -> None:
         """Reads some samples, since every choice depends on what they cost."""
-        self.setup, self.allowance, self._child, self._time_limit = setup, allowance, child, time_limit
+        self.allowance, self._child, self._time_limit = allowance, child, time_limit
         self.costs = costs = measure_costs(child, time_limit, time_limit * _SAMPLING_SHARE, allowance.most_bytes)
+        self.setup = setup.informed(costs.prebatched == "yes", costs.keeps_samples)
+        self.turned_batching_off = setup.chooses_batch_size and not self.setup.chooses_batch_size
         cpus = cpus_per_rank()
         fixed = setup.given.get("num_workers")
         ladder = make_ladder(costs, cpus, setup.iterable) if fixed is None else [fixed]
         self.search = Search(costs, cpus, step_seconds, ladder, 0.0 if setup.forks else child.start_seconds)
         self.trial_batch_size = max(1, min(costs.batch_size, int(time_limit * _BATCH_SHARE / costs.seconds)))
-        self.model = MemoryModel(
-            costs,
-            setup.new_worker(),
-            pin_memory=bool(setup.given.get("pin_memory", True) and allowance.machine.cuda_available),
-            unread_samples=costs.batch_size - self.trial_batch_size,
-        )
+        pin_memory = bool(setup.given.get("pin_memory", True) and allowance.machine.cuda_available)
+        model = MemoryModel.of(self.setup, costs, pin_memory)
+        self.model = replace(model, unread_samples=costs.batch_size - self.trial_batch_size)
         self.prefetch_factors: dict[int, int] = {}
         self.shortages: dict[int, Shortage] = {}
         self._seconds_per_worker = 0.0
@@ -108,6 +108,7 @@ class Sweep:
             self.trial_batch_size < self.costs.batch_size,
             self._time_limit * _TRIAL_SHARE,
             most_seconds=self._child.seconds_left * (0.75 if num_workers else 0.25),
+            unbatched=self.turned_batching_off,
         )
         answer: Reading | Failure = self._child.run(functools.partial(run_trial, trial))
         if isinstance(answer, Reading):
@@ -126,8 +127,9 @@ class Sweep:
         elif isinstance(answer, Died) and num_workers:
             self._rule_out(num_workers, f"the process {describe_exit(answer.exit_code)}")
         elif isinstance(answer, Raised) and self._is_due_to_setting(answer, num_workers):
-            last_line = answer.message.rpartition("\n")[2].removeprefix(f"{answer.type_name}: ")
-            self._rule_out(num_workers, f"{answer.type_name}: {last_line}"[:160])
+            # A worker's traceback is in the message.
+            words = answer.message.rpartition(f"\n{answer.type_name}: ")[2].partition("\n")[0]
+            self._rule_out(num_workers, f"{answer.type_name}: {words}"[:160])
         else:
             raise error_for(answer, self._child.tool, self._time_limit)
 
@@ -135,6 +137,12 @@ class Sweep:
         """As opposed to an error that the user would meet with any number of workers."""
         if not num_workers:  # These were sampled as a worker would run them, and may count on that.
             return "worker_init_fn" in self.setup.given or self.costs.shards
+        # The samples could be read by an only worker. Some streams refuse more workers than they have shards, and
+        # some handles cannot be used from a worker at all.
+        if "num_workers" not in self.setup.given and (
+            raised.activity == FIRST_BATCH or (self.setup.iterable and num_workers > 1)
+        ):
+            return True
         return "in DataLoader worker process" not in raised.message or bool(_WORKERS_GAVE_OUT.search(raised.message))
 
     def _give_up_on(self, num_workers: int) -> None:
@@ -157,7 +165,7 @@ class Sweep:
             return MemoryLimitError(
                 f"no setting fits: with batches of {format_bytes(self.costs.batch_bytes)}, "
                 f"num_workers={num_workers} {problem}. Use a smaller batch_size or smaller samples, "
-                f"or {shortage.remedy}."
+                f"or {shortage.remedy}." + f" {self.costs.growth_note}" * bool(self.costs.growth_bytes_per_sample)
             )
         if problem == _OUT_OF_TIME:
             return TimeoutError(

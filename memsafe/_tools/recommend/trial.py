@@ -40,6 +40,8 @@ class TrialSettings:
     """How long to go on after the first batch."""
     most_seconds: float
     """When to settle for however few batches have come."""
+    unbatched: bool
+    """Whether the dataset's items have proved to be batches."""
 
 
 @dataclass(frozen=True)
@@ -92,12 +94,13 @@ def run_trial(trial: TrialSettings, setup: LoaderSetup, context: TaskContext) ->
         # Where the high-water mark cannot be reset, it may date from the imports.
         main_bytes += min(bytes_below_peak(), 3 * data_bytes(batch, in_objects=True))
     usages = [usage for pid in pids[:_WEIGHED_WORKERS] if (usage := process_usage(pid))]
+    samples = len(arrivals) * trial.batch_size
     reading = Reading(
         start_seconds=max(0.0, arrivals[-1] - len(arrivals) * batch_seconds),
         sample_seconds=batch_seconds / trial.batch_size,
         cpu_seconds=cpu_seconds,
-        whole_epoch_samples=len(arrivals) * trial.batch_size if ended else None,
-        memory=Observed(max(0, main_bytes), _mean(usages) if usages else None, largest_bytes),
+        whole_epoch_samples=samples if ended else None,
+        memory=Observed(max(0, main_bytes), _mean(usages) if usages else None, largest_bytes, samples // lanes),
     )
     context.send(reading)
 
@@ -143,7 +146,9 @@ def steady_seconds(arrivals: Sequence[float], lanes: int, prefetch_factor: int) 
 
 
 def _loader(setup: LoaderSetup, trial: TrialSettings, by_value: bool) -> DataLoader[Any]:
-    kwargs = setup.kwargs(trial.batch_size, trial.num_workers, trial.prefetch_factor, False)
+    kwargs = setup.informed(trial.unbatched, False).kwargs(
+        trial.batch_size, trial.num_workers, trial.prefetch_factor, False
+    )
     kwargs["pin_memory"] = False  # A forked process cannot use its parent's CUDA context.
     if trial.cut_short and "batch_sampler" in kwargs:
         kwargs["batch_sampler"] = _CutShort(kwargs["batch_sampler"], trial.batch_size)

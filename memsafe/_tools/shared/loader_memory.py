@@ -1,12 +1,15 @@
-"""Predicts what a loader will hold, and whether that fits. Pure."""
+"""Predicts what a loader will hold, and whether that fits."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from memsafe._base.text import format_bytes
+from memsafe._core.estimate import expected_worker
 from memsafe._core.planner import PINNED_AHEAD
-from memsafe._system import ProcessUsage, Snapshot, remedy
+from memsafe._system import ProcessUsage, Snapshot, remedy, torch_has_gpu_support
+from memsafe._system.processes import rough_own_usage
+from memsafe._tools.shared.loader_setup import LoaderSetup
 from memsafe._tools.shared.sample_costs import SampleCosts
 
 _USABLE_SHARE = 0.8
@@ -18,6 +21,8 @@ class Observed(NamedTuple):
     main_bytes: int = 0
     worker: ProcessUsage | None = None
     largest_batch_bytes: int = 0
+    samples: int = 0
+    """How many each loading process had read."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +99,12 @@ class MemoryModel:
     """Whether the loader is torch's, and not memsafe's."""
     unread_samples: int = 0
     """How many fewer than a whole batch the observed runs' batches had."""
+    workers_meet_every_sample: bool = False
+
+    @classmethod
+    def of(cls, setup: LoaderSetup, costs: SampleCosts, pin_memory: bool, stock: bool = True) -> "MemoryModel":
+        new_worker = expected_worker(setup.forks, torch_has_gpu_support(), rough_own_usage())
+        return cls(costs, new_worker, pin_memory, stock, workers_meet_every_sample=setup.workers_meet_every_sample)
 
     def need(self, num_workers: int, prefetch_factor: int, runs: Sequence[Observed] = ()) -> Need:
         """`runs` are this setting's, or those of others with workers if it has not been run."""
@@ -106,7 +117,7 @@ class MemoryModel:
             if self.unread_samples or not main_bytes:
                 main_bytes = max(main_bytes, costs.held_bytes + queued * batch_bytes)
             # Nothing is copied on write when nothing is forked.
-            main_bytes += self._growth_bytes(1) if costs.growth_cap_bytes is None else 0
+            main_bytes += self._growth_bytes(1, runs) if costs.keeps_samples else 0
             # There is no queue, only the batch that the loop holds.
             in_hand_bytes = min(batch_bytes, main_bytes)
             return Need(0, main_bytes - in_hand_bytes, in_hand_bytes, pinned_bytes)
@@ -117,7 +128,7 @@ class MemoryModel:
             worker_bytes = max(costs.held_bytes, *(each.private_bytes + unread_bytes for each in weighed))
             commit_bytes = max(each.commit_bytes for each in weighed) + unread_bytes
         untouched_bytes = num_workers * (commit_bytes - worker_bytes)
-        worker_bytes += self._growth_bytes(num_workers)
+        worker_bytes += self._growth_bytes(1 if self.workers_meet_every_sample else num_workers, runs)
         processes_bytes = main_bytes + num_workers * worker_bytes
         return Need(worker_bytes, processes_bytes, queued * batch_bytes, pinned_bytes, untouched_bytes)
 
@@ -144,8 +155,9 @@ class MemoryModel:
         most = self.costs.epoch_batches or max(queued, pinned)
         return min(queued, most), min(pinned, most)
 
-    def _growth_bytes(self, processes: int) -> int:
-        """What one process gains over an epoch."""
+    def _growth_bytes(self, processes: int, runs: Sequence[Observed]) -> int:
+        """What one process gains from its share of the samples, beyond what it had in the runs."""
         costs = self.costs
-        growth_bytes = int(costs.growth_bytes_per_sample * (costs.epoch_samples or 0) / processes)
+        samples = (costs.epoch_samples or 0) / processes - min((run.samples for run in runs), default=0)
+        growth_bytes = int(costs.growth_bytes_per_sample * max(0, samples))
         return growth_bytes if costs.growth_cap_bytes is None else min(growth_bytes, costs.growth_cap_bytes)

@@ -4,14 +4,10 @@ import inspect
 import math
 import multiprocessing
 import numbers
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
-
-from memsafe._core.estimate import expected_worker
-from memsafe._system import ProcessUsage, torch_has_gpu_support
-from memsafe._system.processes import rough_own_usage
+from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 _NEED_WORKERS = ("prefetch_factor", "persistent_workers", "timeout", "multiprocessing_context")
 _AS_THE_LOADER_HAS_THEM = (
@@ -32,6 +28,8 @@ class LoaderSetup:
     given: dict[str, Any]
     """The stock loader's arguments that the caller set. These are kept, and the rest are chosen."""
     train: bool
+    keeps_samples: bool = False
+    """A worker then gains from each epoch, until it has its own copy of every sample, so it must not persist."""
 
     @classmethod
     def checked(
@@ -74,6 +72,14 @@ class LoaderSetup:
                 given["sampler"] = loader.sampler
         return cls(loader.dataset, given, False)
 
+    def informed(self, items_are_batches: bool, keeps_samples: bool) -> "LoaderSetup":
+        """By what reading some samples has shown. A `collate_fn` or `drop_last` says that batching is meant."""
+        expects_batching = "collate_fn" in self.given or self.given.get("drop_last")
+        unbatched = (
+            {"batch_size": None} if items_are_batches and self.chooses_batch_size and not expects_batching else {}
+        )
+        return replace(self, given=self.given | unbatched, keeps_samples=keeps_samples)
+
     @property
     def iterable(self) -> bool:
         return isinstance(self.dataset, IterableDataset)
@@ -90,8 +96,13 @@ class LoaderSetup:
         method = context.get_start_method() if isinstance(context, multiprocessing.context.BaseContext) else context
         return (method or multiprocessing.get_all_start_methods()[0]) == "fork"
 
-    def new_worker(self) -> ProcessUsage:
-        return expected_worker(self.forks, torch_has_gpu_support(), rough_own_usage())
+    @property
+    def workers_meet_every_sample(self) -> bool:
+        """Sooner or later, as persistent ones do when each epoch has another order."""
+        kwargs = self.kwargs(1, 1, 1, False)
+        sampler = kwargs.get("sampler", kwargs.get("batch_sampler"))
+        reorders = kwargs.get("shuffle") or not isinstance(sampler, SequentialSampler | None)
+        return bool(kwargs.get("persistent_workers") and (reorders or self.iterable))
 
     def kwargs(self, batch_size: int, num_workers: int, prefetch_factor: int, pin_memory: bool) -> dict[str, Any]:
         """All that the stock loader needs besides the dataset, in the order of its signature."""
@@ -102,7 +113,8 @@ class LoaderSetup:
             chosen["pin_memory"] = True
         # A stream is often told its epoch through an attribute, which a persistent worker would not see.
         if self.train and not self.iterable:
-            chosen["persistent_workers"] = True
+            if not self.keeps_samples:
+                chosen["persistent_workers"] = True
             if not {"sampler", "batch_sampler"} & self.given.keys():
                 chosen["shuffle"] = True
         merged = {**chosen, **self.given, "num_workers": num_workers}

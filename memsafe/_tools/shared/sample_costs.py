@@ -1,26 +1,28 @@
 """Loads samples by hand in the measuring process, to see what each part of the work totals."""
 
 import functools
+import math
 import os
 import time
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import DataLoader
 
-from memsafe._base.text import MIB
+from memsafe._base.text import MIB, format_bytes
 from memsafe._parity.leaves import data_bytes
 from memsafe._system import ProcessUsage, process_usage, processes, trim_heap
 from memsafe._tools.shared.child import Failure, GuardedChild
 from memsafe._tools.shared.child_main import BadInput, TaskContext
 from memsafe._tools.shared.dataset_child import error_for
+from memsafe._tools.shared.growth import Weighing, growth
 from memsafe._tools.shared.loader_setup import LoaderSetup
+from memsafe._tools.shared.prebatched import Prebatched, prebatched
 from memsafe._tools.shared.sample_reader import SampleReader
 
 _TRAINING_BATCH_SIZE, _EVALUATION_BATCH_SIZE = 64, 256
 _CHOSEN_BATCH_BYTES = 64 * MIB
 _CHOSEN_BATCHES_THAT_FIT = 16
-_GROWTH_NOISE_BYTES = 2 * MIB
 _GROWTH_INTERVALS = 4
 _PATIENCE_SHARE = 0.25
 """Of the time limit. If the first sample takes longer, it is the only one."""
@@ -47,6 +49,19 @@ class SampleCosts:
     """Whether the dataset asked how many workers there are."""
     by_value: bool
     """Whether torch would be unable to send the dataset or its functions to a spawned worker."""
+    prebatched: Prebatched = "no"
+    """Whether the items that would be batched are batches already."""
+
+    @property
+    def keeps_samples(self) -> bool:
+        """As a cache or a leak does."""
+        return bool(self.growth_bytes_per_sample) and self.growth_cap_bytes is None
+
+    @property
+    def growth_note(self) -> str:
+        cure = "Reading Python objects copies their pages into each worker: keep long lists in a SharedList."
+        cure = "Look for a cache or a leak." if self.keeps_samples else cure
+        return f"Each loading process grows by {format_bytes(self.growth_bytes_per_sample)} a sample. {cure}"
 
     @property
     def epoch_batches(self) -> int | None:
@@ -59,13 +74,6 @@ class SampleCosts:
     @property
     def seconds(self) -> float:
         return max(1e-9, self.waiting_seconds + self.cpu_seconds)
-
-
-class _Weighing(NamedTuple):
-    samples: int
-    private_bytes: int
-    size_bytes: int
-    """With the pages that are still shared with the parent."""
 
 
 def own_usage() -> ProcessUsage:
@@ -94,6 +102,10 @@ def _measure(
     if not taken:
         raise BadInput(_empty(setup))
     sample_bytes, batch_size = data_bytes(samples, in_objects=True), reader.first_batch_size
+    is_batched = reader.loader.batch_sampler is not None and isinstance(samples, list)
+    items_are_batches = prebatched(setup.dataset, samples[0]) if is_batched else "no"
+    setup = setup.informed(items_are_batches == "yes", keeps_samples=False)
+    reader.loader = _checked_loader(setup, 1)
     if setup.chooses_batch_size:
         batch_size = _choose_batch_size(setup, sample_bytes, allowance_bytes)
     epoch_samples = _epoch_samples(setup, _checked_loader(setup, batch_size), batch_size)
@@ -113,24 +125,29 @@ def _measure(
     full = min(batch_size, epoch_samples or (taken if reader.exhausted else batch_size))
     held_bytes = own_usage().private_bytes - before.private_bytes + (full - taken) * sample_bytes
     batch_bytes = 0
-    weighings: list[_Weighing] = []
+    weighings: list[Weighing] = []
     # Each interval counts from the last weighing, so a stall spoils one of them and the overtime makes up for it.
     due_at, deadline = start, deadline + seconds
+    due_samples, is_whole = 0.0, True
     while taken:
-        batch_bytes = max(batch_bytes, data_bytes(reader.collate(samples, taken), in_objects=True) * full // taken)
+        if is_whole:
+            batch_bytes = max(batch_bytes, data_bytes(reader.collate(samples, taken), in_objects=True) * full // taken)
         samples, taken = None, 0
-        if time.perf_counter() >= due_at:
+        if time.perf_counter() >= due_at or reader.totals.samples >= due_samples:
             trim_heap()
             sizes_bytes = own_usage().private_bytes, processes.rough_own_usage().private_bytes
-            weighings.append(_Weighing(reader.totals.samples, *sizes_bytes))
+            weighings.append(Weighing(reader.totals.samples, *sizes_bytes))
             due_at = time.perf_counter() + seconds / _GROWTH_INTERVALS
+            # A short epoch would end before enough time had passed.
+            due_samples = reader.totals.samples + (epoch_samples or math.inf) / (2 * _GROWTH_INTERVALS)
         if len(weighings) <= _GROWTH_INTERVALS and time.perf_counter() < deadline:
-            samples, taken = reader.take(most, deadline)
+            samples, taken = reader.take(most, min(due_at, deadline))
+            is_whole = taken == most
 
     if reader.exhausted and epoch_samples is None:
         epoch_samples = reader.totals.samples + 1
     totals = reader.totals if reader.totals.samples else first_totals
-    growth_bytes, allocates = _growth(weighings)
+    growth_bytes, allocates = growth(weighings)
     return SampleCosts(
         batch_size=batch_size,
         epoch_samples=epoch_samples,
@@ -144,23 +161,8 @@ def _measure(
         growth_cap_bytes=None if allocates else inherited_bytes,
         shards=reader.worker_info.counted,
         by_value=context.by_value,
+        prebatched=items_are_batches,
     )
-
-
-def _growth(weighings: list[_Weighing]) -> tuple[float, bool]:
-    """Bytes kept for each sample, and whether they are new ones rather than copies of the parent's pages."""
-    if len(weighings) < 3:
-        return 0.0, False
-    first, *between, last = weighings
-    middle = min(between, key=lambda each: abs(2 * each.samples - first.samples - last.samples))
-    early_bytes, late_bytes = middle.private_bytes - first.private_bytes, last.private_bytes - middle.private_bytes
-    bytes_per_sample = late_bytes / (last.samples - middle.samples)
-    # A process that is only warming up gains much less from each sample of the second half.
-    warms_up = 2 * bytes_per_sample * (middle.samples - first.samples) < early_bytes
-    if warms_up or min(early_bytes, late_bytes) < _GROWTH_NOISE_BYTES:
-        return 0.0, False
-    # A copied page makes a process no larger. Its commit would not tell: a leak may fill heap that the parent freed.
-    return bytes_per_sample, 2 * (last.size_bytes - middle.size_bytes) > late_bytes
 
 
 def _checked_loader(setup: LoaderSetup, batch_size: int) -> DataLoader[Any]:

@@ -39,6 +39,18 @@ class Touchy(Rows):
         return torch.rand(4)
 
 
+class Cached(Rows):
+    def __init__(self, length, floats, seconds):
+        super().__init__(length)
+        self.cache, self.size_bytes, self.seconds = {}, 8 * floats, seconds
+
+    def __getitem__(self, index):
+        if index not in self.cache:
+            time.sleep(self.seconds)
+            self.cache[index] = b"x" * self.size_bytes
+        return torch.ones(4)
+
+
 class Stream(IterableDataset):
     def __init__(self, length, sharded=False, seconds=0.0):
         self.length, self.sharded, self.seconds = length, sharded, seconds

@@ -17,7 +17,7 @@ from memsafe._tools.shared import child
 from tests.conftest import START_METHODS
 from tests.oracle import HAS_FORK
 from tests.scripts import eventually, is_running, run_script, start_script
-from tests.tools.recommend.datasets import HangInWorkers, Rows, Stream, Touchy
+from tests.tools.recommend.datasets import Cached, HangInWorkers, Rows, Stream, Touchy
 
 forked = pytest.mark.skipif(not HAS_FORK, reason="needs fork, for processes that start at once or inherit memory")
 STARTING_SECONDS = 0 if HAS_FORK else 40
@@ -214,6 +214,52 @@ def test_a_cache_that_fills_is_no_leak(still_heap):
     assert found.loader_bytes < 64 * MIB and "leak" not in str(found)
 
 
+@forked
+@pytest.mark.parametrize(
+    ("floats", "seconds", "batch_size"), [(32768, 0.004, 16), (32768, 0.004, 256), (4096, 0.01, 8)]
+)
+def test_a_dataset_that_caches_gets_no_persistent_workers(floats, seconds, batch_size, still_heap):
+    found = recommend(Cached(800, floats, seconds), batch_size, num_workers=2, time_limit=10)
+    assert "persistent_workers" not in found.kwargs and "every sample" in str(found)
+
+
+@forked
+def test_persistent_workers_that_are_asked_for_are_each_charged_the_whole_cache(still_heap):
+    options = {"num_workers": 4, "persistent_workers": True, "time_limit": 10}
+    with pytest.raises(memsafe.MemoryLimitError, match="cache or a leak"):
+        recommend(Cached(800, 32768, 0.004), 16, memory_budget="600MiB", **options)
+    assert recommend(Cached(800, 32768, 0.004), 16, train=False, **options).loader_bytes < 400 * MIB
+
+
+@forked
+def test_a_stream_that_refuses_more_workers_than_shards_gets_fewer(one_cpu):
+    class OneShard(Stream):
+        def __iter__(self):
+            if (info := get_worker_info()) and info.num_workers > 1 and info.id:
+                raise ValueError("fewer shards than workers")
+            return super().__iter__()
+
+    found = recommend(OneShard(10**6, seconds=0.005), 4)
+    assert found.kwargs["num_workers"] <= 1 and "ValueError: fewer shards" in found.trials[-1].problem
+    with pytest.raises(ValueError, match="fewer shards"):
+        recommend(OneShard(10**6), 4, num_workers=2)
+
+
+@forked
+def test_a_dataset_that_cannot_be_read_in_a_worker_gets_none():
+    found = recommend(Rows(fetch=lambda _: get_worker_info() and 1 / 0), 8, time_limit=10)
+    assert found.kwargs["num_workers"] == 0 and "ZeroDivisionError" in found.trials[-1].problem
+
+
+def test_items_that_are_batches_are_not_batched_again():
+    dataset = [(torch.ones(8, 3, 4, 4), torch.arange(8))] * 20
+    found = recommend(dataset, num_workers=0)
+    assert next(iter(DataLoader(dataset, **found.kwargs)))[0].shape == (8, 3, 4, 4)
+    assert found.batch_bytes == 8 * (48 * 4 + 8) and "look like batches" in str(found)
+    found = recommend(dataset, 2, num_workers=0)
+    assert found.kwargs["batch_size"] == 2 and "pass batch_size=None" in str(found)
+
+
 def test_a_batch_that_cannot_fit_is_refused_without_being_built():
     with pytest.raises(memsafe.MemoryLimitError, match="smaller batch_size"):
         recommend(Rows(10**6, MIB // 4), 10**5, memory_budget="64MiB")
@@ -277,7 +323,7 @@ def test_workers_that_hang_are_ended_at_the_time_limit(tmp_path):
 def test_nothing_outlives_the_caller(tmp_path, interrupts):
     source = """
         import signal, sys, tempfile, memsafe
-        from tests.tools.recommend.datasets import HangInWorkers, Rows
+        from tests.tools.recommend.datasets import Cached, HangInWorkers, Rows
         signal.signal(signal.SIGINT, signal.default_int_handler)
         tempfile.tempdir = sys.argv[2]
         if __name__ == "__main__":
