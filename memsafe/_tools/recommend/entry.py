@@ -1,12 +1,9 @@
 """`recommend` itself: arguments in, result out."""
 
-import os
 from typing import Any, Literal
 
 from torch.utils.data import Dataset
 
-from memsafe._base.sizes import BUDGET_VARIABLE, parse_size_bytes
-from memsafe._system import Snapshot, snapshot
 from memsafe._system.resident import own_held_bytes
 from memsafe._tools.recommend import diagnosis
 from memsafe._tools.recommend.progress import Progress
@@ -53,8 +50,7 @@ def recommend(
         step_seconds = positive_seconds(step_seconds, "step_seconds")
     loader_arguments.pop("exact", None)  # SafeDataLoader's own, and of no effect on what is measured.
     setup = LoaderSetup.checked(_TOOL, dataset, batch_size, train, loader_arguments)
-    machine = snapshot()
-    allowance = Allowance(machine, _budget_bytes(memory_budget, machine))
+    allowance = Allowance.read(memory_budget)
     caller_bytes = own_held_bytes()
     status = Progress(time_limit, progress)
     try:
@@ -65,14 +61,6 @@ def recommend(
     finally:
         status.clear()
     return _conclude(sweep, caller_bytes)
-
-
-def _budget_bytes(memory_budget: object, machine: Snapshot) -> int | None:
-    whole_bytes = min(limit.total_bytes for limit in machine.limits if limit.name in ("ram", "cgroup", "setup"))
-    if memory_budget is not None:
-        return parse_size_bytes(memory_budget, whole_bytes, "memory_budget")
-    text = os.environ.get(BUDGET_VARIABLE, "").strip()
-    return parse_size_bytes(text, whole_bytes, BUDGET_VARIABLE) if text else None
 
 
 def _conclude(sweep: Sweep, caller_bytes: int) -> Recommendation:

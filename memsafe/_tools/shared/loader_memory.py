@@ -1,13 +1,15 @@
 """Predicts what a loader will hold, and whether that fits."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from memsafe._base.sizes import BUDGET_VARIABLE, parse_size_bytes
 from memsafe._base.text import format_bytes
 from memsafe._core.estimate import expected_worker
 from memsafe._core.planner import PINNED_AHEAD
-from memsafe._system import ProcessUsage, Snapshot, remedy, torch_has_gpu_support
+from memsafe._system import ProcessUsage, Snapshot, remedy, snapshot, torch_has_gpu_support
 from memsafe._system.processes import rough_own_usage
 from memsafe._tools.shared.loader_setup import LoaderSetup
 from memsafe._tools.shared.sample_costs import SampleCosts
@@ -60,6 +62,14 @@ class Shortage:
 class Allowance:
     machine: Snapshot
     budget_bytes: int | None
+
+    @classmethod
+    def read(cls, memory_budget: object) -> "Allowance":
+        machine, name = snapshot(), "memory_budget"
+        if memory_budget is None:
+            memory_budget, name = os.environ.get(BUDGET_VARIABLE, "").strip() or None, BUDGET_VARIABLE
+        whole_bytes = min(limit.total_bytes for limit in machine.limits if limit.name in ("ram", "cgroup", "job"))
+        return cls(machine, None if memory_budget is None else parse_size_bytes(memory_budget, whole_bytes, name))
 
     @property
     def most_bytes(self) -> int:

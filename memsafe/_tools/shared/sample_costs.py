@@ -13,19 +13,18 @@ from memsafe._base.text import MIB, format_bytes
 from memsafe._parity.leaves import data_bytes
 from memsafe._system import ProcessUsage, process_usage, processes, trim_heap
 from memsafe._tools.shared.child import Failure, GuardedChild
-from memsafe._tools.shared.child_main import BadInput, TaskContext
+from memsafe._tools.shared.child_main import TaskContext
 from memsafe._tools.shared.dataset_child import error_for
 from memsafe._tools.shared.growth import Weighing, growth
 from memsafe._tools.shared.loader_setup import LoaderSetup
 from memsafe._tools.shared.prebatched import Prebatched, prebatched
-from memsafe._tools.shared.sample_reader import SampleReader
+from memsafe._tools.shared.sample_reader import SampleReader, checked_loader, empty_input
 
 _TRAINING_BATCH_SIZE, _EVALUATION_BATCH_SIZE = 64, 256
 _CHOSEN_BATCH_BYTES = 64 * MIB
 _CHOSEN_BATCHES_THAT_FIT = 16
 _GROWTH_INTERVALS = 4
 _PATIENCE_SHARE = 0.25
-"""Of the time limit. If the first sample takes longer, it is the only one."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +48,14 @@ class SampleCosts:
     """Whether the dataset asked how many workers there are."""
     by_value: bool
     """Whether torch would be unable to send the dataset or its functions to a spawned worker."""
+    reads_many: bool = False
+    """Whether a batch's samples come from one call of `__getitems__`."""
     prebatched: Prebatched = "no"
     """Whether the items that would be batched are batches already."""
+
+    @property
+    def mostly_waits(self) -> bool:
+        return self.waiting_seconds > self.cpu_seconds
 
     @property
     def keeps_samples(self) -> bool:
@@ -94,25 +99,27 @@ def measure_costs(child: GuardedChild, time_limit: float, seconds: float, allowa
 def _measure(
     setup: LoaderSetup, context: TaskContext, seconds: float, patience_seconds: float, allowance_bytes: int
 ) -> SampleCosts:
-    before, inherited_bytes = own_usage(), processes.rough_own_usage().private_bytes
-    context.activity = "`len(dataset)`", None
-    reader = SampleReader(setup, _checked_loader(setup, 1), context)
+    return costs_of(SampleReader(setup, context), seconds, patience_seconds, allowance_bytes)
+
+
+def costs_of(reader: SampleReader, seconds: float, patience_seconds: float, allowance_bytes: int) -> SampleCosts:
+    """In the child. If the first sample takes longer than `patience_seconds`, it is the only one."""
+    setup, before, inherited_bytes = reader.setup, own_usage(), processes.rough_own_usage().private_bytes
     # The first sample may open files and fill caches, so its time counts only if there is no other.
     samples, taken = reader.take(1, 0.0)
     if not taken:
-        raise BadInput(_empty(setup))
+        raise empty_input(setup)
     sample_bytes, batch_size = data_bytes(samples, in_objects=True), reader.first_batch_size
     is_batched = reader.loader.batch_sampler is not None and isinstance(samples, list)
     items_are_batches = prebatched(setup.dataset, samples[0]) if is_batched else "no"
     setup = setup.informed(items_are_batches == "yes", keeps_samples=False)
-    reader.loader = _checked_loader(setup, 1)
+    reader.loader = checked_loader(setup, 1)
     if setup.chooses_batch_size:
         batch_size = _choose_batch_size(setup, sample_bytes, allowance_bytes)
-    epoch_samples = _epoch_samples(setup, _checked_loader(setup, batch_size), batch_size)
+    epoch_samples = _epoch_samples(setup, checked_loader(setup, batch_size), batch_size)
     if epoch_samples == 0:
-        raise BadInput(_empty(setup))
-    # Part of a batch is enough to tell that the whole of it will not fit.
-    most = max(1, min(batch_size, epoch_samples or batch_size, allowance_bytes // (4 * max(1, sample_bytes))))
+        raise empty_input(setup)
+    most = samples_that_fit(min(batch_size, epoch_samples or batch_size), sample_bytes, allowance_bytes)
     first_totals, start = reader.restart_clock(), time.perf_counter()
     deadline = start + seconds
     if first_totals.waiting_seconds + first_totals.transform_seconds < patience_seconds:
@@ -160,29 +167,15 @@ def _measure(
         growth_bytes_per_sample=growth_bytes,
         growth_cap_bytes=None if allocates else inherited_bytes,
         shards=reader.worker_info.counted,
-        by_value=context.by_value,
+        by_value=reader.context.by_value,
+        reads_many=reader.reads_many,
         prebatched=items_are_batches,
     )
 
 
-def _checked_loader(setup: LoaderSetup, batch_size: int) -> DataLoader[Any]:
-    if not setup.iterable and not {"sampler", "batch_sampler"} & setup.given.keys():
-        if not hasattr(setup.dataset, "__len__"):
-            raise BadInput(TypeError("the dataset has no `__len__`. Add one, or pass a sampler."))
-        if len(setup.dataset) == 0:
-            raise BadInput(_empty(setup))
-    try:
-        return DataLoader(setup.dataset, **setup.kwargs(batch_size, 1, 2, False))
-    except (TypeError, ValueError) as error:
-        raise BadInput(error) from None
-
-
-def _empty(setup: LoaderSetup) -> ValueError:
-    hint = " With drop_last=True it needs at least one whole batch." if setup.given.get("drop_last") else ""
-    return ValueError(
-        f"the dataset ({type(setup.dataset).__name__}) or its sampler is empty, so there is nothing to measure. "
-        f"Check its path and filters.{hint}"
-    )
+def samples_that_fit(batch_size: int, sample_bytes: int, allowance_bytes: int) -> int:
+    """Part of a batch is enough to tell that the whole of it will not fit."""
+    return max(1, min(batch_size, allowance_bytes // (4 * max(1, sample_bytes))))
 
 
 def _length(value: Any) -> int | None:

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from memsafe._parity import torch_private
 from memsafe._system import processes
-from memsafe._tools.shared.child_main import TaskContext
+from memsafe._tools.shared.child_main import BadInput, TaskContext
 from memsafe._tools.shared.loader_setup import LoaderSetup
 
 
@@ -32,14 +32,32 @@ class Totals:
 
 
 class SampleReader:
-    def __init__(self, setup: LoaderSetup, loader: DataLoader[Any], context: TaskContext) -> None:
-        self._dataset, self.loader, self._context = setup.dataset, loader, context
+    def __init__(self, setup: LoaderSetup, context: TaskContext) -> None:
+        context.activity = "`len(dataset)`", None
+        self.setup, self.context, self._dataset = setup, context, setup.dataset
+        self.loader = checked_loader(setup, 1)
+        self.position = 0
+        """How many samples have been read."""
         self.worker_info = _WatchedWorkerInfo(setup.dataset)
         self.totals, self.exhausted = Totals(), False
         self.first_batch_size: int = setup.given.get("batch_size") or 1
-        self._iterable, self._reads_many = setup.iterable, bool(getattr(setup.dataset, "__getitems__", None))
+        self._iterable = setup.iterable
         self._sample_seconds = 0.0
         self._source = self._items()
+
+    @property
+    def reads_many(self) -> bool:
+        dataset = self._dataset
+        while type(dataset) is Subset:  # Its `__getitems__` only passes the call on, or else loops.
+            dataset = dataset.dataset
+        is_batched = not self._iterable and self.loader.batch_sampler is not None
+        return is_batched and bool(getattr(dataset, "__getitems__", None))
+
+    def skip(self, indices: int) -> None:
+        next(itertools.islice(self._source, indices, indices), None)
+
+    def note_sample(self, index: Any, seconds: float) -> None:
+        """For a subclass. A stream's index is its position."""
 
     def restart_clock(self) -> Totals:
         totals, self.totals = self.totals, Totals()
@@ -64,7 +82,7 @@ class SampleReader:
         return samples, taken
 
     def collate(self, samples: Any, taken: int) -> Any:
-        self._context.activity = "`collate_fn`", None
+        self.context.activity = "`collate_fn`", None
         cpu_start = time.process_time()
         batch = self.loader.collate_fn(samples if self.loader.batch_sampler is not None else samples[0])
         self.totals.collation_seconds += time.process_time() - cpu_start
@@ -72,22 +90,25 @@ class SampleReader:
         return batch
 
     def _read(self, most: int, deadline: float) -> tuple[Any, int]:
-        if not self._iterable and self.loader.batch_sampler is not None and self._reads_many:
+        if self.reads_many:
             # One call cannot be cut short, so it is sized by the pace so far.
             in_time = int((deadline - time.perf_counter()) / self._sample_seconds) if self._sample_seconds else 1
             indices = list(itertools.islice(self._source, max(1, min(most, in_time))))
-            self.exhausted = not indices
-            self._context.activity = "`dataset.__getitems__({!r})`", indices
+            self.exhausted, self.position = not indices, self.position + len(indices)
+            self.context.activity = "`dataset.__getitems__({!r})`", indices
             return self._dataset.__getitems__(indices) if indices else None, len(indices)
         samples: list[Any] = []
+        began = time.perf_counter()
         for item in self._source:
             if self._iterable:
-                self._context.activity = "the dataset's next sample", len(samples)
+                self.context.activity = "the dataset's next sample", len(samples)
                 samples.append(item)
             else:
-                self._context.activity = "`dataset[{!r}]`", item
+                self.context.activity = "`dataset[{!r}]`", item
                 samples.append(self._dataset[item])
-            if len(samples) == most or time.perf_counter() > deadline:
+            self.note_sample(self.position if self._iterable else item, time.perf_counter() - began)
+            self.position, began = self.position + 1, time.perf_counter()
+            if len(samples) == most or began > deadline:
                 break
         else:
             self.exhausted = True
@@ -96,9 +117,9 @@ class SampleReader:
     def _items(self) -> Iterator[Any]:
         """A stream's samples, or the sampler's indices."""
         if self.loader.worker_init_fn:
-            self._context.activity = "`worker_init_fn`", None
+            self.context.activity = "`worker_init_fn`", None
             self.loader.worker_init_fn(0)
-        self._context.activity = "the dataset's first sample" if self._iterable else "the sampler", None
+        self.context.activity = "the dataset's first sample" if self._iterable else "the sampler", None
         if self._iterable:
             yield from self._dataset
         elif self.loader.batch_sampler is None or self.loader.batch_size is not None:
@@ -108,3 +129,26 @@ class SampleReader:
                 if not number:
                     self.first_batch_size = len(indices)
                 yield from indices
+
+    CALLERS_OF_USER_CODE = (_read, _items, collate)
+
+
+def checked_loader(setup: LoaderSetup, batch_size: int) -> DataLoader[Any]:
+    if not setup.iterable and not {"sampler", "batch_sampler"} & setup.given.keys():
+        if not hasattr(setup.dataset, "__len__"):
+            raise BadInput(TypeError("the dataset has no `__len__`. Add one, or pass a sampler."))
+        if len(setup.dataset) == 0:
+            raise empty_input(setup)
+    try:
+        return DataLoader(setup.dataset, **setup.kwargs(batch_size, 1, 2, False))
+    except (TypeError, ValueError) as error:
+        raise BadInput(error) from None
+
+
+def empty_input(setup: LoaderSetup) -> BadInput:
+    hint = " With drop_last=True it needs at least one whole batch." if setup.given.get("drop_last") else ""
+    error = ValueError(
+        f"the dataset ({type(setup.dataset).__name__}) or its sampler is empty, so there is nothing to measure. "
+        f"Check its path and filters.{hint}"
+    )
+    return BadInput(error)
