@@ -128,7 +128,7 @@ def take(loader: DataLoader[Any], epoch: Epoch | None) -> Checkpoint:
 def to_state(checkpoint: Checkpoint) -> dict[str, Any]:
     places = {f" in DataLoader worker {number}": lane.state for number, lane in enumerate(checkpoint.lanes)}
     for place, lane in {**places, "": checkpoint.without_workers}.items():
-        if lane.stream and (own := lane.stream.own_state) and own.error:
+        if lane.stream and lane.stream.fetches and (own := lane.stream.own_state) and own.error:
             raise RuntimeError(
                 f'the dataset\'s `state_dict` failed{place}: {own.error}. Fix it, or pass stream_resume="replay".'
             )

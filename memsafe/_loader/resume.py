@@ -29,6 +29,10 @@ _REPLAY_WARNING = (
     "resuming reads the first {} batches of this iterable dataset again and throws them away. To seek instead, give "
     "the dataset or its iterator `state_dict` and `load_state_dict`, and load each rank's own state."
 )
+_EPOCH_REPLAY_WARNING = (
+    "resuming reads the last epoch of this iterable dataset again and throws it away, since reading changes the "
+    "dataset. To seek instead, give it `state_dict` and `load_state_dict`, and load each rank's own state."
+)
 _UNCHECKED_WARNING = (
     "the rows of this iterable dataset cannot be checked against the loaded state, which is from another rank or from "
     "memsafe 0.2. If its order is not repeatable, rows are lost and others are repeated: seed its shuffles. If its own "
@@ -73,6 +77,9 @@ def between_epochs(loader: DataLoader[Any], saved: Checkpoint, lanes: list[Lane]
         with randomness.preserved():
             _load_samplers(loader, saved.sampler_states)
     restore_members(loader, members)
+    states = [lane.state for lane in saved.lanes] if lanes else [saved.without_workers]
+    if not all(state.for_next_epoch().can_seek for state in states) and _seeks(loader):
+        notices.warn(_EPOCH_REPLAY_WARNING)
     for lane, saved_lane in zip(lanes or (), saved.lanes, strict=False):
         lane.delivered = _resumed(saved_lane.state, loader)
 
@@ -143,9 +150,13 @@ def _resumed(state: LaneState, loader: DataLoader[Any]) -> LaneState:
     return state._replace(stream=state.stream._replace(tolerant=not getattr(loader, "exact", False), notice=""))
 
 
+def _seeks(loader: DataLoader[Any]) -> bool:
+    return getattr(loader, "stream_resume", "auto") != "replay"
+
+
 def _warn_of_replay(states: list[LaneState], saved: Checkpoint, loader: DataLoader[Any], reporter: Reporter) -> None:
     streams = [state.stream for state in states if state.stream and state.stream.fetches]
-    was_chosen, messages = getattr(loader, "stream_resume", "auto") == "replay", []
+    was_chosen, messages = not _seeks(loader), []
     if not was_chosen and not all(stream.can_seek or stream.lossy for stream in streams):
         messages.append(_REPLAY_WARNING.format(saved.batches))
     if any(stream.trail is None and (was_chosen or not stream.recent) for stream in streams):

@@ -22,6 +22,7 @@ class Fetch(NamedTuple):
     first_row: int | None
     own_state: OwnState | None
     stateless: bool
+    settled: bool
 
 
 class Mark(NamedTuple):
@@ -57,6 +58,8 @@ class StreamPosition(NamedTuple):
     """The end of the last epoch, until this one has a fetch of its own to check."""
     stateless: bool = True
     """Reading has not been seen to change the dataset, so an epoch does not depend on those before it."""
+    settled: bool = False
+    """Nor has anything after this epoch's first fetch, so the next epoch depends on no more than that."""
     lossy: bool = False
     """The dataset's own state has failed a check."""
     tolerant: bool = False
@@ -70,7 +73,7 @@ class StreamPosition(NamedTuple):
     @property
     def can_seek(self) -> bool:
         if not self.fetches:
-            return self.stateless or not self.previous or self.previous.can_seek
+            return self.stateless or not self.previous or self.previous.settled or self.previous.can_seek
         return bool(self.own_state and self.own_state.pickled) and not self.lossy
 
     def after(self, fetch: Fetch, random_before: RandomState | None) -> "StreamPosition":
@@ -92,6 +95,7 @@ class StreamPosition(NamedTuple):
             recent=recent,
             previous=None,
             stateless=fetch.stateless,
+            settled=fetch.settled,
         )
 
     def mark_after(self, fetches: int) -> Mark | None:
@@ -124,6 +128,9 @@ class StreamPosition(NamedTuple):
             tolerant=self.tolerant,
         )
 
+    def after_first_fetch(self) -> "StreamPosition":
+        return self._replace(fetches=1, dry=False, digest=self.digest_after(1) or 0, own_state=None, recent=())
+
     def without_own_states(self) -> "StreamPosition":
         previous = self.previous and self.previous.without_own_states()
         return self._replace(own_state=None, own_state_at_start=None, recent=(), previous=previous)
@@ -139,6 +146,7 @@ class StreamPosition(NamedTuple):
             random_at_first_row=self.random_at_first_row if keeps_random else None,
             earlier_epochs=self.earlier_epochs,
             stateless=self.stateless,
+            settled=self.settled,
         )
 
 

@@ -29,7 +29,7 @@ class StreamReader:
     def __init__(self, stream: Stream, start: StreamPosition, open_fetcher: Callable[[], Any] | None = None) -> None:
         dataset, self._stream = stream.dataset, stream
         state_hooks.forget_loaded(dataset)
-        self._snapshot = DatasetSnapshot(dataset) if start.stateless else None
+        self._snapshot: DatasetSnapshot | None = DatasetSnapshot(dataset)
         self._watcher, self._random = randomness.Watcher(), randomness.capture()
         self._fetcher = fetcher = (open_fetcher or stream.make_fetcher)()
         self._saves = stream.uses_hooks and any(map(state_hooks.has_hooks, (dataset, fetcher.dataset_iter)))
@@ -111,12 +111,20 @@ class StreamReader:
     def _record(self, index: Any, batch_digest: int, random: RandomState | None, *, dry: bool = False) -> None:
         position = self.position
         is_due = dry or self._fetcher.ended or position.fetches.bit_count() < 2
-        if self._snapshot and is_due and not self._snapshot.is_current():
-            self._snapshot = None
+        has_changed = not self._snapshot or (is_due and not self._snapshot.is_current())
+        if has_changed:
+            self._snapshot = DatasetSnapshot(self._stream.dataset) if self._snapshot and not position.fetches else None
         if self._stream.shares_random and not position.fetches:
             position = position._replace(random_at_first_row=random)
-        batch_size, stateless = None if index is None else len(index), position.stateless and bool(self._snapshot)
-        self.last_fetch = Fetch(batch_digest, dry, batch_size, self._first_row, self._own_state(), stateless)
+        self.last_fetch = Fetch(
+            batch_digest,
+            dry,
+            None if index is None else len(index),
+            self._first_row,
+            self._own_state(),
+            stateless=position.stateless and not has_changed,
+            settled=bool(self._snapshot) and (position.settled or not position.fetches),
+        )
         self.position = position.after(self.last_fetch, random)
 
     def _own_state(self) -> OwnState | None:

@@ -5,7 +5,7 @@ The ways are tried from the cheapest on, and what a failed one did to the datase
 2. Replay the epoch from the dataset's own state at its start.
 3. Replay it after a mere start on each earlier epoch, which is enough for a dataset that counts calls of `__iter__`.
 4. Replay it after all of each earlier epoch.
-An epoch with no batch yet has nothing to check, so the end of the one before is rebuilt.
+An epoch with no batch yet has nothing to check, so the one before is rebuilt, as far as it changed the dataset.
 """
 
 import contextlib
@@ -21,7 +21,8 @@ from memsafe._parity.stream_reader import Stream, StreamReader
 
 _ADVICE = (
     "Make the stream repeatable: seed its shuffles and augmentations (WebDataset has `detshuffle`), and set its epoch "
-    "as it was. Or give it a `state_dict` and `load_state_dict` that hold all its state, buffers included."
+    "as it was. With no workers it shares the global generators with the loop, so use num_workers=1. Or give it a "
+    "`state_dict` and `load_state_dict` that hold all its state, buffers included."
 )
 _LOST = (
     "this iterable dataset does not give the same rows as when the state was saved: {}. The epoch goes on, but unless "
@@ -84,7 +85,10 @@ class _Rebuild:
         previous, own_state, new_epoch = target.previous, target.own_state, True
         if previous and not target.stateless:
             try:
-                self._checked(previous) if previous.fetches else self._start(previous, None)
+                if previous.fetches:
+                    self._checked(previous.after_first_fetch() if previous.settled else previous)
+                else:
+                    self._start(previous, None)
                 own_state = None
             except _Mismatch as mismatch:
                 if not previous.dry:  # Or the new epoch is whole, whatever its order.
