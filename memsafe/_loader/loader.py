@@ -163,4 +163,5 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         return Options(self.memory_budget, self.exact)
 
 
+setattr(SafeDataLoader, rebuild_detection.LIGHTNINGS_ASSIGNMENTS, rebuild_detection.OptionAssignments())
 DataLoader = SafeDataLoader

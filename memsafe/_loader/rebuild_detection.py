@@ -13,6 +13,7 @@ from typing import Any
 from memsafe._base import notices
 from memsafe._loader.service import Options
 
+LIGHTNINGS_ASSIGNMENTS = "__pl_attrs_record"
 _REBUILDERS = {"accelerate": "Accelerate", "opacus": "Opacus", "ray": "Ray"}
 
 
@@ -63,12 +64,25 @@ def options_of(loader: Any) -> Options:
     return Options(*(getattr(loader, name) for name in Options._fields))
 
 
+class OptionAssignments:
+    """The start of Lightning's record of assignments, which it repeats on the loader that it builds.
+
+    It passes no option to a subclass that takes them as `**kwargs`.
+    """
+
+    def __get__(self, loader: Any, owner: object = None) -> Any:
+        return self if loader is None else _assignments(options_of(loader))
+
+
+def _assignments(options: Options) -> list[Any]:
+    return [(option, setattr) for option in options._asdict().items()]
+
+
 def set_options(loader: Any, options: Options) -> None:
-    """By assignment, which Lightning repeats on the loader that it builds, whatever arguments the class takes."""
-    if "__pl_attrs_record" in vars(loader):  # A copy of a loader shares the list.
-        vars(loader)["__pl_attrs_record"] = list(vars(loader)["__pl_attrs_record"])
-    for name, value in options._asdict().items():
-        setattr(loader, name, value)
+    """For a copy of a loader. Lightning would build it with the original's."""
+    vars(loader).update(options._asdict())
+    if LIGHTNINGS_ASSIGNMENTS in vars(loader):
+        vars(loader)[LIGHTNINGS_ASSIGNMENTS] = vars(loader)[LIGHTNINGS_ASSIGNMENTS] + _assignments(options)
 
 
 def correct_lightnings_record(loader: Any) -> None:
@@ -79,4 +93,3 @@ def correct_lightnings_record(loader: Any) -> None:
     """
     if vars(loader).get("__pl_inside_init") is False:
         vars(loader).pop("__pl_saved_args", None)
-        set_options(loader, options_of(loader))

@@ -37,6 +37,7 @@ LOADERS = {
     "wrapped subclass": lambda: memsafe.wrap(subclass(Stock), **OPTIONS),
     "rewrapped": lambda: memsafe.wrap(memsafe.DataLoader(ROWS, 2, shuffle=True, memory_budget="2GiB"), **OPTIONS),
     "installed": installed,
+    "subclass, made early": lambda: subclass(memsafe.DataLoader, **OPTIONS),
 }
 
 
@@ -44,10 +45,11 @@ class Model(lightning.LightningModule):
     def __init__(self, name):
         super().__init__()
         self.layer, self.name, self.rows = torch.nn.Linear(1, 1), name, []
+        self.early = LOADERS[name]() if name.endswith("made early") else None
 
     def train_dataloader(self):
-        assert "memsafe._loader" not in sys.modules
-        return LOADERS[self.name]()
+        assert self.early or "memsafe._loader" not in sys.modules
+        return self.early or LOADERS[self.name]()
 
     def training_step(self, batch, _):
         self.rows.append(batch.flatten().tolist())
