@@ -122,6 +122,10 @@ def _options_of(loader: DataLoader[Any]) -> Options:
 
 
 def _memory_of(loader: DataLoader[Any]) -> LoaderState:
+    if type(loader).__module__.startswith("ray.") and "_dataloader" in vars(loader):
+        loader = vars(loader)["_dataloader"]  # Ray Train's loader only moves this one's batches to the device.
+    if isinstance(loader, SafeDataLoader):
+        return loader._memory
     attachment = vars(loader).get("_memsafe")
     if not isinstance(attachment, _Attachment) or attachment.owner_id != id(loader):
         attachment = vars(loader)["_memsafe"] = _Attachment(loader)

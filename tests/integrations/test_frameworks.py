@@ -16,9 +16,10 @@ def trials(tmp_path_factory):
     """For each rank, what a program saw in each of its trials."""
 
     @functools.cache
-    def run(program, ranks, *launcher):
+    def run(program, ranks, *launcher, starts_ranks=False):
         folder = tmp_path_factory.mktemp(program)
-        launch(folder, *launcher, *(two_ranks() if ranks == 2 else ()), "-m", f"tests.integrations.programs.{program}")
+        torchrun = two_ranks() if ranks == 2 and not starts_ranks else ()
+        launch(folder, *launcher, *torchrun, "-m", f"tests.integrations.programs.{program}")
         return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(ranks)]
 
     return run
@@ -58,7 +59,7 @@ def test_memsafe_may_be_first_used_inside_lightnings_hook(tmp_path):
     launch(tmp_path, ROOT / "tests/integrations/programs/in_lightning_hook.py")  # Its package imports the loader.
     trials = json.loads((tmp_path / "trials.json").read_text())
     stock = trials.pop("stock")
-    assert stock["sampler"] == "DistributedSampler" and stock["rows"] != sorted(stock["rows"]) and len(trials) == 7
+    assert stock["sampler"] == "DistributedSampler" and stock["rows"] != sorted(stock["rows"]) and len(trials) == 8
     for name, seen in trials.items():
         options = [None, None] if name == "installed" else ["1GiB", True]
         assert seen == {**stock, "options": options, "by_engine": True}, name
@@ -114,3 +115,35 @@ def test_unedited_ddp_under_memsafe_run_gives_stocks_losses(trials):
     assert first["run"]["losses"] != second["run"]["losses"]
     for seen in (first, second):
         assert_as_stock(seen["run"], seen["stock"])
+
+
+@needs("ray")
+@needs_torchrun
+class TestRayTrain:
+    @pytest.fixture
+    def ranks(self, trials, monkeypatch):
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        return trials("on_ray", 2, starts_ranks=True)
+
+    def test_the_example_learns_and_counts_its_ranks(self, ranks):
+        for seen in ranks:
+            assert seen["example"]["notes"]["output"] == "slope 3.0, from 64 batches on each of this node's 2 ranks\n"
+
+    @pytest.mark.parametrize("name", ["installed", "safe", "own sampler", "own sampler, installed"])
+    def test_a_prepared_loader_gives_stocks_losses(self, ranks, name):
+        assert ranks[0][name]["losses"] != ranks[1][name]["losses"]
+        for seen in ranks:
+            assert_as_stock(seen[name], seen["stock"])
+            assert seen[name]["notes"]["batches"] == (None if name == "own sampler" else 6)
+
+    def test_options_outlast_prepare(self, ranks):
+        for seen in ranks:
+            assert seen["budget"]["notes"]["refusal"].startswith("memory_budget is 1000 B")
+            assert seen["auto"]["makers"] == [True] and seen["auto"]["losses"] != seen["stock"]["losses"]
+
+    def test_a_swap_for_a_stock_loader_gets_one_warning_with_the_fix(self, ranks):
+        [warning] = ranks[0]["dropped"]["warnings"]
+        assert "Ray" in warning and "memsafe.install()" in warning and ranks[0]["dropped"]["makers"] == [False]
+
+    def test_the_workers_share_one_list(self, ranks):
+        assert ranks[0]["shared"]["notes"] == ranks[1]["shared"]["notes"] != {}
