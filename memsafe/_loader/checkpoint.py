@@ -3,7 +3,7 @@
 import operator
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -132,7 +132,9 @@ def to_state(checkpoint: Checkpoint) -> dict[str, Any]:
             raise RuntimeError(
                 f'the dataset\'s `state_dict` failed{place}: {own.error}. Fix it, or pass stream_resume="replay".'
             )
-    fields = state_codec.encode(checkpoint, {})
+    lanes = tuple(replace(lane, state=lane.state.afresh(tolerant=False)) for lane in checkpoint.lanes)
+    own_lane = checkpoint.without_workers.afresh(tolerant=False)
+    fields = state_codec.encode(replace(checkpoint, lanes=lanes, without_workers=own_lane), {})
     return {"version": VERSION, "checksum": state_codec.checksum(fields), **fields}
 
 

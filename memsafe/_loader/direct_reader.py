@@ -27,7 +27,7 @@ class DirectReader:
         is_loaded: bool = False,
         datapipe_seed: int | None = None,
     ) -> None:
-        """Unless `state` is loaded from a checkpoint, it only tells what the dataset has been through."""
+        """A stream is brought to a `state` that is loaded. Any other only tells what the dataset has been through."""
         spec = WorkerSpec.of(loader, 0)
         self._dataset, self._saves = spec.dataset, not spec.iterable and state_hooks.has_hooks(spec.dataset)
         torch_private.shard_datapipe(spec.dataset, spec.world_size, spec.rank)
@@ -46,8 +46,6 @@ class DirectReader:
                 )
             else:
                 self.stream = StreamReader(stream, position)
-        elif is_loaded and self._saves and state.own_state and state.own_state.pickled:
-            spec.dataset.load_state_dict(state.own_state.value())
         self.fetch = (self.stream or make_fetcher()).fetch
 
     def state(self) -> LaneState:

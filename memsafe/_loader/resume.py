@@ -1,6 +1,6 @@
 """Puts an epoch back where a checkpoint left it. The sampler is run again; map-style data is not read.
 
-The caller's global random state is the same afterwards as before.
+The caller's global random state is the same afterwards as before, unless a dataset's own state holds it.
 """
 
 import contextlib
@@ -77,6 +77,7 @@ def between_epochs(loader: DataLoader[Any], saved: Checkpoint, lanes: list[Lane]
         with randomness.preserved():
             _load_samplers(loader, saved.sampler_states)
     restore_members(loader, members)
+    _load_dataset(loader, saved)
     states = [lane.state for lane in saved.lanes] if lanes else [saved.without_workers]
     if not all(state.for_next_epoch().can_seek for state in states) and _seeks(loader):
         notices.warn(_EPOCH_REPLAY_WARNING)
@@ -110,6 +111,7 @@ def direct(
                 saved.first_pull.restore(loader)
             _run_sampler(epoch, index_batches, saved.batches, {})
     if not iterable:
+        _load_dataset(loader, saved)
         reader = open_reader()
     elif reader.stream and (names := reader.stream.generators_set):  # They are part of the dataset's own state.
         randomness.restore(randomness.capture()._replace(**{name: getattr(after_stream, name) for name in names}))
@@ -145,9 +147,7 @@ def report(state: LaneState, reporter: Reporter) -> None:
 
 
 def _resumed(state: LaneState, loader: DataLoader[Any]) -> LaneState:
-    if state.stream is None:
-        return state
-    return state._replace(stream=state.stream._replace(tolerant=not getattr(loader, "exact", False), notice=""))
+    return state.afresh(tolerant=not getattr(loader, "exact", False))
 
 
 def _seeks(loader: DataLoader[Any]) -> bool:
@@ -173,6 +173,12 @@ def _run_sampler(epoch: Epoch, index_batches: Iterator[Any], count: int, wanted:
         if position in wanted:
             found[position] = indices.detached(index)
     return found
+
+
+def _load_dataset(loader: DataLoader[Any], saved: Checkpoint) -> None:
+    """Map-style, with no workers."""
+    if (state := saved.without_workers.own_state) and state.pickled and state_hooks.has_hooks(loader.dataset):
+        loader.dataset.load_state_dict(state.value())  # type: ignore[attr-defined]
 
 
 def _load_samplers(loader: DataLoader[Any], states: tuple[OwnState | None, ...]) -> None:

@@ -65,7 +65,9 @@ def _of_tensor(tensor: torch.Tensor, budget: int) -> int:
 def _of_array(array: Any, budget: int) -> int:
     size = array.size
     if array.nbytes > budget * _BYTES_PER_UNIT:
-        array = array.flat[:: _stride(size, budget * _ELEMENTS_PER_UNIT)]
+        array = (array.ravel() if array.flags.c_contiguous else array.flat)[
+            :: _stride(size, budget * _ELEMENTS_PER_UNIT)
+        ]
     return zlib.crc32(array.tobytes(), size)
 
 

@@ -50,8 +50,12 @@ class LaneRunner:
         """
         if state is not None:
             self._randomness.forget()
+            if self._saves and lane not in self._infos:
+                # Lanes that share this process share one dataset, and each starts from the state found here.
+                self._first_own_state = self._first_own_state or OwnState.of(self.spec.dataset.state_dict)
+                self._load_own_state(self._first_own_state)
             self._enter(lane, datapipe_seed)
-            if self._saves:
+            if self._saves and state.own_state:
                 self._load_own_state(state.own_state)
             if state.random:
                 randomness.restore(state.random)
@@ -109,11 +113,8 @@ class LaneRunner:
             spec.worker_init_fn(lane)
         self._infos[lane] = info
 
-    def _load_own_state(self, own_state: OwnState | None) -> None:
-        """Lanes that share this process share one dataset, so one that is new starts from the state found here."""
+    def _load_own_state(self, own_state: OwnState) -> None:
         dataset = self.spec.dataset
-        self._first_own_state = self._first_own_state or OwnState.of(dataset.state_dict)
-        own_state = own_state or self._first_own_state
         if own_state.pickled and own_state != OwnState.of(dataset.state_dict):
             with randomness.preserved():
                 dataset.load_state_dict(own_state.value())

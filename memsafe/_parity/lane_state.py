@@ -43,6 +43,10 @@ class LaneState(NamedTuple):
         random = (self.random or _NO_RANDOM_STATE).updated(random_changes) if random_changes else self.random
         return self._replace(random=random, own_state=own_state or self.own_state, stream=stream)
 
+    def afresh(self, *, tolerant: bool) -> "LaneState":
+        """Without the record of an earlier resume. If `tolerant`, rows that differ give a notice and not an error."""
+        return self._replace(stream=self.stream._replace(tolerant=tolerant, notice="")) if self.stream else self
+
     def for_next_epoch(self) -> "LaneState":
         """What a persistent worker starts its next epoch from."""
         return self._replace(stream=self.stream.for_next_epoch()) if self.stream else self

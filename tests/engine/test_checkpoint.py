@@ -11,7 +11,7 @@ import torch
 from memsafe import DataLoader, MemsafeWarning
 from memsafe._loader import checkpoint, state_codec
 from memsafe._parity import randomness
-from tests.datasets import Shards
+from tests.datasets import Shards, die, first_time
 from tests.engine import streams
 from tests.engine.test_resume import RELEASED, STORED, split, stored
 from tests.oracle import freeze
@@ -83,6 +83,32 @@ def test_the_own_state_of_map_style_data_and_of_a_sampler_comes_back(options, sa
     resumed = DataLoader(Visits(), 2, sampler=sampler(), **options)
     resumed.load_state_dict(state)
     assert freeze([*(resumed if rest else ()), *resumed]) == freeze([*rest, *loader])
+
+
+class Fragile(Visits):
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __getitem__(self, index):
+        if index == 7 and first_time(self.folder, "death"):
+            die()
+        return super().__getitem__(index)
+
+
+@pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
+def test_a_new_worker_is_given_the_own_state_of_map_style_data(tmp_path):
+    expected = list(torch.utils.data.DataLoader(Visits(), 2, num_workers=2))
+    assert freeze(list(DataLoader(Fragile(tmp_path), 2, num_workers=2))) == freeze(expected)
+
+
+def test_a_global_generator_in_map_style_datas_own_state_gives_the_next_shuffle():
+    class SavesTorch(Visits):
+        state_dict, load_state_dict = staticmethod(torch.get_rng_state), staticmethod(torch.set_rng_state)
+
+    list(loader := DataLoader(SavesTorch(), 2, shuffle=True))
+    resumed = DataLoader(SavesTorch(), 2, shuffle=True)
+    resumed.load_state_dict(loader.state_dict())
+    assert [batch[0].tolist() for batch in loader] == [batch[0].tolist() for batch in resumed]
 
 
 def test_an_empty_state_starts_the_epoch_afresh():

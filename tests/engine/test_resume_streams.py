@@ -72,6 +72,12 @@ def test_reading_a_whole_epoch_again_to_start_the_next_is_warned_of(make, replay
     assert freeze(got) == freeze(list(loader)) and ("reads the last epoch" in said) == replays
 
 
+def test_a_lossy_state_gives_way_to_replay_in_a_spawned_worker():
+    state, rest = split(DataLoader(streams.Lossy(), 2, num_workers=1), 7)
+    got, said = resumed(lambda: DataLoader(streams.Lossy(), 2, num_workers=1, multiprocessing_context="spawn"), state)
+    assert freeze(got) == freeze(rest) and "The batches are unchanged" in said
+
+
 def test_the_loops_own_draws_do_not_spoil_a_seek():
     loader = DataLoader(streams.Seeks(), 2)
     for _ in itertools.islice(loader, 8):
