@@ -121,7 +121,8 @@ class LaneRunner:
         self._own_state = None
 
     def _open_stream(self, state: LaneState | None, epoch: int, datapipe_seed: int | None) -> None:
-        spec, is_seeded = self.spec, self._epoch < 0
+        # The closure must not hold `self`: a cycle would keep an unfinished `__iter__` from its `finally` blocks.
+        spec, stacker, is_seeded = self.spec, self._stacker, self._epoch < 0
         here = self._reader.position if self._reader else None
         if here and epoch != self._epoch:
             here = here.for_next_epoch()
@@ -134,7 +135,7 @@ class LaneRunner:
             if not is_seeded:
                 torch_private.seed_datapipe(spec.dataset, datapipe_seed)
             is_seeded = False
-            return spec.fetcher(self._stacker)
+            return spec.fetcher(stacker)
 
         self._reader = self._last_fetch = None
         stream, state = Stream(spec.dataset, make_fetcher, spec.seeks, shares_random=False), state or LaneState()
