@@ -83,7 +83,9 @@ class Found(NamedTuple):
     parent: "Found | None"
 
 
-def walk(roots: Mapping[str, object], max_objects: int = _MAX_OBJECTS, *, code: bool = True) -> Iterator[Found]:
+def walk(
+    roots: Mapping[str, object], max_objects: int = _MAX_OBJECTS, max_parts: int = _MAX_PARTS, *, code: bool = True
+) -> Iterator[Found]:
     """All but `ATOMS`, nearest first. An object comes once for each slot that holds it, and is entered once."""
     queue = [Found(path, value, None, None) for path, value in roots.items()]
     entered = set()
@@ -94,7 +96,7 @@ def walk(roots: Mapping[str, object], max_objects: int = _MAX_OBJECTS, *, code: 
             continue
         entered.add(id(value))
         with contextlib.suppress(Exception):  # A dataset may hold anything, and another thread may be changing it.
-            queue.extend(_inside(found, entered if code else None))
+            queue.extend(_inside(found, entered, max_parts, code))
 
 
 def attributes_of(value: object) -> dict[str, Any] | None:
@@ -109,6 +111,14 @@ def attributes_of(value: object) -> dict[str, Any] | None:
     return attributes if isinstance(attributes, dict) else None
 
 
+def members_of(value: object) -> dict[str, Any]:
+    """An instance's attributes, with those in `__slots__`. Only to be read."""
+    attributes = attributes_of(value) or {}
+    if not _is_open(type(value)) or not (names := _slot_names(type(value))):
+        return attributes
+    return attributes | {name: item for name in names if (item := Slot(value, name, False).get()) is not MISSING}
+
+
 def slot_in(value: object, key: Any, is_attribute: bool) -> Slot:
     """Where `value.key` or `value[key]` is kept, or would be."""
     if not is_attribute:
@@ -119,21 +129,21 @@ def slot_in(value: object, key: Any, is_attribute: bool) -> Slot:
     return Slot(attributes, key, True)
 
 
-def _inside(found: Found, entered: set[int] | None) -> Iterator[Found]:
+def _inside(found: Found, entered: set[int], max_parts: int, code: bool) -> Iterator[Found]:
     path, value = found[:2]
     kind = type(value)
     if issubclass(kind, CONTAINERS):
         if found.slot is None and found.parent is not None:
             return  # A module's globals: only those that code names are followed.
-        for key, item in _items(value):
+        for key, item in _items(value, max_parts):
             if type(item) not in ATOMS and (label := _label(key)):
                 yield Found(f"{path}[{label}]", item, Slot(value, key, True), found)
         if kind in CONTAINERS:
             return
     if issubclass(kind, type):
-        yield from _in_class(found) if entered is not None else ()
+        yield from _in_class(found) if code else ()
     elif kind is FunctionType:
-        yield from _in_function(found) if entered is not None else ()
+        yield from _in_function(found) if code else ()
     elif kind in (MethodType, BuiltinMethodType, staticmethod, classmethod, property):
         yield from _named(found, ("__self__", "__func__", "fget"))
     elif _is_open(kind):
@@ -143,7 +153,7 @@ def _inside(found: Found, entered: set[int] | None) -> Iterator[Found]:
             if type(item) not in ATOMS and name not in skipped:
                 yield Found(f"{path}.{name}", item, Slot(attributes, name, True), found)
         yield from _named(found, _slot_names(kind))
-        if entered is not None and id(kind) not in entered:
+        if code and id(kind) not in entered:
             yield from (_class(base, found) for base in kind.__mro__ if _is_open(base))
 
 
@@ -169,7 +179,7 @@ def _in_class(found: Found) -> Iterator[Found]:
     is_installed = _is_installed(module_globals)
     follows_code = not is_installed or _has_generator(module_globals)
     for name, item in vars(kind).items():
-        if type(item) in (FunctionType, staticmethod, classmethod, property):
+        if type(item) in (FunctionType, CACHED_FUNCTION, staticmethod, classmethod, property):
             is_wanted = follows_code
         else:
             is_wanted = issubclass(type(item), generators.KINDS) or not (is_installed or name.startswith("__"))
@@ -210,7 +220,7 @@ def _in_module(
             yield Found(f"{module_name}.{name}", item, Slot(members, name, True), holder)
 
 
-def _items(container: Any) -> Iterable[tuple[Any, Any]]:
+def _items(container: Any, max_parts: int) -> Iterable[tuple[Any, Any]]:
     """All of a short container or of one that holds parts of the dataset, and the first few of one of records."""
     base = _base(container)
     items = dict.items(container) if base is dict else enumerate(base.__iter__(container))
@@ -219,15 +229,16 @@ def _items(container: Any) -> Iterable[tuple[Any, Any]]:
     if length <= _SAMPLED_ITEMS:
         return head
     is_short = length <= (_MAX_DICT_ITEMS if base is dict else _MAX_LIST_ITEMS)
-    if not is_short and not (length <= _MAX_PARTS and any(_is_part(item) for _, item in head)):
+    if not is_short and not (length <= max_parts and any(is_part(item) for _, item in head)):
         return head
     return list(dict.items(container) if base is dict else enumerate(base.__iter__(container)))
 
 
-def _is_part(item: Any) -> bool:
+def is_part(item: Any) -> bool:
+    """Whether it is a dataset, a transform or a generator, and no mere record."""
     kind = type(item)
     if kind is tuple:  # Such as a transform with its weight.
-        return any(type(member) is not tuple and _is_part(member) for member in item[:3])
+        return any(type(member) is not tuple and is_part(member) for member in item[:3])
     if issubclass(kind, generators.KINDS) or callable(item):
         return True
     return _is_open(kind) and not issubclass(kind, CONTAINERS) and _is_indexed_or_iterated(kind)
