@@ -34,6 +34,7 @@ stock_collate_tensors = _find("torch.utils.data._utils.collate:collate_tensor_fn
 numpy_seed = _find("torch.utils.data._utils.worker:_generate_state")
 pin_memory = _find("torch.utils.data._utils.pin_memory:pin_memory")
 stock_iterator = _find("torch.utils.data:DataLoader._get_iterator")
+sparse_values = _find("torch:Tensor._values")
 is_profiling = _find("torch:_C._autograd._profiler_enabled")
 world_size_and_rank = _find("torch.utils.data.dataloader:_get_distributed_settings")
 set_worker_signal_handlers = _find("torch:_C._set_worker_signal_handlers")

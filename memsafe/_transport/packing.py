@@ -20,7 +20,7 @@ import torch
 from numpy.typing import NDArray
 
 from memsafe._base.text import KIB, MIB
-from memsafe._parity import collation
+from memsafe._parity import collation, torch_private
 from memsafe._system.segments import Segment
 
 _INLINE_PART_BYTES = 32 * KIB
@@ -159,15 +159,18 @@ class Packer:
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         if tensor.is_quantized:
             return tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-        if not collation.is_plain(tensor) or (tensor.requires_grad and not tensor.is_leaf):
-            return self._stock_reducers[torch.Tensor](tensor)  # Its storages come back to `_reduce_storage`.
+        stock_reducer = self._stock_reducers[torch.Tensor]  # Its storages come back to `_reduce_storage`.
+        if tensor.requires_grad and not tensor.is_leaf:
+            return stock_reducer(tensor)
+        if not collation.is_plain(tensor):
+            return stock_reducer(_resolved(tensor) if _has_lazy_values(tensor) else tensor)
         data: bytes | Place
         shown = tensor
         if stacked := self._stacked.get(id(tensor)):
             data = stacked[1]
         else:
             span_bytes = _span_bytes(tensor)
-            if span_bytes > max(_FREE_SPAN_BYTES, _MAX_SPAN_RATIO * tensor.nbytes):
+            if _is_lazy(tensor) or span_bytes > max(_FREE_SPAN_BYTES, _MAX_SPAN_RATIO * tensor.nbytes):
                 shown, span_bytes = tensor.detach().clone(), tensor.nbytes
             data = self._copy(shown.data_ptr(), span_bytes)
         number = self._add(data, shown.dtype, tuple(shown.shape), shown.stride())
@@ -239,6 +242,24 @@ def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
 
 def _array_of(tensor: torch.Tensor, dtype: Any, shape: tuple[int, ...], order: Any) -> NDArray[Any]:
     return np.reshape(tensor.numpy().view(dtype), shape, order=order)
+
+
+def _is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether its values are not those in its memory: a conjugated or negated view, or zeros with no memory at all."""
+    return tensor.is_conj() or tensor.is_neg() or not tensor.data_ptr()
+
+
+def _has_lazy_values(tensor: torch.Tensor) -> bool:
+    """For a tensor that is sparse, nested or on another device."""
+    if tensor.layout is torch.sparse_coo:
+        tensor = torch_private.sparse_values(tensor)
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc):
+        tensor = tensor.values()
+    return tensor.is_conj() or tensor.is_neg()
+
+
+def _resolved(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 def _span_bytes(tensor: torch.Tensor) -> int:
