@@ -17,6 +17,8 @@ from memsafe._runtime.pinning import DirectPinner
 from memsafe._runtime.reporter import Reporter
 from memsafe._runtime.terms import Terms
 
+_INTEGERS = frozenset({int, np.int64, np.int32})
+
 
 class Gather:
     def __init__(self, tensors: tuple[torch.Tensor, ...], subsets: list[Any]) -> None:
@@ -49,7 +51,7 @@ class Gather:
             rows = _rows(index)
             for subset in self._subsets:
                 chosen = subset.indices
-                if isinstance(chosen, torch.Tensor | np.ndarray):
+                if type(chosen) in (torch.Tensor, np.ndarray):
                     rows = _rows(np.asarray(chosen)[rows])
                 else:
                     rows = _rows([chosen[row] for row in rows.tolist()])
@@ -114,10 +116,11 @@ def _behaves_as(dataset: object, stock: type) -> bool:
 
 
 def _rows(index: Any) -> Any:
-    # An array would turn a stray bool into a row number.
-    if not isinstance(index, np.ndarray | torch.Tensor | list | tuple | range) or (
-        isinstance(index, list | tuple) and bool in set(map(type, index))
-    ):
+    """Plain integers only: an array would make a row number of a bool, or of a tensor that stock takes for a mask."""
+    if type(index) in (list, tuple):
+        if not _INTEGERS.issuperset(map(type, index)):
+            raise TypeError
+    elif type(index) not in (np.ndarray, torch.Tensor, range):
         raise TypeError
     rows = np.asarray(index)
     if rows.ndim != 1 or rows.dtype.kind != "i":

@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 from memsafe import SafeDataLoader
-from tests.oracle import assert_same_epochs
+from tests.oracle import Stock, assert_same_epochs, freeze
 from tests.test_same_batches import DTYPES
 
 BASE = torch.rand(12, 3, 4, 5, generator=torch.Generator().manual_seed(0))
@@ -58,3 +58,26 @@ def test_a_gather_starts_no_worker_unless_one_has_a_job():
     assert not multiprocessing.active_children() and loader.plan.num_workers == 0
     batches = iter(SafeDataLoader(PLAIN, 2, num_workers=2, worker_init_fn=abs))
     assert len(multiprocessing.active_children()) == 2 and len(list(batches)) == 6
+
+
+class Odd(int):
+    """It is not the row that its value says."""
+
+    def __index__(self):
+        return 0
+
+
+NOT_PLAIN = [True, np.True_, torch.tensor(True), torch.tensor(1, dtype=torch.uint8), np.array(True), 1.0, None, Odd(1)]
+
+
+@pytest.mark.parametrize("through_subset", [False, True])
+@pytest.mark.parametrize("index", NOT_PLAIN, ids=repr)
+def test_an_index_that_is_no_plain_integer_takes_stocks_path(index, through_subset):
+    def outcome(loader_class):
+        dataset, batch = (Subset(PLAIN, [2, index]), [0, 1]) if through_subset else (PLAIN, [2, index])
+        try:
+            return freeze(list(loader_class(dataset, batch_sampler=[batch])))
+        except (RuntimeError, IndexError) as error:
+            return type(error), str(error)
+
+    assert outcome(SafeDataLoader) == outcome(Stock)
