@@ -16,7 +16,6 @@ from memsafe._loader.checkpoint import Checkpoint, length_of
 from memsafe._loader.direct_reader import DirectReader
 from memsafe._loader.lightning import ReadAhead
 from memsafe._parity import collation, indices, torch_private
-from memsafe._parity.audits import EpochAudit
 from memsafe._parity.epoch import Epoch, SamplerSnapshot
 from memsafe._parity.gather import Gather, GatheringPool
 from memsafe._parity.lane_state import LaneState
@@ -39,7 +38,6 @@ class LoaderState:
 
     reporter: Reporter = field(default_factory=Reporter)
     estimate: UsageEstimate = field(default_factory=UsageEstimate)
-    epoch_audit: EpochAudit = field(default_factory=EpochAudit)
     tuner: Tuner | None = None
     epoch: Epoch | None = None
     checkpoint: Checkpoint | None = None
@@ -102,9 +100,13 @@ class _Iterator(torch_private.BaseIterator):
     def _shutdown_workers(self) -> None:
         """Frameworks call this on whatever iterator a loader has."""
 
+    def _start_audit(self, loader: DataLoader[Any]) -> None:
+        last, audit = self._memory.epoch, self._reporter.audit
+        for finding in audit.start_epoch(loader, last.batches if last else 0, bool(last and last.finished)):
+            self._reporter.warn_once(*finding)
+
     def _begin(self, loader: DataLoader[Any], epoch: Epoch) -> None:
-        memory, last = self._memory, self._memory.epoch
-        memory.epoch_audit.note_start(loader, self._reporter, last.batches if last else 0, bool(last and last.finished))
+        memory = self._memory
         self._epoch = memory.epoch = epoch
         memory.read_ahead = ReadAhead.of(loader)
         self._promised_length = torch_private.length_promised(loader) if self._iterable else None
@@ -140,6 +142,7 @@ class DirectIterator(_Iterator):
             raise AssertionError("timeout needs workers: set timeout=0, or num_workers above 0")
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
+        self._start_audit(loader)
         checkpoint = self._checkpoint if first_iter else None
         if checkpoint and not checkpoint.finished:
             epoch, self._indices, self._fetcher = resume.direct(loader, checkpoint, self._reporter, self._buffers.stack)
@@ -201,6 +204,7 @@ class PooledIterator(_Iterator):
         self._reset(loader, first_iter=True)
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
+        self._start_audit(loader)
         try:
             checkpoint = self._checkpoint if first_iter else None
             if checkpoint and not checkpoint.finished:

@@ -8,7 +8,6 @@ from memsafe._base.text import count
 from memsafe._core.ledger import ledger
 from memsafe._executors.inline import InProcess
 from memsafe._executors.processes import GRACE_SECONDS, Crew, Worker
-from memsafe._parity.audits import WorkerAudit
 from memsafe._parity.lane_state import LaneState
 from memsafe._parity.schedule import Lane, Schedule, Task
 from memsafe._parity.spec import WorkerSpec
@@ -28,7 +27,6 @@ class Dispatcher:
 
     def __init__(self, spec: WorkerSpec, crew: Crew, slabs: Slabs, governor: Governor, reporter: Reporter) -> None:
         self._spec, self._crew, self._slabs, self._governor, self._reporter = spec, crew, slabs, governor, reporter
-        self.audit = WorkerAudit(reporter, spec.lanes, spec.iterable)
         self.schedule = Schedule(iter(()), [], 0, True)
         self.in_flight: Counter[Lane] = Counter()
         self.process_cap = spec.lanes
@@ -226,7 +224,7 @@ class Dispatcher:
             governor.ceiling_bytes(worker),
             governor.batch_ceiling_bytes,
             worker.halts,
-            self._epoch == 1 and self.audit.wants(worker_id),
+            self._reporter.audit.wants(self._reporter.audit.epoch_number, worker_id),
         )
         worker.send(order, new_slabs)
         if slab_name:

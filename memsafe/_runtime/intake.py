@@ -101,8 +101,10 @@ class Intake:
         task.state_after = lane.made
         task.done = True
         task.ran_dry = lane.ran_dry = reply.ran_dry or lane.ran_dry
-        if reply.evidence or (reply.ran_dry and self._dispatcher.audit.wants(lane.id)):
-            self._dispatcher.audit.note(lane.id or worker.number, reply.evidence)
+        if reply.evidence or reply.ran_dry:
+            audit = self._reporter.audit
+            for warning in audit.record(audit.epoch_number, lane.id or worker.number, reply.evidence):
+                self._reporter.warn_once(*warning)
         if reply.report:
             self._note_report(worker, reply.report)
         if reply.halted:

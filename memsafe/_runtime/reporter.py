@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from memsafe._base import notices
 from memsafe._base.text import Tabular, format_bytes
 from memsafe._core.model import Plan
+from memsafe._parity.audits import LoaderAudit
 
 _MAX_CHANGES = 1000
 
@@ -50,6 +51,7 @@ class Reporter:
         self.wait_seconds = 0.0
         self.pending_warnings: deque[str] = deque()
         """Warnings wait here for the loop's own thread, where they can point at the user's line."""
+        self.audit = LoaderAudit()
         self._topics: set[str] = set()
         self._changes: deque[PlanChange] = deque(maxlen=_MAX_CHANGES)
 

@@ -170,14 +170,14 @@ class _Worker:
         except Exception as error:
             self._init_error = error
             raise
-        held = audits.HeldGenerators(runner.spec.dataset) if order.audit else None
+        audit = audits.BatchAudit(runner.spec.dataset, runner.spec.collate_fn) if order.audit else None
         taste = _Taster(self, order.indices) if order.ceiling_bytes == 0 and runner.spec.batched else None
         open_files = processes.open_file_count() if order.batch_seed and not self._meter.batches else None
         packed = packer.pack(runner.fetch(order.indices, taste))
         own_files = DESCRIPTORS_PER_SEGMENT * len(packer.created)
         if open_files and (processes.open_file_count() or 0) > open_files + own_files:
             self._send(messages.OpenedFiles())
-        return packed, held and (packer.digest(packed), held.used())
+        return packed, audit and audit.evidence(order.indices, packer.digest(packed))
 
     def _replayed(self) -> None:
         packer = self._packer

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DistributedSampler, IterableDataset, Subset, get_worker_info
 
 from memsafe import MemsafeWarning, SafeDataLoader
-from tests.datasets import Box, Images, Shards
+from tests.datasets import Box, Images, Rows, Shards
 from tests.oracle import assert_same, assert_same_epochs
 
 
@@ -120,3 +120,86 @@ class SeededByIndex(Images):
 
 def test_a_generator_that_is_seeded_for_each_sample_is_not_reported():
     assert not said(lambda: list(SafeDataLoader(SeededByIndex(), 2, num_workers=2)))
+
+
+MODULE_RNG = np.random.default_rng(0)
+
+
+class OnClass:
+    rng = np.random.RandomState(0)
+
+    def __call__(self, _):
+        return self.rng.random()
+
+
+def from_module(_):
+    return MODULE_RNG.random()
+
+
+def in_closure():
+    rng = random.Random(0)
+    return lambda index: sum(rng.random() for _ in range(200 * index + 1))
+
+
+def two_epochs(dataset, **options):
+    loader = SafeDataLoader(dataset, 2, **options)
+    return said(lambda: [list(loader), list(loader)])
+
+
+@pytest.mark.parametrize(("workers", "what"), [(2, "every worker"), (1, "every epoch")])
+@pytest.mark.parametrize(
+    ("make", "name"), [(OnClass(), "OnClass.rng`"), (from_module, ".MODULE_RNG`"), (in_closure(), ".rng`")]
+)
+def test_a_generator_on_a_class_in_a_module_or_in_a_closure_is_reported(make, name, workers, what):
+    [message] = two_epochs(Rows(12, make), num_workers=workers, shuffle=True)
+    assert name in message and message.startswith(what)
+
+
+def seed_by_id(worker_id):
+    get_worker_info().dataset.generator.seed(worker_id)
+
+
+@pytest.mark.parametrize(
+    ("options", "warnings_due"),
+    [
+        ({"worker_init_fn": seed_by_id, "num_workers": 2}, 1),
+        ({"worker_init_fn": reseed_and_draw, "num_workers": 1}, 0),
+        ({"persistent_workers": True, "num_workers": 1}, 0),
+        ({"num_workers": 0}, 0),
+    ],
+)
+def test_a_generator_is_reported_only_if_an_epoch_really_repeats(options, warnings_due):
+    assert len(two_epochs(Drawing(random.Random), **options)) == warnings_due
+
+
+def test_a_look_at_the_first_batch_is_not_a_repeated_epoch():
+    loader = SafeDataLoader(dataset := Drawing(random.Random), 2, num_workers=1)
+
+    def run():
+        next(iter(loader))
+        for epoch in range(2):
+            dataset.generator.seed(epoch)
+            list(loader)
+
+    assert not said(run)
+
+
+class SeedsThenDraws(SeededByIndex):
+    def __getitem__(self, index):
+        self.fresh = np.random.default_rng(super().__getitem__(index))
+        first, second, third = self.generators
+        return torch.rand((), generator=first) + second.rand() + third.random() + self.fresh.random()
+
+
+class ShufflesShards(IterableDataset):
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def __iter__(self):
+        info = get_worker_info()
+        return iter(self.rng.sample(range(20), 20)[info.id :: info.num_workers])
+
+
+@pytest.mark.parametrize("dataset", [SeedsThenDraws(), ShufflesShards()], ids=["by index", "shards"])
+def test_numbers_that_are_meant_to_repeat_are_not_reported(dataset):
+    assert not two_epochs(dataset, num_workers=2)
