@@ -1,6 +1,7 @@
 """A batch on its way from a worker: a pickle, with its tensors and large arrays held apart as raw parts.
 
 A small part travels in the message. A larger one lies in a slab, where default collation stacks it in the first place.
+The usual batch, a nest of dicts, lists and tuples, is pickled as an outline with a blank for each tensor.
 """
 
 import copyreg
@@ -10,7 +11,7 @@ import io
 import math
 import pickle
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -28,6 +29,11 @@ _INLINE_BATCH_BYTES = 48 * KIB
 # A view with gaps keeps its strides while the gaps cost little.
 _MAX_SPAN_RATIO, _FREE_SPAN_BYTES = 4, 64 * KIB
 _DIGESTED_BYTES = 4 * MIB
+_OUTLINE_MARK = b"O"  # A pickle starts with another byte.
+_BLANK: frozenset[Any] = frozenset()  # It has an opcode of its own, so no name is looked up for it.
+_ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
+_MAX_OUTLINED_OBJECTS = 256  # Past that, the pickler's own walk is the quicker.
+_CPU = torch.device("cpu")
 
 Place = tuple[str, int, int]
 """A slab's name, an offset and a size in bytes."""
@@ -89,7 +95,7 @@ class Packer:
 
     def pack(self, batch: Any) -> Packed:
         try:
-            data = self._pickle(batch, pickle.Pickler)
+            data = self._pickle_outline(batch) or self._pickle(batch, pickle.Pickler)
         except (pickle.PicklingError, AttributeError):  # Such as a class that came here by value.
             data = self._pickle(batch, cloudpickle.Pickler)
         self._stacked.clear()
@@ -111,9 +117,20 @@ class Packer:
             if slab := self.slabs.pop(name, None):
                 slab.close()
 
-    def _pickle(self, batch: Any, pickler_class: Any) -> bytes:
+    def _pickle_outline(self, batch: Any) -> bytes | None:
+        tensors: list[torch.Tensor] = []
+        try:
+            outline = _outline(batch, tensors, set())
+        except _NotPlain:
+            return None
         self._parts: list[Part] = []
         self._inline_bytes = 0
+        for tensor in tensors:
+            self._add_tensor(tensor)
+        return _OUTLINE_MARK + pickle.dumps(outline)
+
+    def _pickle(self, batch: Any, pickler_class: Any) -> bytes:
+        self._parts, self._inline_bytes = [], 0
         file = io.BytesIO()
         if pickler_class is pickle.Pickler:
             pickler = pickler_class(file, pickle.DEFAULT_PROTOCOL)
@@ -156,6 +173,18 @@ class Packer:
     def _add_bytes(self, address: int, size_bytes: int) -> "_PartNumber":
         return _PartNumber(self._add(self._copy(address, size_bytes), torch.uint8, (size_bytes,), (1,)))
 
+    def _add_tensor(self, tensor: torch.Tensor) -> int:
+        data: bytes | Place
+        if stacked := self._stacked.get(id(tensor)):
+            data = stacked[1]
+        else:
+            span_bytes = _span_bytes(tensor)
+            has_wide_gaps = span_bytes > _FREE_SPAN_BYTES and span_bytes > _MAX_SPAN_RATIO * tensor.nbytes
+            if has_wide_gaps or _is_lazy(tensor):
+                tensor, span_bytes = tensor.detach().clone(), tensor.nbytes
+            data = self._copy(tensor.data_ptr(), span_bytes)
+        return self._add(data, tensor.dtype, tuple(tensor.shape), tensor.stride())
+
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         if tensor.is_quantized:
             return tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
@@ -164,16 +193,7 @@ class Packer:
             return stock_reducer(tensor)
         if not collation.is_plain(tensor):
             return stock_reducer(_resolved(tensor) if _has_lazy_values(tensor) else tensor)
-        data: bytes | Place
-        shown = tensor
-        if stacked := self._stacked.get(id(tensor)):
-            data = stacked[1]
-        else:
-            span_bytes = _span_bytes(tensor)
-            if _is_lazy(tensor) or span_bytes > max(_FREE_SPAN_BYTES, _MAX_SPAN_RATIO * tensor.nbytes):
-                shown, span_bytes = tensor.detach().clone(), tensor.nbytes
-            data = self._copy(shown.data_ptr(), span_bytes)
-        number = self._add(data, shown.dtype, tuple(shown.shape), shown.stride())
+        number = self._add_tensor(tensor)
         if type(tensor) is torch.nn.Parameter:
             return torch.nn.Parameter, (_PartNumber(number), tensor.requires_grad)
         return (_requiring_grad, (_PartNumber(number),)) if tensor.requires_grad else (_part, (number,))
@@ -195,22 +215,57 @@ def unpack(
     packed: Packed, borrow: Callable[[Place, int], memoryview | None], read: Callable[[Place], memoryview]
 ) -> Any:
     """Rebuild a batch. `borrow` may lend a part's memory for good; otherwise it is copied from what `read` shows."""
-    largest_bytes = max((part[0][2] for part in packed.parts if not isinstance(part[0], bytes)), default=0)
+    largest_bytes = max([0] + [part[0][2] for part in packed.parts if not isinstance(part[0], bytes)])
     tensors = []
     for data, dtype_name, shape, strides in packed.parts:
         dtype = getattr(torch, dtype_name)
         if not isinstance(data, bytes) and (view := borrow(data, largest_bytes)):
             tensor = torch.frombuffer(view, dtype=dtype).as_strided_(shape, strides)
         else:
-            tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
             if isinstance(data, bytes):
                 ctypes.memmove(tensor.data_ptr(), data, len(data))
             else:
                 ctypes.memmove(tensor.data_ptr(), ctypes.addressof(ctypes.c_char.from_buffer(read(data))), data[2])
         tensors.append(tensor)
-    unpickler = _Unpickler(io.BytesIO(packed.pickled if isinstance(packed.pickled, bytes) else read(packed.pickled)))
+    pickled = packed.pickled if isinstance(packed.pickled, bytes) else read(packed.pickled)
+    if pickled[:1] == _OUTLINE_MARK:
+        return _filled_in(pickle.loads(pickled[1:]), iter(tensors))
+    unpickler = _Unpickler(io.BytesIO(pickled))
     unpickler.tensors = tensors
     return unpickler.load()
+
+
+class _NotPlain(Exception):
+    pass
+
+
+def _outline(value: Any, tensors: list[torch.Tensor], seen: set[int]) -> Any:
+    kind = type(value)
+    if kind in _ATOMS:
+        return value
+    if id(value) in seen or len(seen) > _MAX_OUTLINED_OBJECTS:  # Only a pickler keeps two references to one object.
+        raise _NotPlain
+    seen.add(id(value))
+    if kind is torch.Tensor and collation.is_plain(value) and not value.requires_grad:
+        tensors.append(value)
+        return _BLANK
+    if kind is dict and _ATOMS.issuperset(map(type, value)):
+        return {key: _outline(item, tensors, seen) for key, item in value.items()}
+    if kind is list or kind is tuple:
+        return value if _ATOMS.issuperset(map(type, value)) else kind([_outline(each, tensors, seen) for each in value])
+    raise _NotPlain
+
+
+def _filled_in(outline: Any, tensors: Iterator[torch.Tensor]) -> Any:
+    kind = type(outline)
+    if kind is frozenset:
+        return next(tensors)
+    if kind is dict:
+        return {key: _filled_in(item, tensors) for key, item in outline.items()}
+    if kind in _ATOMS or _ATOMS.issuperset(map(type, outline)):
+        return outline
+    return kind([_filled_in(item, tensors) for item in outline])
 
 
 class _Unpickler(pickle.Unpickler):

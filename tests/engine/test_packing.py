@@ -44,3 +44,13 @@ def test_batched_and_gathered_lazy_views_arrive_with_their_values(side, workers)
     assert_equal_values(batch, [torch.stack([view, view]) for view in views])
     whole = [views[0], views[1], views[4]]
     assert_equal_values(*SafeDataLoader(TensorDataset(*whole), side, num_workers=workers), whole)
+
+
+def test_an_object_that_a_batch_holds_twice_arrives_as_one():
+    tensor, names = torch.zeros(2), ["a"]
+    loop = [tensor]
+    loop.append(loop)
+    batches = [(tensor, tensor), {"x": names, "y": names}, loop, [frozenset(), tensor]]
+    pair, named, looped, with_set = SafeDataLoader(range(4), None, collate_fn=batches.__getitem__, num_workers=1)
+    assert pair[0] is pair[1] and named["x"] is named["y"] and looped[1] is looped
+    assert with_set[0] == frozenset() and torch.equal(with_set[1], tensor)
