@@ -1,6 +1,5 @@
 """Makes a worker's batches in the caller's own process, and leaves the caller's state as it was."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,7 +21,7 @@ class InProcess:
         self._stacks_everything = spec.batched and collation.is_stock_collation(spec.collate_fn)
         self._runner = LaneRunner(
             replace(spec, dataset=_stand_in(spec.dataset)),
-            functools.partial(collation.stack_into, self._buffers.empty),
+            collation.Stacker(self._buffers.empty),
         )
 
     def run(self, tasks: Sequence[Task], base_seed: int | None = None) -> None:

@@ -1,7 +1,11 @@
 """Stock's collation, with a say in where the stacked tensors are put."""
 
+import contextlib
+import ctypes
 import functools
 import math
+import operator
+import struct
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -10,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.overrides import has_torch_function
 from torch.utils.data import default_collate, get_worker_info
 
 from memsafe._base.text import KIB
@@ -18,6 +23,30 @@ from memsafe._parity import torch_private
 ALIGNMENT_BYTES = 64  # As torch's allocator has it. Some kernels round differently on memory that is less aligned.
 _RECYCLED_FROM_BYTES = 256 * KIB
 _MAX_IDLE_BUFFERS = 8
+_CPU = torch.device("cpu")
+_JOINED_UP_TO_BYTES = 8 * KIB  # Up to here, copying an array twice costs less than making a tensor of it.
+# By a scalar's type: its code in `struct`, its dtype in a batch, and stock's function for it.
+_SCALARS: dict[type, tuple[str, torch.dtype, str]] = {
+    int: ("q", torch.int64, "collate_int_fn"),
+    bool: ("?", torch.bool, "collate_int_fn"),
+    float: ("d", torch.float64, "collate_float_fn"),
+    np.int64: ("q", torch.int64, "collate_numpy_scalar_fn"),
+    np.int32: ("i", torch.int32, "collate_numpy_scalar_fn"),
+    np.int16: ("h", torch.int16, "collate_numpy_scalar_fn"),
+    np.int8: ("b", torch.int8, "collate_numpy_scalar_fn"),
+    np.uint8: ("B", torch.uint8, "collate_numpy_scalar_fn"),
+    np.bool_: ("?", torch.bool, "collate_numpy_scalar_fn"),
+    np.float64: ("d", torch.float64, "collate_numpy_scalar_fn"),
+    np.float32: ("f", torch.float32, "collate_numpy_scalar_fn"),
+}
+_ARRAY_DTYPES = {np.dtype(kind): dtype for kind, (_, dtype, _) in _SCALARS.items()} | {np.dtype("f2"): torch.float16}
+_STOCK_FUNCTIONS: dict[type, str | None] = {
+    **{kind: name for kind, (_, _, name) in _SCALARS.items()},
+    **dict.fromkeys((dict, tuple, list)),
+    **dict.fromkeys((str, bytes), "collate_str_fn"),
+    np.ndarray: "collate_numpy_array_fn",
+}
+_dtype_of, _layout_of = operator.attrgetter("dtype"), operator.attrgetter("dtype", "shape", "strides")
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 
@@ -29,24 +58,92 @@ def is_stock_collation(collate_fn: object) -> bool:
 
 def collate_with(stacker: Callable[..., torch.Tensor]) -> Callable[[Any], Any]:
     """`default_collate` with another function for tensors. The global table is read, and left as it is."""
-    table = {**torch_private.collate_fn_map, torch.Tensor: stacker}
-    as_stock = functools.partial(torch_private.collate, collate_fn_map=table)
-    if any(issubclass(container, kind) for kind in table for container in (dict, tuple)):
-        return as_stock
+    return _Collation(stacker).collate
 
-    def collate(samples: Any) -> Any:
-        """The commonest kinds, without stock's search through abstract classes."""
-        first = samples[0]
-        kind = type(first)
+
+class _Collation:
+    """Takes a short way for a column whose samples are all of one common kind, and stock's way for any other."""
+
+    def __init__(self, stacker: Callable[..., torch.Tensor]) -> None:
+        self._stacker, self._allocate = stacker, stacker.allocate if isinstance(stacker, Stacker) else empty
+        self._table = {**torch_private.collate_fn_map, torch.Tensor: stacker}
+        self._ways = _short_ways(tuple(torch_private.collate_fn_map.items()))
+
+    def collate(self, samples: Any) -> Any:
+        kind = type(samples[0])
         if kind is torch.Tensor:
-            return stacker(samples)
-        if kind is dict:
-            return {key: collate([sample[key] for sample in samples]) for key in first}
-        if kind is tuple and len(set(map(len, samples))) == 1:
-            return [collate(column) for column in zip(*samples, strict=True)]
-        return as_stock(samples)
+            return self._stacker(samples)
+        # `__getitems__` may give a batch in any container.
+        way = self._ways.get(kind) if type(samples) in (list, tuple) else None
+        if way and (batch := way(self, samples, kind)) is not None:
+            return batch
+        return torch_private.collate(samples, collate_fn_map=self._table)
 
-    return collate
+    def of_dicts(self, samples: Any, kind: type) -> Any:
+        return {key: self.collate([sample[key] for sample in samples]) for key in samples[0]}
+
+    def of_sequences(self, samples: Any, kind: type) -> Any:
+        if not _are_all(samples, kind):
+            return None
+        try:
+            columns = list(zip(*samples, strict=True))
+        except ValueError:
+            return None
+        return [self.collate(column) for column in columns]
+
+    def of_texts(self, samples: Any, kind: type) -> Any:
+        return samples
+
+    def of_scalars(self, samples: Any, kind: type) -> Any:
+        if not _are_all(samples, kind) or has_torch_function(samples[:1]):
+            return None
+        code, dtype, _ = _SCALARS[kind]
+        try:
+            data = struct.pack(f"{len(samples)}{code}", *samples)
+        except struct.error:
+            return None
+        return self._filled((len(samples),), dtype, data)
+
+    def of_arrays(self, samples: Any, kind: type) -> Any:
+        first = samples[0]
+        if not 0 < first.nbytes <= _JOINED_UP_TO_BYTES or first.dtype not in _ARRAY_DTYPES:
+            return None
+        if not _are_all(samples, kind) or has_torch_function(samples[:1]):
+            return None
+        row_major = first.dtype, first.shape, np.empty(first.shape, first.dtype).strides
+        if operator.countOf(map(_layout_of, samples), row_major) != len(samples):
+            return None
+        return self._filled((len(samples), *first.shape), _ARRAY_DTYPES[first.dtype], b"".join(samples))
+
+    def _filled(self, shape: tuple[int, ...], dtype: torch.dtype, data: bytes) -> torch.Tensor | None:
+        batch = self._allocate(shape, dtype)
+        if type(batch) is not torch.Tensor:  # A dispatch mode, such as that of fake tensors, gave one with no memory.
+            return None
+        ctypes.memmove(batch.data_ptr(), data, len(data))
+        return batch
+
+
+@functools.lru_cache(4)
+def _short_ways(table: tuple[tuple[Any, Any], ...]) -> dict[type, Callable[..., Any]]:
+    """For the kinds that the user has registered no function for."""
+    ways: dict[type, Callable[..., Any]] = {
+        **dict.fromkeys(_SCALARS, _Collation.of_scalars),
+        **dict.fromkeys((tuple, list), _Collation.of_sequences),
+        **dict.fromkeys((str, bytes), _Collation.of_texts),
+        dict: _Collation.of_dicts,
+        np.ndarray: _Collation.of_arrays,
+    }
+
+    def is_stocks(kind: type) -> bool:
+        function = dict(table).get(kind) or next((each for base, each in table if issubclass(kind, base)), None)
+        name = _STOCK_FUNCTIONS[kind]
+        return function is (name and torch_private.collate.__globals__.get(name))
+
+    return {kind: way for kind, way in ways.items() if is_stocks(kind)}
+
+
+def _are_all(samples: Sequence[Any], kind: type) -> bool:
+    return operator.countOf(map(type, samples), kind) == len(samples)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -64,7 +161,7 @@ def has_row_major_strides(tensor: torch.Tensor) -> bool:
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.empty(size=shape, dtype=dtype, device=_CPU)
 
 
 def stack_into(allocate: Allocate, samples: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> torch.Tensor:
@@ -75,10 +172,45 @@ def stack_into(allocate: Allocate, samples: Sequence[torch.Tensor], *, collate_f
         return stacked
     shape = (len(samples), *first.shape)
     out = allocate(shape, first.dtype) if type(first) is torch.Tensor else first.new_empty(shape)
-    return torch.stack(samples, out=out)  # type: ignore[arg-type]
+    try:
+        return torch.stack(samples, out=out)  # type: ignore[arg-type]
+    except TypeError as error:
+        refusal = error
+    for sample in samples:
+        sample.numel()  # Stock trips here first over what is no tensor.
+    raise refusal
 
 
-stack_privately = functools.partial(stack_into, empty)
+class Stacker:
+    """`stack_into` for `collate_with`, which then puts scalars and arrays in the same memory."""
+
+    def __init__(self, allocate: Allocate) -> None:
+        self.allocate = allocate
+
+    def __call__(self, samples: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> torch.Tensor:
+        return stack_into(self.allocate, samples)
+
+
+stack_privately = Stacker(empty)
+
+
+class _DirectStacker(Stacker):
+    """As stock stacks with no workers, where samples can pass on their layout, a wider dtype or a gradient."""
+
+    def __call__(self, samples: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> torch.Tensor:
+        first = samples[0]
+        if not is_plain(first):
+            stacked: torch.Tensor = torch_private.stock_collate_tensors(samples)
+            return stacked
+        if get_worker_info() is not None:  # A loader inside a worker.
+            return stack_into(self.allocate, samples)
+        # Channels last, the one layout that is passed on, needs four dimensions.
+        if first.nbytes * len(samples) >= _RECYCLED_FROM_BYTES and (first.ndim < 4 or has_row_major_strides(first)):
+            # Such as for a gradient, which `out=` refuses, or sizes that differ.
+            with contextlib.suppress(RuntimeError):
+                if _are_all(samples, torch.Tensor) and len(set(map(_dtype_of, samples))) == 1:
+                    return stack_into(self.allocate, samples)
+        return torch.stack(samples)  # type: ignore[arg-type]
 
 
 class Buffers:
@@ -100,21 +232,9 @@ class Buffers:
         weakref.finalize(view, _give_back, weakref.ref(self), buffer)
         return torch.frombuffer(view, dtype=dtype).resize_(shape)
 
-    def stack(self, samples: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> torch.Tensor:
-        """As stock stacks with no workers, where samples can pass on their layout, a wider dtype or a gradient."""
-        first = samples[0]
-        if not is_plain(first):
-            stacked: torch.Tensor = torch_private.stock_collate_tensors(samples)
-            return stacked
-        if (
-            first.nbytes * len(samples) >= _RECYCLED_FROM_BYTES
-            and has_row_major_strides(first)
-            and all(type(s) is torch.Tensor and s.dtype == first.dtype and not s.requires_grad for s in samples)
-        ):
-            return stack_into(self.empty, samples)
-        if get_worker_info() is not None:  # A loader inside a worker.
-            return stack_privately(samples)
-        return torch.stack(samples)  # type: ignore[arg-type]
+    @property
+    def stack(self) -> Stacker:
+        return _DirectStacker(self.empty)
 
     def _take(self, size_bytes: int) -> NDArray[np.uint8]:
         for _ in range(len(self._idle)):

@@ -1,7 +1,6 @@
 """The worker process: takes orders, makes batches, and ends when its socket closes or its parent dies."""
 
 import contextlib
-import functools
 import gc
 import multiprocessing
 import os
@@ -109,7 +108,7 @@ class _Worker:
         self._adopt(spec, self._meter.report())
 
     def _adopt(self, spec: WorkerSpec, report: Any) -> None:
-        self._runner = LaneRunner(spec, functools.partial(collation.stack_into, self._packer.empty), self._replayed)
+        self._runner = LaneRunner(spec, collation.Stacker(self._packer.empty), self._replayed)
         self._modes = spec.modes.applied()  # For the rest of this process's life.
         self._send(messages.Ready(report))
 
