@@ -186,6 +186,49 @@ def test_every_kind_can_be_made_by_restoring(kind):
     assert_resumes(lambda: Lazy(kind, "none"), steps=3)
 
 
+def lazy_on_class():
+    class Transform:
+        rng = None
+
+        def __call__(self):
+            Transform.rng = Transform.rng or random.Random(7)
+            return draw(self.rng)
+
+    return Transform()
+
+
+def lazy_in_closure():
+    rng = None
+
+    def transform():
+        nonlocal rng
+        return draw(rng := rng or random.Random(7))
+
+    return transform
+
+
+def lazy_in_module():
+    def transform():
+        global MODULE_RNG
+        return draw(MODULE_RNG := MODULE_RNG or random.Random(7))
+
+    in_module(None)
+    return transform
+
+
+class LazyInSlot:
+    __slots__ = ("rng",)
+
+    def __call__(self):
+        self.rng = getattr(self, "rng", None) or random.Random(7)
+        return draw(self.rng)
+
+
+@pytest.mark.parametrize("build", [lazy_on_class, lazy_in_closure, lazy_in_module, LazyInSlot])
+def test_a_generator_that_is_made_on_first_use_outside_the_dataset_resumes(build):
+    assert_resumes(lambda: Data(build()))
+
+
 class Replacing:
     """Its two transforms share a generator at some times and not at others."""
 
