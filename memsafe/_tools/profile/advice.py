@@ -31,6 +31,7 @@ class Loop:
     persistent: bool
     worker_start_seconds: float
     step_seconds: float = 0.0
+    after_draw_share: float = 0.0
     work_factor: float = 1.0
     """On the samples' measured time."""
 
@@ -49,8 +50,9 @@ class Loop:
         if not workers:
             return self.step_seconds + samples * costs.seconds
         cpu_seconds = samples * costs.cpu_seconds + _TRANSFER_SECONDS + costs.batch_bytes / _TRANSFER_BYTES_PER_SECOND
-        # A worker's threads wait side by side, but take turns to compute.
-        latency_seconds = max(cpu_seconds, (cpu_seconds + samples * costs.waiting_seconds) / self.reads_at_once)
+        # A worker's threads wait side by side, but take turns to compute and to draw random numbers.
+        serial_share = max(1 / self.reads_at_once, self.after_draw_share)
+        latency_seconds = max(cpu_seconds, (cpu_seconds + samples * costs.waiting_seconds) * serial_share)
         pace_seconds = max(latency_seconds / workers, cpu_seconds / self.cpus)
         first_wait_seconds = self.start_seconds * (not self.persistent) + max(0.0, latency_seconds - pace_seconds)
         return max(self.step_seconds, pace_seconds) + first_wait_seconds / (costs.epoch_batches or float("inf"))

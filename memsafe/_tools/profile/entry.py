@@ -24,6 +24,7 @@ from memsafe._tools.shared.loader_setup import LoaderSetup, positive_seconds
 _TOOL = "profile()"
 _TIMING_SHARE, _LINES_SHARE = 0.25, 0.15
 """Of the time limit. The rest is for starting the child, and for slow samples."""
+_MOST_AFTER_DRAW_SHARE = 0.6
 _MOST_LINES, _LEAST_LINE_SHARE = 5, 0.03
 
 
@@ -53,20 +54,25 @@ def profile(loader: DataLoader[Any], time_limit: float = 10.0) -> LoaderProfile:
     costs, notes = timings.costs, []
     if isinstance(watched, OutOfTime | OutOfMemory):
         notes.append(f"{'Time' if isinstance(watched, OutOfTime) else 'Memory'} ran out before the lines were timed.")
-        watched = []
+        watched = tasks.Watched()
     elif isinstance(watched, Failure):
         raise error_for(watched, _TOOL, time_limit)
     hot_lines = tuple(
         replace(line, source=linecache.getline(line.file, line.line).strip())  # Only here are a notebook's cells known.
-        for line in watched[:_MOST_LINES]
+        for line in watched.lines[:_MOST_LINES]
         if line.share >= _LEAST_LINE_SHARE
     )
 
     step_seconds, wait_seconds = _seconds_per_batch(loader)
-    loop = _loop(loader, timings, child.start_seconds, step_seconds)
+    loop = replace(_loop(loader, timings, child.start_seconds, step_seconds), after_draw_share=watched.after_draw_share)
     advice = _advice(loader, setup, allowance, loop, wait_seconds, next(iter(hot_lines), None))
     if isinstance(loader, SafeDataLoader) and loop.num_workers < loader.num_workers:
         notes += loader.plan.reasons
+    if watched.after_draw_share > _MOST_AFTER_DRAW_SHARE and not setup.iterable:
+        notes.append(
+            "Samples draw a random number before they wait, so fetch_concurrency cannot overlap their reads. "
+            "Read first and draw afterwards."
+        )
     if costs.growth_bytes_per_sample:
         notes.append(costs.growth_note)
     return LoaderProfile(

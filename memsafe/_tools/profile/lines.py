@@ -42,12 +42,13 @@ class HotLine:
 class LineSampler:
     """Watches the thread that enters it, while that is in a call made by one of `roots`."""
 
-    def __init__(self, roots: Iterable[Callable[..., Any]]) -> None:
+    def __init__(self, roots: Iterable[Callable[..., Any]], is_marked: Callable[[], bool]) -> None:
+        self._is_marked = is_marked
         self._roots = {root.__code__ for root in roots}
         self._seconds: defaultdict[tuple[str, int], defaultdict[str | None, float]] = defaultdict(
             lambda: defaultdict(float)
         )
-        self._total_seconds = 0.0
+        self._total_seconds = self._marked_seconds = 0.0
         self.looks = 0
         self._stopped = threading.Event()
 
@@ -62,6 +63,11 @@ class LineSampler:
         self._stopped.set()
         self._thread.join()
         sys.setswitchinterval(self._usual_switch_seconds)
+
+    @property
+    def marked_share(self) -> float:
+        """Of the time, that for which `is_marked` held."""
+        return self._marked_seconds / (self._total_seconds or 1)
 
     def hottest(self) -> list[HotLine]:
         lines = (
@@ -87,6 +93,7 @@ class LineSampler:
             return
         self.looks += 1
         self._total_seconds += seconds
+        self._marked_seconds += seconds * self._is_marked()
         stack = [(code, line) for code, line in stack if line and _owner(code.co_filename) != "python"]
         if stack:
             innermost = stack[0][0]

@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from memsafe._parity import randomness
 from memsafe._system.processes import queued_seconds
 from memsafe._tools.profile.lines import HotLine, LineSampler
 from memsafe._tools.shared.child_main import TaskContext
@@ -33,6 +34,24 @@ class Timings:
     first_sample_seconds: float
     """With `worker_init_fn`, and whatever the dataset opens on first use."""
     slowest: tuple[SlowSample, ...]
+
+
+@dataclass(frozen=True)
+class Watched:
+    lines: tuple[HotLine, ...] = ()
+    after_draw_share: float = 0.0
+    """Of a sample's time, what follows its first random number. Concurrent reads cannot overlap that part."""
+
+
+class _DrawWatchingReader(SampleReader):
+    state_before_sample: object = None
+
+    def take(self, most: int, deadline: float) -> tuple[Any, int]:
+        self.note_sample(None, 0.0)
+        return super().take(most, deadline)
+
+    def note_sample(self, index: Any, seconds: float) -> None:
+        self.state_before_sample = randomness.capture()
 
 
 class _TimingReader(SampleReader):
@@ -70,20 +89,27 @@ def time_samples(seconds: float, allowance_bytes: int, setup: LoaderSetup, conte
 
 def watch_lines(
     seconds: float, allowance_bytes: int, earlier: Timings, setup: LoaderSetup, context: TaskContext
-) -> list[HotLine]:
-    costs, reader, deadline = earlier.costs, SampleReader(setup, context), time.perf_counter() + seconds
+) -> Watched:
+    costs, deadline = earlier.costs, time.perf_counter() + seconds
+    # Reading the generators would weigh on quick samples, and matters only for those that wait.
+    make_reader: Any = _DrawWatchingReader if costs.mostly_waits else SampleReader
+    reader = make_reader(setup, context)
+
+    def has_drawn() -> bool:
+        return costs.mostly_waits and randomness.capture() != reader.state_before_sample
+
     reader.take(1, 0.0)
     if not setup.iterable and 2 * earlier.samples < (costs.epoch_samples or 0):
         reader.skip(earlier.samples)  # Their files are in the page cache by now.
     most = samples_that_fit(costs.batch_size, costs.sample_bytes, allowance_bytes)
-    with LineSampler(SampleReader.CALLERS_OF_USER_CODE) as sampler:
+    with LineSampler(SampleReader.CALLERS_OF_USER_CODE, has_drawn) as sampler:
         while time.perf_counter() < deadline and not (reader.exhausted and sampler.looks >= _ENOUGH_LOOKS):
             if reader.exhausted:
-                reader = SampleReader(setup, context)
+                reader = make_reader(setup, context)
             samples, taken = reader.take(most, deadline)
             if taken:
                 reader.collate(samples, taken)
-    return sampler.hottest()
+    return Watched(tuple(sampler.hottest()), sampler.marked_share)
 
 
 def _plain(index: Any) -> int | str:

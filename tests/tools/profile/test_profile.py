@@ -33,8 +33,15 @@ def test_the_slow_line_and_the_slow_index_are_named():
     assert "<slow>" in "".join(ElementTree.fromstring(found._repr_html_()).itertext())
 
 
+def test_samples_that_draw_before_they_wait_cannot_overlap():
+    found = profile(DataLoader(Rows(10_000, fetch=lambda _: time.sleep(0.01 + random.random() / 1000)), 8), TIME_LIMIT)
+    assert found.change == "num_workers" and "Read first" in str(found)
+
+
 def test_samples_that_wait_are_told_to_overlap():
-    found = profile(DataLoader(Rows(10_000, fetch=lambda _: time.sleep(0.01)), 8, num_workers=2), TIME_LIMIT)
+    found = profile(
+        DataLoader(Rows(10_000, fetch=lambda _: time.sleep(0.01) or torch.rand(1)), 8, num_workers=2), TIME_LIMIT
+    )
     assert found.read_seconds >= 0.009 and found.change == "fetch_concurrency" and found.speedup > 2
 
 
