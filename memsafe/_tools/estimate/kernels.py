@@ -23,7 +23,7 @@ FUSED_ATTENTIONS = (torch_private.FUSED_ENCODER_LAYER, torch_private.FUSED_ATTEN
 _MOST_BYTES = 96 * MIB
 """Of a probe's operands. Past this the kernel is not measured."""
 _SAMPLE_ELEMENTS, _SAMPLE_PRODUCTS = 1 << 18, 1 << 25
-_LEAST_SIDE, _MOST_TIME_STEPS = 12, 32
+_LEAST_SIDE, _MOST_TIME_STEPS, _BLOCK_SIDE = 12, 32, 512
 
 
 class Operand(NamedTuple):
@@ -57,6 +57,16 @@ def measure(operator: Any, given: Call) -> Use | None:
     return _measure(operator, call, torch.is_grad_enabled(), _settings())
 
 
+def product_scratch_bytes(left: torch.Tensor, right: torch.Tensor) -> int:
+    """oneDNN multiplies bfloat16 in blocks, so what it takes for itself hardly grows once the matrices are larger."""
+    if left.dtype is not torch.bfloat16 or not torch_private.onednn_has_bfloat16():
+        return 0
+    operands = (_described(each) for each in (left, right))
+    blocks = (each._replace(shape=tuple(min(side, _BLOCK_SIDE) for side in each.shape)) for each in operands)
+    use = _measure(aten.mm.default, _key(dict(zip(("self", "mat2"), blocks, strict=True))), False, _settings())
+    return use.peak_bytes - use.result_bytes if use else 0
+
+
 def _described(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return Operand(tuple(value.shape), value.stride(), value.dtype)
@@ -88,7 +98,7 @@ class _Probes(NamedTuple):
 
 def _scaled_up(operator: Any, call: Call, trains: bool) -> Use:
     plan = _convolution if operator in CONVOLUTIONS else _recurrence if operator in RECURRENCES else _attention
-    probes = plan(call)
+    probes = _Probes(1, (1,), lambda _: call) if operator is aten.mm.default else plan(call)
     runs = [_changes(operator, _key(probes.at(size)), trains, _settings()) for size in probes.sizes]
     work = probes.size * probes.shortened
     if len(runs) == 1 or len(runs[0]) != len(runs[1]):

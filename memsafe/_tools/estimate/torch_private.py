@@ -83,6 +83,10 @@ def stop_compiling(module: torch.nn.Module) -> None:
         vars(module)["forward"] = inner
 
 
+def onednn_has_bfloat16() -> bool:
+    return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 def convolution_backend(given: dict[str, Any]) -> object:
     geometry = (given[name] for name in ("stride", "padding", "dilation", "transposed", "output_padding", "groups"))
     return torch._C._select_conv_backend(given["input"], given["weight"], None, *geometry)

@@ -74,6 +74,9 @@ def _copied_bytes(operator: Any, args: tuple[Any, ...]) -> int:
 
 def _cpu_only_bytes(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> int:
     family = operator.overloadpacket
+    if family in (aten.mm, aten.addmm):  # The measurement includes any copy of an operand.
+        left, right = args[:2] if family is aten.mm else args[1:3]
+        return max(0, kernels.product_scratch_bytes(left, right) - _copied_bytes(operator, args))
     if family is aten.native_batch_norm_backward:  # It allocates the input's gradient twice.
         return _bytes(args[1]) if args[-1][0] else 0
     if family in (aten.sum, aten.mean) and isinstance(result, torch.Tensor):
