@@ -4,7 +4,8 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
-    from memsafe._base.notices import MemoryLimitError, MemsafeWarning
+    from memsafe._base.errors import MemoryLimitError
+    from memsafe._base.notices import MemsafeWarning
     from memsafe._integrations import install, uninstall, wrap
     from memsafe._loader import DataLoader, SafeDataLoader
     from memsafe._shared_list import SharedList
@@ -13,6 +14,7 @@ if _TYPE_CHECKING:
     from memsafe._tools.explainer import explain
     from memsafe._tools.guard import check_main_guard
     from memsafe._tools.monitor import Monitor
+    from memsafe._tools.profile import profile
     from memsafe._tools.recommend import recommend
 
 __version__ = "0.2.0"
@@ -27,6 +29,7 @@ __all__ = [
     "explain",
     "find_batch_size",
     "install",
+    "profile",
     "recommend",
     "snapshot",
     "tensor_budget",
@@ -37,7 +40,7 @@ __all__ = [
 # Imported on first use, so that `import memsafe` does not pay for torch.
 _HOMES = {
     "DataLoader": "_loader",
-    "MemoryLimitError": "_base.notices",
+    "MemoryLimitError": "_base.errors",
     "MemsafeWarning": "_base.notices",
     "Monitor": "_tools.monitor",
     "SafeDataLoader": "_loader",
@@ -46,6 +49,7 @@ _HOMES = {
     "explain": "_tools.explainer",
     "find_batch_size": "_tools.estimate",
     "install": "_integrations",
+    "profile": "_tools.profile",
     "recommend": "_tools.recommend",
     "snapshot": "_system",
     "tensor_budget": "_tools.estimate",

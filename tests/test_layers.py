@@ -7,19 +7,20 @@ import pytest
 
 from tests.scripts import ROOT
 
-WITHOUT_TORCH = ["__version__", "_base", "_system", "_core"]
-WITH_TORCH = [
-    "_parity",
-    "_transport",
-    "_worker",
-    "_executors",
-    "_runtime",
-    "_shared_list",
-    "_loader",
+TOOLS_WITHOUT_TORCH = [f"_tools.{name}" for name in ("guard", "explainer", "ending", "doctor", "monitor")]
+WITHOUT_TORCH = ["__version__", "_base", "_system", "_core", *TOOLS_WITHOUT_TORCH]
+ENGINE = ["_shared_list", "_parity", "_transport", "_worker", "_executors", "_runtime", "_loader", "_engine"]
+TOOLS_WITH_TORCH = [f"_tools.{name}" for name in ("shared", "recommend", "estimate", "profile")]
+LAYERS = [
+    "_tools.__init__",
+    *WITHOUT_TORCH,
+    *ENGINE,
+    *TOOLS_WITH_TORCH,
     "_integrations",
-    "_tools",
+    "_cli",
+    "__main__",
+    "__init__",
 ]
-LAYERS = [*WITHOUT_TORCH, *WITH_TORCH, "_cli", "__main__", "__init__"]
 TOUCH_PRIVATE_NAMES = ("_parity/torch_private.py", "_tools/estimate/torch_private.py")
 SOURCES = {path.relative_to(ROOT / "memsafe").as_posix(): path for path in (ROOT / "memsafe").rglob("*.py")}
 
@@ -39,15 +40,30 @@ def attributes(path):
             yield f"{node.value.id}.{node.attr}"
 
 
+def layer_of(parts):
+    return ".".join(parts[:2]) if parts[0] == "_tools" else parts[0]
+
+
 @pytest.mark.parametrize("name", sorted(SOURCES))
 def test_a_module_keeps_to_its_layer(name):
-    layer, source = re.split(r"[/.]", name)[0], SOURCES[name].read_text(encoding="utf-8")
+    layer, source = layer_of(re.split(r"[/.]", name)), SOURCES[name].read_text(encoding="utf-8")
     for imported in imports(SOURCES[name]):
         package, *rest = imported.split(".")
         if package == "memsafe":
-            assert LAYERS.index(rest[0]) <= LAYERS.index(layer), imported
+            assert LAYERS.index(layer_of(rest)) <= LAYERS.index(layer), imported
         if package == "torch":
             assert layer not in WITHOUT_TORCH
             assert name in TOUCH_PRIVATE_NAMES or not any(part.startswith("_") for part in rest), imported
     assert layer == "_system" or "sys.platform" not in {*attributes(SOURCES[name]), *imports(SOURCES[name])}
     assert name in TOUCH_PRIVATE_NAMES or not re.search(r"\btorch\._[a-zA-Z]", source)
+
+
+PURE_MODULES = {"collections", "dataclasses", "enum", "itertools", "math", "statistics", "sys", "typing"}
+PURE_PARTS = ("memsafe._core.", "memsafe._base.text.", "memsafe._system.limits.", "memsafe._base.errors.")
+
+
+@pytest.mark.parametrize("name", [name for name in sorted(SOURCES) if name.startswith("_core/")])
+def test_the_core_has_no_clock_thread_or_io(name):
+    for imported in imports(SOURCES[name]):
+        assert imported.partition(".")[0] in PURE_MODULES or imported.startswith(PURE_PARTS), imported
+    assert {each for each in attributes(SOURCES[name]) if each.startswith("sys.")} <= {"sys.maxsize"}

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader as Stock
 
 import memsafe
 from memsafe import MemsafeWarning, SafeDataLoader
-from memsafe._runtime import terms
+from memsafe._loader import config
 from tests.datasets import Images, Pids, Rows, Shards
 from tests.oracle import MIB, global_state, needs_fork
 from tests.scripts import run_script
@@ -83,7 +83,7 @@ def test_importing_the_package_does_not_import_torch(tmp_path):
 
 
 def test_attributes_keep_what_was_asked_and_repr_shows_the_plan_beside_it(monkeypatch):
-    monkeypatch.setattr(terms, "cpus_per_rank", lambda: 2)
+    monkeypatch.setattr(config, "cpus_per_rank", lambda: 2)
     loader = SafeDataLoader(Images(9), 2, num_workers=6, prefetch_factor=3)
     assert (loader.num_workers, loader.plan.num_workers, loader.plan.prefetch_factor) == (6, 2, 3)
     assert "num_workers=6 (planned 2), prefetch_factor=3," in repr(loader)

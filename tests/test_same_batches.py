@@ -12,8 +12,8 @@ import pytest
 import torch
 from torch.utils import data
 
+from memsafe._core import memory
 from memsafe._core.planner import decide
-from memsafe._runtime import terms
 from tests.datasets import Box, Images, Point, Rows, Shards, worker_identity
 from tests.oracle import HAS_FORK, assert_same, assert_same_epochs, noise
 
@@ -180,20 +180,20 @@ def test_any_loader_gives_stocks_batches_under_a_plan_that_keeps_changing(seed, 
         decision = decide(request, situation)
         if not request.num_workers:
             return decision
-        processes = rng.randint(1, request.num_workers) if request.may_restart else request.num_workers
+        processes = rng.randint(1, request.num_workers) if request.may_share else request.num_workers
         restart = request.may_restart and rng.random() < 0.2
         return replace(
             decision,
             plan=replace(decision.plan, num_workers=rng.randint(1, processes)),
             processes=processes,
-            depth=rng.randint(0, 4),
-            frugal=rng.random() < 0.5,
+            max_in_flight=rng.randint(0, 4),
+            trims_each_batch=rng.random() < 0.5,
             restart=restart,
             fits=not restart,
             slack_bytes=0,
         )
 
-    monkeypatch.setattr(terms, "decide", whim)
+    monkeypatch.setattr(memory, "decide", whim)
     assert_same(draw_program(1000 + seed), seed)
 
 

@@ -2,22 +2,18 @@
 
 import logging
 import multiprocessing
+import os
 import sys
 import warnings
 from types import FrameType
 
 logger = logging.getLogger("memsafe")
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _EXPLANATION_HEAD = "memsafe:\n"
 
 
 class MemsafeWarning(UserWarning):
     """memsafe lowered something that matters, or saw a likely mistake."""
-
-    __module__ = "memsafe"
-
-
-class MemoryLimitError(RuntimeError, MemoryError):
-    """Nothing that memsafe may do makes the loader fit. The message names the limit, the need and the fix."""
 
     __module__ = "memsafe"
 
@@ -49,6 +45,21 @@ def attach(error: BaseException, explanation: str) -> None:
         error.args = ("\n".join([*error.args, note]),)
     else:
         vars(error).setdefault("__notes__", []).append(note)
+
+
+class _SampleNote(Exception):
+    __module__, __qualname__ = "memsafe", "note"
+
+
+def name_sample(error: BaseException, which: str) -> None:
+    """Have an error's traceback say which sample it came from. Its type and its text stay as they are."""
+    note = f"memsafe: this happened at {which} of the dataset"
+    if note in getattr(error, "__notes__", ()):
+        return
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+    elif not (error.__cause__ or error.__context__):  # Python 3.10 prints no notes, but it does print a context.
+        error.__context__ = _SampleNote(note.removeprefix("memsafe: "))
 
 
 def is_explained(error: BaseException) -> bool:

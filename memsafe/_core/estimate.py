@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from memsafe._base.text import MIB
 from memsafe._core.model import Footprint
-from memsafe._system import Limit, ProcessUsage
+from memsafe._system.limits import ProcessUsage
 
 FORKED_WORKER_BYTES = 9 * MIB
 # What importing torch costs a spawned worker. A build with CUDA loads, and on Windows commits, far more.
@@ -24,6 +24,7 @@ class Report(NamedTuple):
     batches: int
     allocated_bytes: int = 0
     """How much larger the process is than at its start. Pages copied from its parent make it no larger."""
+    what_grew: str = ""
 
 
 def counted(usage: ProcessUsage, commit: bool) -> int:
@@ -38,7 +39,7 @@ def expected_worker(forked: bool, gpu_build: bool, parent: ProcessUsage) -> Proc
 
 
 class UsageEstimate:
-    """Batch size and working memory are the largest ever seen: a long sample that came once will come again."""
+    """Batch size and working memory are the largest of this epoch and the last: a long sample will come again."""
 
     def __init__(self) -> None:
         self.measured = False
@@ -48,7 +49,11 @@ class UsageEstimate:
         """A worker that was not forked, once it has loaded the dataset."""
         self.worker = NOTHING
         self.working_bytes = self.batch_bytes = self.slab_bytes = 0
-        self.width = 0
+        self.useful_concurrency = 0
+        """How many workers it takes to keep the CPUs busy."""
+        self.fork_deadlocks = False
+        self._epoch_working_bytes: int | None = None
+        self._epoch_batch_bytes = self._epoch_slab_bytes = 0
         self._growths: deque[ProcessUsage] = deque(maxlen=4)
         self._young_growth = NOTHING
         self._timings: deque[tuple[float, float]] = deque(maxlen=8)
@@ -57,18 +62,48 @@ class UsageEstimate:
     def knows_growth(self) -> bool:
         return bool(self._growths)
 
-    def footprint(self, limit: Limit | None, grown_bytes: int = 0, young: bool = True) -> Footprint:
-        """As a limit counts it; None stands for the budget. Copy-on-write is fastest while a process is `young`."""
-        if limit and limit.per_process:  # All that workers add to the caller's own process is their batches.
-            return Footprint(batch_bytes=self.batch_bytes)
-        return self.counted_footprint(bool(limit and limit.counts_commit), grown_bytes, young)
+    def footprint(
+        self, commit: bool, grown_bytes: int = 0, young: bool = False, other_bytes: int = 0, reads_ahead: bool = False
+    ) -> Footprint:
+        """Copy-on-write is fastest while a process is `young`."""
+        return Footprint(
+            worker_bytes=counted(self.worker, commit),
+            grown_bytes=grown_bytes,
+            growth_bytes=max(
+                counted(each, commit) for each in (self._young_growth if young else NOTHING, *self._growths)
+            ),
+            working_bytes=self.working_bytes,
+            batch_bytes=self.batch_bytes,
+            other_bytes=other_bytes,
+            read_ahead_bytes=self.batch_bytes if reads_ahead else 0,
+        )
 
-    def counted_footprint(self, commit: bool, grown_bytes: int = 0, young: bool = False) -> Footprint:
-        growth_bytes = max(counted(each, commit) for each in (self._young_growth if young else NOTHING, *self._growths))
-        return Footprint(counted(self.worker, commit), grown_bytes, growth_bytes, self.working_bytes, self.batch_bytes)
+    def expect(self, worker: ProcessUsage) -> None:
+        if not self.measured:
+            self.worker = worker
 
-    def note_report(self, report: Report, previous: Report | None) -> None:
+    def end_epoch(self) -> None:
+        """An outlier that a whole epoch has not shown again is no longer planned for."""
+        if self._epoch_working_bytes is not None:
+            self.working_bytes = self._epoch_working_bytes
+        if self._epoch_batch_bytes:
+            self.batch_bytes, self.slab_bytes = self._epoch_batch_bytes, self._epoch_slab_bytes
+        self._epoch_working_bytes, self._epoch_batch_bytes, self._epoch_slab_bytes = None, 0, 0
+
+    def forget_sizes(self) -> None:
+        deadlocks = self.fork_deadlocks
+        vars(self).update(vars(UsageEstimate()), fork_deadlocks=deadlocks)
+
+    def widen(self, workers: int) -> None:
+        self.useful_concurrency = max(self.useful_concurrency, workers)
+
+    def record_start(self, usage: ProcessUsage) -> None:
+        self.started = usage
+        self.expect(usage)
+
+    def record_report(self, report: Report, previous: Report | None) -> None:
         self.working_bytes = max(self.working_bytes, report.working_bytes)
+        self._epoch_working_bytes = max(self._epoch_working_bytes or 0, report.working_bytes)
         usage = report.usage
         if not self.measured:
             self.measured, self.worker = True, usage
@@ -82,13 +117,17 @@ class UsageEstimate:
                 if before.batches < YOUNG_BATCHES:
                     self._young_growth = larger(self._young_growth, self._growths[-1])
 
-    def note_batch(self, size_bytes: int, slab_bytes: int) -> bool:
+    def record_batch(self, size_bytes: int, slab_bytes: int) -> bool:
         """True if it is the largest yet."""
+        if size_bytes <= self._epoch_batch_bytes and slab_bytes <= self._epoch_slab_bytes:
+            return False
+        self._epoch_batch_bytes = max(self._epoch_batch_bytes, size_bytes)
+        self._epoch_slab_bytes = max(self._epoch_slab_bytes, slab_bytes)
         self.slab_bytes = max(self.slab_bytes, slab_bytes)
         largest, self.batch_bytes = size_bytes > self.batch_bytes, max(self.batch_bytes, size_bytes)
         return largest
 
-    def note_timing(self, seconds: float, waited_seconds: float, cpus: int) -> bool:
+    def record_timing(self, seconds: float, waited_seconds: float, cpus: int) -> bool:
         """Widen to as many workers as it takes to keep the CPUs busy, given the share of their time that they wait."""
         self._timings.append((seconds, waited_seconds))
         if not waited_seconds:
@@ -96,8 +135,11 @@ class UsageEstimate:
         total_seconds, total_waited_seconds = map(sum, zip(*self._timings, strict=True))
         # Twice over, since the first batches are busier than most and no more are admitted than were asked for.
         waiting_per_busy = 2 * total_waited_seconds / max(1e-6, total_seconds - total_waited_seconds)
-        before, self.width = self.width, max(self.width, math.floor(cpus * (1 + waiting_per_busy)))
-        return self.width > before
+        before, self.useful_concurrency = (
+            self.useful_concurrency,
+            max(self.useful_concurrency, math.floor(cpus * (1 + waiting_per_busy))),
+        )
+        return self.useful_concurrency > before
 
     @property
     def batch_seconds(self) -> float:

@@ -1,9 +1,11 @@
-"""What the planner is given and what it answers."""
+"""What the core and its planner are given, and what they answer."""
 
+import sys
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from memsafe._base.text import Tabular, format_bytes
-from memsafe._system import Limit, describe, remedy
+from memsafe._system.limits import Limit, ProcessUsage, describe, remedy
 
 
 @dataclass(frozen=True)
@@ -15,7 +17,55 @@ class Request:
     pin_memory: bool
     persistent_workers: bool
     may_restart: bool = True
-    """Whether workers may be replaced, parked or made to share a process: map-style data, and not `exact`."""
+    """Whether a worker that has grown may be replaced by a fresh one."""
+    may_share: bool = True
+    """Whether lanes may share a process, or have none for a while: map-style data, and not `exact`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolConfig:
+    """What was asked of a pool, and the facts about the machine that do not change while it lives."""
+
+    request: Request
+    lanes: int
+    """The most processes that could ever be of use."""
+    loader_id: int = 0
+    budget_bytes: int | None = None
+    by_position: bool = False
+    """Whether each batch is seeded from its position, so that any process may make it."""
+    in_order: bool = True
+    may_replace: bool = True
+    """Whether a worker that died may be replaced."""
+    may_back_up: bool = True
+    """Whether two workers may make the same batch at once."""
+    replaces_samples: bool = False
+    reads_ahead: bool = False
+    """Whether a worker reads the samples of all its requests at once."""
+    prepares: bool = False
+    """Whether batches are copied to a device ahead of the loop."""
+    timeout_seconds: float = 0
+    sample_timeout_seconds: float | None = None
+    stall_seconds: float = 60.0
+    forks: bool = True
+    cpus: int
+    ranks: int = 1
+    accelerator: bool = False
+    ram_bytes: int
+    swap_free_bytes: int = 0
+    max_batches: int = sys.maxsize
+    parent: ProcessUsage
+    new_worker: ProcessUsage
+    reason: str = ""
+    """Why the request is not the one that was written."""
+
+
+class BadSample(NamedTuple):
+    """A sample that `on_error="replace"` went on without."""
+
+    index: Any
+    kind: str
+    """`"error"`, `"crash"`, `"timeout"` or `"memory"`."""
+    message: str
 
 
 @dataclass(frozen=True)
@@ -31,6 +81,10 @@ class Footprint:
     working_bytes: int = 0
     """What a process holds only while it makes a batch."""
     batch_bytes: int = 0
+    other_bytes: int = 0
+    """The template, backups, and workers that are leaving."""
+    read_ahead_bytes: int = 0
+    """What the samples of a batch in flight take before they are collated."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +113,7 @@ class Room:
 class PlannerInput:
     rooms: tuple[Room, ...]
     cpus: int
-    width: int
+    useful_concurrency: int
     """How many workers can make progress at once: the CPUs, or more if workers spend their time waiting."""
     accelerator: bool
     ram_bytes: int
@@ -67,6 +121,8 @@ class PlannerInput:
     """How many batches in flight the limit on open files allows."""
     processes: int
     """How many processes the last plan had, or the number of workers asked for."""
+    max_processes: int = sys.maxsize
+    """How many the limit on open files allows."""
 
 
 @dataclass(frozen=True)
@@ -93,9 +149,9 @@ class Decision:
     plan: Plan
     tightest: Room
     processes: int = 0
-    depth: int = 0
+    max_in_flight: int = 0
     """Batches in flight. With none, a batch is started only when the loop asks for it."""
-    frugal: bool = False
+    trims_each_batch: bool = False
     """Workers take one batch at a time and hand freed heap back after each."""
     restart: bool = False
     """The processes have grown too much, and would fit if replaced."""
@@ -103,3 +159,5 @@ class Decision:
     slack_bytes: int = 0
     warning: str = ""
     """Set when memory made the plan lower in a way that can slow the loop."""
+    lacks_descriptors: bool = False
+    """Lanes share processes for want of open files, and not of memory."""

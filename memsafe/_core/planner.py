@@ -8,7 +8,7 @@ from memsafe._core.model import Decision, Footprint, Plan, PlannerInput, Request
 
 PINNED_AHEAD = 2
 # The batch that the loop holds, and the one before it, which is let go only after the next has been handed over.
-_BATCHES_IN_HAND = 2
+BATCHES_IN_HAND = 2
 # A new process must have room to make this many batches, or starting it is not worth while.
 _MIN_LIFETIME_BATCHES = 4
 _SMALL_RAM_BYTES = 8 * GIB
@@ -16,14 +16,14 @@ _PINNED_SHARE_OF_SMALL_RAM = 0.05
 
 
 @dataclass(frozen=True)
-class Shape:
+class PoolSize:
     """One way to run a loader."""
 
     processes: int
     running: int = 1
-    depth: int = 0
+    max_in_flight: int = 0
     pinned: bool = False
-    frugal: bool = True
+    trims_each_batch: bool = True
     fresh_for_batches: int = 0
     """If set, count new processes after this many batches each, in place of those that there are."""
 
@@ -34,94 +34,98 @@ class Shape:
         return (
             self.processes * footprint.worker_bytes
             + grown_bytes
+            + footprint.other_bytes
+            + self.max_in_flight * footprint.read_ahead_bytes
             + self.running * footprint.growth_bytes
             # A process that is not trimmed keeps its working memory while it rests.
-            + (self.running if self.frugal else self.processes) * footprint.working_bytes
-            + (self.depth + _BATCHES_IN_HAND if self.depth else 1) * footprint.batch_bytes
+            + (self.running if self.trims_each_batch else self.processes) * footprint.working_bytes
+            + (self.max_in_flight + BATCHES_IN_HAND if self.max_in_flight else 1) * footprint.batch_bytes
             + (pinned_bytes(footprint.batch_bytes) if self.pinned else 0)
         )
 
 
 def pinned_bytes(batch_bytes: int) -> int:
     """torch's pinned allocator rounds each block up to a power of two, and keeps what it took."""
-    return (PINNED_AHEAD + _BATCHES_IN_HAND) << (batch_bytes - 1).bit_length() if batch_bytes else 0
+    return (PINNED_AHEAD + BATCHES_IN_HAND) << (batch_bytes - 1).bit_length() if batch_bytes else 0
 
 
-def decide(request: Request, situation: PlannerInput) -> Decision:
-    def slack_bytes(shape: Shape, room: Room) -> int:
-        return room.allowance_bytes - shape.need_bytes(room.footprint)
+def decide(request: Request, facts: PlannerInput) -> Decision:
+    def slack_bytes(size: PoolSize, room: Room) -> int:
+        return room.allowance_bytes - size.need_bytes(room.footprint)
 
-    def fits(shape: Shape) -> bool:
-        return all(slack_bytes(shape, room) >= 0 for room in situation.rooms)
+    def fits(size: PoolSize) -> bool:
+        return all(slack_bytes(size, room) >= 0 for room in facts.rooms)
 
     lanes = request.num_workers
-    processes = _processes(request, situation, fits) if lanes else 0
-    asked = Shape(lanes, min(lanes, situation.width), frugal=False)
-    asked = replace(asked, depth=asked.running * (request.prefetch_factor or 0))
+    fitting = _processes(request, facts, fits) if lanes else 0
+    processes = min(fitting, facts.max_processes) if request.may_restart and request.may_share else fitting
+    asked = PoolSize(lanes, min(lanes, facts.useful_concurrency), trims_each_batch=False)
+    asked = replace(asked, max_in_flight=asked.running * (request.prefetch_factor or 0))
     widest = replace(asked, processes=processes, running=min(processes, asked.running))
-    no_pinning = _why_not_pin(request, situation)
-    pinned = replace(widest, depth=widest.running * min(2, request.prefetch_factor or 0), pinned=True)
+    no_pinning = _why_not_pin(request, facts)
+    pinned = replace(widest, max_in_flight=widest.running * min(2, request.prefetch_factor or 0), pinned=True)
     widest = replace(widest, pinned=request.pin_memory and not no_pinning and fits(pinned))
-    shape = _narrow(widest, request.prefetch_factor or 1, situation.max_batches, fits) if lanes else widest
+    size = _narrow(widest, request.prefetch_factor or 1, facts.max_batches, fits) if lanes else widest
 
     asked = replace(asked, pinned=request.pin_memory and not no_pinning)
-    tightest = min(situation.rooms, key=lambda room: slack_bytes(asked, room))
-    prefetch_factor = max(1, shape.depth // shape.running) if lanes and request.prefetch_factor else None
-    plan = Plan(shape.running, prefetch_factor, shape.pinned, request.persistent_workers and processes == lanes)
-    cuts = _cuts(request, situation, plan, asked, shape, tightest)
+    tightest = min(facts.rooms, key=lambda room: slack_bytes(asked, room))
+    prefetch_factor = max(1, size.max_in_flight // size.running) if lanes and request.prefetch_factor else None
+    plan = Plan(size.running, prefetch_factor, size.pinned, request.persistent_workers and processes == lanes)
+    cuts = _cuts(request, facts, plan, asked, size, tightest)
     reasons = [no_pinning] if no_pinning else []
     if asked.running < lanes:
-        cpus = count(situation.cpus, "usable CPU")
+        cpus = count(facts.cpus, "usable CPU")
         reasons.append(f"running {count(asked.running, 'worker')} at once, not {lanes}: this rank has {cpus}")
     return Decision(
         replace(plan, reasons=(*reasons, *(f"{what}: {why}" for what, why, _ in cuts))),
         tightest,
         processes,
-        shape.depth,
-        shape.frugal,
-        restart=request.may_restart and any(_needs_restart(shape, room) for room in situation.rooms),
-        fits=fits(shape),
-        slack_bytes=max(0, min(slack_bytes(shape, room) for room in situation.rooms)),
+        size.max_in_flight,
+        size.trims_each_batch,
+        restart=request.may_restart and any(_needs_restart(size, room) for room in facts.rooms),
+        fits=fits(size),
+        slack_bytes=max(0, min(slack_bytes(size, room) for room in facts.rooms)),
         warning=_warning(cuts),
+        lacks_descriptors=processes < lanes and processes == facts.max_processes,
     )
 
 
-def _processes(request: Request, situation: PlannerInput, fits: Callable[[Shape], bool]) -> int:
+def _processes(request: Request, facts: PlannerInput, fits: Callable[[PoolSize], bool]) -> int:
     """One process for each worker asked for, unless nothing short of sharing or replacing them is enough."""
-    lanes, current = request.num_workers, situation.processes
-    if not request.may_restart:
+    lanes, current = request.num_workers, facts.processes
+    if not (request.may_restart and request.may_share):
         return lanes
 
     def can_work(processes: int) -> bool:
-        running = min(processes, situation.width)
-        return fits(Shape(processes, running, running, fresh_for_batches=_MIN_LIFETIME_BATCHES))
+        running = min(processes, facts.useful_concurrency)
+        return fits(PoolSize(processes, running, running, fresh_for_batches=_MIN_LIFETIME_BATCHES))
 
-    if not fits(Shape(current)):
+    if not fits(PoolSize(current)):
         return max(1, largest(current, can_work))
-    return current if current == lanes else max(current, largest(lanes, lambda n: can_work(n) and fits(Shape(n))))
+    return current if current == lanes else max(current, largest(lanes, lambda n: can_work(n) and fits(PoolSize(n))))
 
 
-def _needs_restart(shape: Shape, room: Room) -> bool:
+def _needs_restart(size: PoolSize, room: Room) -> bool:
     footprint = room.footprint
-    excess_bytes = shape.need_bytes(footprint) - room.allowance_bytes
+    excess_bytes = size.need_bytes(footprint) - room.allowance_bytes
     # Where even new processes would not fit, a restart after every batch would only add to the trouble.
     return excess_bytes > 0 and footprint.grown_bytes >= min(excess_bytes, max(4 * MIB, footprint.worker_bytes // 8))
 
 
-def _narrow(widest: Shape, prefetch_factor: int, max_batches: int, fits: Callable[[Shape], bool]) -> Shape:
+def _narrow(widest: PoolSize, prefetch_factor: int, max_batches: int, fits: Callable[[PoolSize], bool]) -> PoolSize:
     """Fewer batches in flight, then trimmed heaps, then fewer workers at once."""
     running = min(widest.running, max_batches)
 
-    def prefetching(factor: int, frugal: bool) -> Shape:
-        return replace(widest, running=running, depth=running * factor, frugal=frugal)
+    def prefetching(factor: int, trims_each_batch: bool) -> PoolSize:
+        return replace(widest, running=running, max_in_flight=running * factor, trims_each_batch=trims_each_batch)
 
     deepest = min(prefetch_factor, max_batches // running)
     if factor := largest(deepest, lambda n: fits(prefetching(n, False))):
         return prefetching(factor, False)
     if factor := largest(deepest, lambda n: fits(prefetching(n, True))):
         return prefetching(factor, True)
-    running = largest(running, lambda n: fits(Shape(widest.processes, n, n)))
-    return Shape(widest.processes, max(1, running), running)
+    running = largest(running, lambda n: fits(PoolSize(widest.processes, n, n)))
+    return PoolSize(widest.processes, max(1, running), running)
 
 
 def largest(at_most: int, holds: Callable[[int], bool]) -> int:
@@ -135,23 +139,23 @@ def largest(at_most: int, holds: Callable[[int], bool]) -> int:
     return low
 
 
-def _why_not_pin(request: Request, situation: PlannerInput) -> str:
+def _why_not_pin(request: Request, facts: PlannerInput) -> str:
     if not request.pin_memory:
         return ""
-    if not situation.accelerator:
+    if not facts.accelerator:
         return "not pinning: there is no accelerator that uses pinned memory"
-    needed_bytes = pinned_bytes(situation.rooms[0].footprint.batch_bytes)
-    allowed_bytes = situation.ram_bytes * _PINNED_SHARE_OF_SMALL_RAM
-    if situation.ram_bytes < _SMALL_RAM_BYTES and not 0 < needed_bytes <= allowed_bytes:
+    needed_bytes = pinned_bytes(facts.rooms[0].footprint.batch_bytes)
+    allowed_bytes = facts.ram_bytes * _PINNED_SHARE_OF_SMALL_RAM
+    if facts.ram_bytes < _SMALL_RAM_BYTES and not 0 < needed_bytes <= allowed_bytes:
         return (
-            f"not pinning: with {format_bytes(situation.ram_bytes)} of RAM, pinned batches "
+            f"not pinning: with {format_bytes(facts.ram_bytes)} of RAM, pinned batches "
             f"must be seen to need at most {format_bytes(allowed_bytes)}"
         )
     return ""
 
 
 def _cuts(
-    request: Request, situation: PlannerInput, plan: Plan, asked: Shape, shape: Shape, room: Room
+    request: Request, facts: PlannerInput, plan: Plan, asked: PoolSize, size: PoolSize, room: Room
 ) -> list[tuple[str, str, str]]:
     """What was lowered for want of room, why, and the fix."""
     cuts = []
@@ -160,21 +164,27 @@ def _cuts(
     def cut(what: str, cost: str, size_bytes: int) -> None:
         cuts.append((what, f"{cost} {format_bytes(size_bytes)} and {room.description}", room.remedy))
 
-    worker_bytes = footprint.worker_bytes + footprint.grown_bytes // max(1, shape.processes)
-    if shape.depth < asked.depth and shape.depth + shape.running > situation.max_batches:
+    worker_bytes = footprint.worker_bytes + footprint.grown_bytes // max(1, size.processes)
+    if size.max_in_flight < asked.max_in_flight and size.max_in_flight + size.running > facts.max_batches:
         why = "each takes file descriptors, and few are allowed"
-        cuts.append((f"prefetching {shape.depth} batches, not {asked.depth}", why, "raise `ulimit -n`"))
+        cuts.append((f"prefetching {size.max_in_flight} batches, not {asked.max_in_flight}", why, "raise `ulimit -n`"))
     elif plan.prefetch_factor and plan.prefetch_factor < (request.prefetch_factor or 0) and footprint.batch_bytes:
-        what = f"prefetching {count(shape.depth, 'batch', 'batches')}, not {lanes * (request.prefetch_factor or 0)}"
+        what = (
+            f"prefetching {count(size.max_in_flight, 'batch', 'batches')}, not {lanes * (request.prefetch_factor or 0)}"
+        )
         cut(what, "one batch is", footprint.batch_bytes)
-    if shape.running < min(asked.running, situation.max_batches):
-        what = f"running {count(shape.running, 'worker')} at once, not {lanes}"
+    if size.running < min(asked.running, facts.max_batches, facts.max_processes):
+        what = f"running {count(size.running, 'worker')} at once, not {lanes}"
         cut(what, "a running worker needs", worker_bytes + footprint.working_bytes + footprint.batch_bytes)
-    if asked.pinned and not shape.pinned:
+    if asked.pinned and not size.pinned:
         cut("not pinning", "pinned batches would take", pinned_bytes(footprint.batch_bytes))
-    if shape.processes < lanes:
-        what = f"{lanes} workers share {count(shape.processes, 'process', 'processes')}"
-        cut(what + ", stopped between epochs" * request.persistent_workers, "one process holds", worker_bytes)
+    if size.processes < lanes:
+        what = f"{lanes} workers share {count(size.processes, 'process', 'processes')}"
+        what += ", stopped between epochs" * request.persistent_workers
+        if size.processes == facts.max_processes:
+            cuts.append((what, "each takes file descriptors, and few are left", "raise `ulimit -n`"))
+        else:
+            cut(what, "one process holds", worker_bytes)
     return cuts
 
 

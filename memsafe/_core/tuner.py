@@ -18,13 +18,20 @@ _UNKNOWN_BATCHES_LEFT = 1000
 _WINDOW_BATCHES, _SETTLING_BATCHES = 32, 5
 _MAX_GROWTH_FACTOR = 32
 _WORTHWHILE_GAIN = 1.1
+_TUNING_SECONDS, _EAGER_STEPS = 0.05, 16
+_QUICK_BATCH_SECONDS = 0.002
+_SHORT_EPOCH_STARTS = 100
 
 
 class Tuner:
     """Zero workers means making batches in the caller's process. It lasts as long as its loader."""
 
     def __init__(self, cpus: int, forks: bool, may_inline: bool) -> None:
-        self._cpus, self._forks, self.may_inline = cpus, forks, may_inline
+        self._cpus, self._forks = cpus, forks
+        self.may_inline = self._may_ever_inline = may_inline
+        self.is_quick = self.has_run_inline = False
+        self._steps_seen, self._tuned_at = 0, 0.0
+        self._inline_growth_bytes = self._first_inline_bytes = 0
         # A fork is cheap, and keeps the first reads, which may open files, out of the caller. A spawn is not cheap.
         self.workers = 0 if may_inline and not forks else 1
         self.start_seconds = _FORK_SECONDS if forks else _SPAWN_SECONDS
@@ -35,15 +42,41 @@ class Tuner:
         self._before_growth: tuple[int, float] | None = None
         self._ceiling = max(MAX_WORKERS, cpus)
 
-    def note_batch(self, seconds: float, waited_seconds: float) -> None:
+    def record_batch(self, seconds: float, waited_seconds: float, inline: bool = False) -> None:
         self._batches.append((seconds, waited_seconds))
         self._batches_since_change += 1
+        self.has_run_inline = self.has_run_inline or inline
 
-    def note_step(self, seconds: float) -> None:
+    def record_step(self, seconds: float, now: float = 0.0) -> bool:
+        """True if it is time to tune again."""
         self._steps.append(seconds)
+        self._steps_seen += 1
+        if self._steps_seen > _EAGER_STEPS and now - self._tuned_at <= _TUNING_SECONDS:
+            return False
+        self._tuned_at = now
+        return True
+
+    def record_start(self, seconds: float) -> None:
+        self.start_seconds = (self.start_seconds + seconds) / 2 if self._forks else seconds
+
+    def record_inline_growth(self, before_bytes: int, after_bytes: int) -> int:
+        """The growth so far. It counts if it came while batches were made, and stayed."""
+        self._first_inline_bytes = self._first_inline_bytes or after_bytes
+        growth_bytes = self._inline_growth_bytes + after_bytes - before_bytes
+        self._inline_growth_bytes = max(0, min(growth_bytes, after_bytes - self._first_inline_bytes))
+        return self._inline_growth_bytes
+
+    def forbid_inline(self, for_good: bool) -> None:
+        self.may_inline, self._may_ever_inline = False, self._may_ever_inline and not for_good
 
     def start_epoch(self) -> None:
         self._before_growth, self._ceiling = None, max(MAX_WORKERS, self._cpus)
+        self.may_inline = self._may_ever_inline
+
+    def is_short(self, batches: int | None) -> bool:
+        """Whether loading all of an epoch takes no longer than starting a few workers."""
+        known = batches is not None and self._batches
+        return bool(known) and (batches or 0) * self.batch_seconds < _SHORT_EPOCH_STARTS * self.start_seconds
 
     @property
     def batch_seconds(self) -> float:
@@ -54,6 +87,7 @@ class Tuner:
         if not self._batches or not self._steps:
             return self.workers or int(not self.may_inline)
         batch_seconds, step_seconds = self.batch_seconds, statistics.median_low(self._steps)
+        self.is_quick = batch_seconds < _QUICK_BATCH_SECONDS
         computes = self._to_fill_cpus() < 2 * self._cpus
         cheap_seconds = _CHEAP_SECONDS * (2 if computes and self._cpus <= _FEW_CPUS else 1)
         # A worker's figure includes packing and cold caches, so a batch that may be cheap is tried in place.

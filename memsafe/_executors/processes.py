@@ -1,193 +1,393 @@
-"""A pool's worker processes: starting them, hearing from them and stopping them."""
+"""Makes batches in worker processes: carries the core's commands to them, and turns what they say into events."""
 
 import contextlib
-import multiprocessing
-import os
+import functools
 import selectors
 import socket
 import time
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from memsafe._core.estimate import Report
-from memsafe._parity.schedule import Lane, Task
+from memsafe._base.notices import PACKAGE_FOLDER
+from memsafe._core import commands, events, wording
+from memsafe._core.events import Exit, Outcome
+from memsafe._core.model import PoolConfig
+from memsafe._core.state import GRACE_SECONDS
+from memsafe._executors.base import Result
+from memsafe._executors.launcher import Launched, Launcher
+from memsafe._parity.jobs import Job
 from memsafe._parity.spec import WorkerSpec
-from memsafe._system import forks
+from memsafe._system import forks, memory_limits, probes, process_usage, stack_dumps
 from memsafe._system.channel import Channel, Selector, ref
+from memsafe._system.processes import describe_exit, was_killed
 from memsafe._system.segments import Segment
-from memsafe._transport import messages
-from memsafe._transport.shipping import Parcel, Shipper
-from memsafe._worker import main_guard, worker
+from memsafe._transport import protocol
+from memsafe._transport.errors import unwrap_error
+from memsafe._transport.packing import Packed
+from memsafe._transport.progress_page import ProgressPage
+from memsafe._transport.slabs import Slabs
+from memsafe._worker import main_guard
 
-GRACE_SECONDS = 3.0
-"""How long a worker may take to finish its batch before it is killed: it may be writing a file."""
-
-
-def start_method(context: Any) -> str:
-    """Asking the default context directly would fix its choice, and a later `set_start_method` would fail."""
-    if context is not None:
-        return str(context.get_start_method())
-    return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+_EXIT_POLL_SECONDS = 0.001
+_LIVENESS_SECONDS = 0.5
 
 
 @dataclass(eq=False)
-class Worker:
-    process: Any
+class _Connection:
+    id: int
+    slot: int
+    spawn: bool
     channel: Channel
-    pid: int = 0
-    number: int = 0
-    """Stands in for a lane's id where workers have no lane."""
+    their_end: socket.socket | None
+    """Until the process has been started."""
     started_at: float = field(default_factory=time.monotonic)
-    lane: Lane | None = None
-    """The lane whose state it will have once it has filled its orders."""
-    recipe_segment: Segment | None = None
-    by_value: bool = False
-    ready: bool = False
-    has_state: bool = False
-    orders: deque[tuple[Task, str | None]] = field(default_factory=deque)
-    """Each task that it has been sent, and the slab lent for it."""
-    slab_names: set[str] = field(default_factory=set)
-    halts: int = 0
-    batches: int = 0
-    whole_batches: int = 0
-    """Not counting errors, or the end of a shard."""
-    report: Report | None = None
-    untrimmed: bool = False
-    measuring: bool = False
-    note: str = ""
-    """Why it died before it had its socket, if it could say."""
+    launched: Launched | None = None
+    unsent: list[commands.Submit] = field(default_factory=list)
+    lent: dict[int, str] = field(default_factory=dict)
+    """The slab for each task that it has not answered."""
+    mapped: set[str] = field(default_factory=set)
+    is_leaving: bool = False
+    stack: str = ""
+    stack_path: str = ""
+
+    @property
+    def process(self) -> Any:
+        return self.launched and self.launched.process
 
     def send(self, message: tuple[Any, ...], segments: Sequence[Segment] = ()) -> None:
-        with contextlib.suppress(ConnectionError):  # Its death is dealt with when its socket is read.
-            self.channel.send(messages.encode(message), segments)
+        try:  # noqa: SIM105 (this runs for every batch)
+            self.channel.send(protocol.encode(message), segments)
+        except ConnectionError:  # Its death is dealt with when its socket is read.
+            pass
 
 
-class Crew:
-    def __init__(self, spec: WorkerSpec, context: Any, stall_seconds: float) -> None:
-        self._spec, self._context, self.stall_seconds = spec, context or multiprocessing, stall_seconds
-        self.forks = start_method(context) == "fork"
-        self.shipper = Shipper(spec)
-        self.workers: list[Worker] = []
-        self._leaving: list[Any] = []
+class _InSlabs(Result):
+    __slots__ = ("_slabs",)
+    _slabs: Slabs
+
+    def open(self) -> Any:
+        return self._slabs.open(self._batch)
+
+    def discard(self) -> None:
+        self._slabs.release(self._batch)
+
+
+class ProcessExecutor:
+    """Each worker has a socket of its own and no lock is shared, so one can be killed at any point."""
+
+    def __init__(self, spec: WorkerSpec, context: Any, config: PoolConfig, notify: Callable[[str, str], None]) -> None:
+        self._config, self._notify = config, notify
+        self._page = ProgressPage(3 * config.lanes + 8)  # With room for backups, and for workers that are leaving.
+        self.launcher, self.slabs = Launcher(spec, context, config, self._page), Slabs()
+        self._connections: dict[int, _Connection] = {}
         self._selector = Selector()
+        self._events: list[Any] = []
+        self._liveness_checked_at = time.monotonic()
         forks.abandon_in_children(self)
 
-    def start(self) -> Worker:
-        if not self.forks:
-            main_guard.refuse_while_importing()
-        ours, theirs = socket.socketpair()
-        parcel = None if self.forks else Parcel(self.shipper)
-        arguments = theirs, self._spec if self.forks else None, self.stall_seconds, parcel
-        process = self._context.Process(target=worker.main, args=arguments, daemon=True)
-        new = Worker(process, Channel(ours, blocking=False))
-        self.workers.append(new)  # First, so that the child closes this end too.
-        self._selector.register(ours, selectors.EVENT_READ, new)
+    @property
+    def has_workers(self) -> bool:
+        return bool(self._connections or self._events)
+
+    def start(self, command: commands.Start, may_fork: bool) -> None:
         try:
-            with theirs, contextlib.nullcontext() if self.forks else main_guard.offering_note(process):
-                process.start()
-            if parcel and parcel.error:
-                raise parcel.error
-        except BaseException:
-            self.stop(new, 0)
-            raise
-        new.pid = process.pid
-        if parcel and parcel.segment:
-            new.recipe_segment, new.by_value = parcel.segment, self.shipper.by_value
-            new.send(messages.Load(ref(parcel.segment)), [parcel.segment])
-            parcel.segment = None
-        return new
-
-    def listen(self, timeout_seconds: float) -> Iterator[tuple[Worker, Any]]:
-        """Messages as they come, and None from a worker that has gone."""
-        for each in self.workers:
-            if each.channel.unsent:
-                timeout_seconds = min(timeout_seconds, 0.001)
-                with contextlib.suppress(ConnectionError):
-                    each.channel.flush()
-        if not self.workers:
+            if self._page.is_full:
+                raise OSError("too many workers have yet to exit")
+            ours, theirs = socket.socketpair()
+        except OSError as error:
+            self._events.append(events.CannotStart(worker=command.worker, why=str(error), error=error))
             return
-        for key, _ in self._selector.select(timeout_seconds):
-            sender: Worker = key.data
-            try:
-                received = sender.channel.receive() if sender in self.workers else []
-            except EOFError:
-                yield sender, None
-                continue
-            for message in received:
-                if sender in self.workers:
-                    yield sender, messages.decode(message)
+        slot, channel = self._page.take_slot(), Channel(ours, blocking=False)
+        connection = self._connections[command.worker] = _Connection(
+            command.worker, slot, command.spawn, channel, theirs
+        )
+        self._selector.register(ours, selectors.EVENT_READ, connection)
+        if may_fork or self.launcher.can_launch_from_any_thread(command.spawn):
+            self._launch(connection)
 
-    def find_dead(self) -> list[Worker]:
-        """Those whose socket some other process is holding open. Their last words must have been read first."""
-        dead = [each for each in self.workers if not each.process.is_alive()]
-        if not dead:
-            return dead
-        unheard = {key.data for key, _ in self._selector.select(0)}
-        return [each for each in dead if each not in unheard]
+    def launch_deferred(self) -> None:
+        """Start the workers that another thread asked for, and only the loop's may start."""
+        for connection in [each for each in self._connections.values() if each.their_end]:
+            self._launch(connection)
 
-    def dismiss(self, leaver: Worker) -> None:
-        """Tell a worker to go, and do not wait for it."""
-        self._forget(leaver)
-        if not leaver.ready and not self.forks:
-            leaver.process.kill()  # It has done nothing yet, and would first finish importing torch.
-            leaver.process.join()
-            main_guard.collect_note(leaver.process)
-        self._leaving = [process for process in self._leaving if process.is_alive()] + [leaver.process]
+    def submit(self, request: commands.Submit) -> None:
+        connection = self._connections.get(request.worker)
+        if connection is None:  # It could not start, as the core is about to hear.
+            return
+        if connection.their_end:
+            connection.unsent.append(request)
+            return
+        job: Job = request.job  # type: ignore[assignment]
+        slab = self.slabs.lend(request.slab_bytes, connection.mapped) if request.slab_bytes else None
+        is_new = slab is not None and slab.name not in connection.mapped
+        if slab:
+            connection.lent[request.task] = slab.name
+            connection.mapped.add(slab.name)
+        epoch = job.epoch
+        message = protocol.FetchRequest(
+            task=request.task,
+            lane=request.lane,
+            index=job.index,
+            state=request.state,
+            batch_seed=(epoch.base_seed, job.position) if self._config.by_position else None,
+            epoch=epoch.number,
+            datapipe_seed=epoch.datapipe_seed,
+            slab_name=slab.name if slab else None,
+            new_slab=ref(slab) if slab and is_new else None,
+            ceiling_bytes=request.ceiling_bytes,
+            batch_bytes=request.batch_bytes,
+            spare_bytes=request.spare_bytes,
+            substitution=job.substitution and job.substitution.also_bad(request.bad_samples),
+            isolate=request.isolate,
+            sample_limit_bytes=request.sample_limit_bytes,
+            audit=job.audit,
+        )
+        connection.send(message, (slab,) if slab and is_new else ())
 
-    def stop(self, leaver: Worker, grace_seconds: float) -> int | None:
-        self._forget(leaver)
-        exit_code = _reap(leaver.process, time.monotonic() + grace_seconds)
-        leaver.note = main_guard.collect_note(leaver.process)
-        return exit_code
+    def cancel(self, worker: int) -> None:
+        if connection := self._connections.get(worker):
+            self._take_back_slabs(connection)
+            connection.send(protocol.Resume())
 
-    def stop_all(self, grace_seconds: float) -> None:
-        for leaver in self.workers[:]:
-            self.dismiss(leaver)
+    def trim(self, worker: int) -> None:
+        if connection := self._connections.get(worker):
+            connection.send(protocol.Trim())
+
+    def stop(self, worker: int, kill: bool) -> None:
+        if connection := self._connections.get(worker):
+            self._hang_up(connection)
+            if kill and connection.process:
+                connection.process.kill()
+
+    def shed_slabs(self, keep: int) -> None:
+        self.slabs.shed(keep)
+        if names := self.slabs.take_closed_names():
+            for connection in self._connections.values():
+                if not connection.is_leaving and (known := connection.mapped.intersection(names)):
+                    connection.mapped -= known
+                    connection.send(protocol.Forget(slab_names=list(known)))
+
+    def probe(self, command: commands.Probe) -> events.Probed:
+        connections = (self._connections.get(worker) for worker in command.workers)
+        started = (each for each in connections if each and each.process and not each.is_leaving)
+        return events.Probed({each.id: self._activity(each, command) for each in started})
+
+    def poll(self, timeout_seconds: float) -> list[Any]:
+        is_leaving = False
+        for connection in self._connections.values():
+            if connection.is_leaving:
+                is_leaving = True
+            elif connection.channel.unsent:
+                timeout_seconds = min(timeout_seconds, _EXIT_POLL_SECONDS)
+                with contextlib.suppress(ConnectionError):
+                    connection.channel.flush()
+        timeout_seconds = (
+            0 if self._events else min(timeout_seconds, _EXIT_POLL_SECONDS) if is_leaving else timeout_seconds
+        )
+        checks_liveness = time.monotonic() - self._liveness_checked_at > _LIVENESS_SECONDS
+        # Another process may be holding a dead worker's socket open. Its last words are read first.
+        dead = (
+            [c for c in self._connections.values() if c.process and not c.process.is_alive()] if checks_liveness else ()
+        )
+        if self._selector.get_map():
+            for key, _ in self._selector.select(0 if dead else timeout_seconds):
+                self._receive(key.data)
+                dead = dead and [each for each in dead if each is not key.data]
+        elif timeout_seconds:
+            time.sleep(timeout_seconds)
+        if checks_liveness:
+            self._liveness_checked_at = time.monotonic()
+        if is_leaving or dead:
+            for connection in list(self._connections.values()):
+                if connection in dead or (
+                    connection.is_leaving and not (connection.process and connection.process.is_alive())
+                ):
+                    self._report_death(connection)
+        found, self._events = self._events, []
+        return found
+
+    def close(self, grace_seconds: float) -> None:
+        connections = list(self._connections.values())
+        for connection in connections:
+            self._hang_up(connection)
+            if connection.launched and connection.launched.pickled:  # It would first finish importing torch.
+                connection.process.kill()
+        if not any(each.launched and each.launched.from_template for each in connections):
+            self.launcher.begin_to_close()
         deadline = time.monotonic() + grace_seconds
         try:
-            while self._leaving:
-                _reap(self._leaving[-1], deadline)
-                self._leaving.pop()
+            for connection in connections:
+                self._reap(connection, deadline)
         except KeyboardInterrupt:
-            self.stop_all(0)
+            self.close(0)
             raise
+        self.launcher.close()
+        self.slabs.close()
+        self._page.close()
 
     def abandon(self) -> None:
-        for each in self.workers:
-            each.channel.close()
-        self.workers, self._leaving = [], []
+        for connection in self._connections.values():
+            connection.channel.close()
+        self._connections = {}
 
-    def _forget(self, leaver: Worker) -> None:
-        self.workers.remove(leaver)
-        with contextlib.suppress(KeyError):
-            self._selector.unregister(leaver.channel.socket)
-        with contextlib.suppress(OSError):  # Closing would not be enough if another process had a copy.
-            leaver.channel.socket.shutdown(socket.SHUT_RDWR)
-        leaver.channel.close()
+    def _launch(self, connection: _Connection) -> None:
+        their_end, connection.their_end, connection.started_at = connection.their_end, None, time.monotonic()
+        assert their_end
+        try:
+            with their_end:
+                launched = connection.launched = self.launcher.launch(their_end, connection.slot, connection.spawn)
+        except Exception as error:
+            self._reap(connection, 0)
+            is_fatal = not isinstance(error, OSError | MemoryError)
+            why = str(error).rstrip(".")
+            self._events.append(events.CannotStart(worker=connection.id, why=why, error=error, is_fatal=is_fatal))
+            return
+        if launched.pickled:
+            connection.send(protocol.Load(segment=ref(launched.pickled.segment)), [launched.pickled.segment])
+        while connection.unsent:
+            self.submit(connection.unsent.pop(0))
 
+    def _receive(self, connection: _Connection) -> None:
+        try:
+            for encoded in connection.channel.receive():
+                message = protocol.decode(encoded)
+                if type(message) is protocol.Reply:
+                    self._events.append(self._finished(connection, message))
+                else:
+                    self._handle(connection, message)
+        except (EOFError, FileNotFoundError):  # On Windows, a slab goes with the worker that made it.
+            if connection.id in self._connections:
+                self._report_death(connection)
 
-def _reap(process: Any, deadline: float) -> int | None:
-    if process.pid is None:
-        return None
-    process.join(max(0.0, deadline - time.monotonic()))
-    exit_code: int | None = process.exitcode
-    if exit_code is None:
-        process.kill()
-        process.join()
-    with contextlib.suppress(ValueError):  # If the program ignores SIGCHLD, the exit code is never learnt.
-        process.close()
-    return exit_code
+    def _finished(self, connection: _Connection, reply: protocol.Reply) -> events.Finished:
+        slabs, outcome = self.slabs, protocol.decode(reply.outcome)
+        for slab_ref in reply.new_slabs:
+            connection.mapped.add(slabs.adopt(connection.channel.attach(slab_ref)).name)
+        connection.stack = ""
+        event = events.Finished(
+            worker=connection.id,
+            task=reply.task,
+            outcome=Outcome.EXHAUSTED,
+            state_changes=reply.state_changes,
+            timing=reply.timing,
+            report=reply.report,
+            paused=reply.paused,
+        )
+        lent = connection.lent.pop(reply.task, None)
+        match outcome:
+            case protocol.Ok():
+                packed = Packed._make(outcome.packed)
+                result = event.result = _InSlabs(packed, None, outcome.bad_samples, reply.audit_sample)
+                event.outcome, event.size_bytes, result._slabs = Outcome.OK, packed.size_bytes, slabs
+                if packed.used_bytes:
+                    event.slab_bytes = packed.slab_bytes
+                    slabs.record_filled(packed.used_bytes)
+                    lent = None if lent in packed.used_bytes else lent
+            case protocol.Raised():
+                event.outcome = Outcome.SETUP_FAILED if outcome.in_setup else Outcome.RAISED
+                event.result = Result(error=functools.partial(unwrap_error, outcome.error))
+            case protocol.OutOfMemory():
+                error = functools.partial(unwrap_error, outcome.error, wording.memory_advice(memory_limits()))
+                event.outcome, event.result, event.sample = Outcome.OUT_OF_MEMORY, Result(error=error), outcome.sample
+        if lent:
+            slabs.take_back(lent)
+        return event
 
+    def _handle(self, connection: _Connection, message: Any) -> None:
+        worker, tell, launched = connection.id, self._events.append, connection.launched
+        assert launched
+        match message:
+            case protocol.Ready():
+                # A fork costs about as much again in page faults, and when it ends.
+                seconds = (
+                    time.monotonic() - connection.started_at if launched.pickled else 2 * self.launcher.fork_seconds
+                )
+                connection.launched, connection.stack_path = launched._replace(pickled=None), message.stack_path
+                tell(events.Ready(worker=worker, report=message.report, start_seconds=seconds))
+            case protocol.EarlyEstimate():
+                tell(events.EarlyEstimate(**message._asdict()))
+            case protocol.Measured():
+                tell(events.Measured(worker=worker, report=message.report))
+            case protocol.Advanced():
+                tell(events.Advanced(worker=worker, state_changes=message.state_changes))
+            case protocol.OpenedFiles() if self._config.forks:  # Opened here, they would be shared by later forks.
+                tell(events.InlineForbidden(for_good=True))
+            case protocol.Stack():
+                connection.stack = message.text
+            case protocol.Notice():
+                self._notify(message.topic, message.text)
+            case protocol.CannotLoad():
+                self._reap(connection, 0)
+                failure = events.CannotStart(worker=worker, why="it ran out of memory while loading the dataset")
+                if not message.out_of_memory and launched.pickled and launched.pickled.by_value:
+                    failure.error, failure.is_fatal = unwrap_error(message.error), True
+                    failure.why = str(failure.error).strip().splitlines()[-1]
+                elif not message.out_of_memory:
+                    self.launcher.send_by_value()
+                    failure.is_cured = True
+                tell(failure)
 
-def stall_seconds(timeout_seconds: float) -> float:
-    """How long a batch may take before the worker's stack is worth showing."""
-    text = os.environ.get("MEMSAFE_STALL_SECONDS") or "60"
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = 0.0
-    if not seconds > 0:
-        raise ValueError(f"MEMSAFE_STALL_SECONDS must be a positive number of seconds, not {text!r}")
-    return timeout_seconds / 2 if timeout_seconds else seconds
+    def _activity(self, connection: _Connection, command: commands.Probe) -> events.Activity:
+        pid, progress = connection.process.pid, self._page.progress(connection.slot)
+        activity = events.Activity(pid=pid, progress=progress.counter, sample=progress.sample, samples=progress.samples)
+        if not pid:
+            return activity
+        activity.cpu_seconds, activity.read_bytes, activity.is_runnable = probes.activity_of(pid)
+        if command.with_size and not activity.is_runnable and (usage := process_usage(pid)):
+            activity.private_bytes = usage.private_bytes
+        activity.stack = connection.stack
+        if connection.id in command.stacks_of:
+            activity.waits_on_lock, activity.is_deadlocked = probes.waits_on_lock(pid), probes.is_deadlocked(pid)
+            if not connection.stack and connection.stack_path:  # Its watchdog cannot get the GIL.
+                activity.stack = connection.stack = stack_dumps.read(connection.stack_path, PACKAGE_FOLDER)
+                if not activity.stack:
+                    stack_dumps.request(pid)
+        return activity
+
+    def _report_death(self, connection: _Connection) -> None:
+        progress, pid = self._page.progress(connection.slot), connection.process and connection.process.pid
+        exit_code, note = self._reap(connection, time.monotonic() + GRACE_SECONDS)
+        if note:
+            error = main_guard.MissingGuardError(note)
+            self._events.append(events.CannotStart(worker=connection.id, why=note, error=error, is_fatal=True))
+            return
+        how, text = Exit.KILLED if was_killed(exit_code) else Exit.CRASHED, describe_exit(exit_code)
+        if progress.ran_out_of_memory:
+            how, text = Exit.OUT_OF_MEMORY, "ran out of memory"
+        text = f"DataLoader worker (pid {pid}) {text}"
+        self._events.append(
+            events.Died(worker=connection.id, how=how, description=text, sample=progress.sample_to_blame)
+        )
+
+    def _hang_up(self, connection: _Connection) -> None:
+        if not connection.is_leaving:
+            connection.is_leaving = True
+            self._selector.unregister(connection.channel.socket)
+            with contextlib.suppress(OSError):  # Closing would not be enough if another process had a copy.
+                connection.channel.socket.shutdown(socket.SHUT_RDWR)
+            connection.channel.close()
+            if their_end := connection.their_end:
+                connection.their_end = None
+                their_end.close()
+
+    def _reap(self, connection: _Connection, deadline: float) -> tuple[int | None, str]:
+        """Its exit code, and why it died before it had its socket if it could say."""
+        self._hang_up(connection)
+        exit_code, note = None, ""
+        if process := connection.process:
+            process.join(max(0.0, deadline - time.monotonic()))
+            if (exit_code := process.exitcode) is None:
+                process.kill()
+                process.join(GRACE_SECONDS)  # A process that is stuck in the kernel cannot be waited for.
+            note = main_guard.collect_note(process)
+        stack_dumps.remove(connection.stack_path)
+        self._take_back_slabs(connection)  # Only now: until it had gone, it might have written to them.
+        self._page.free_slot(connection.slot)
+        del self._connections[connection.id]
+        connection.launched = None
+        return exit_code, note
+
+    def _take_back_slabs(self, connection: _Connection) -> None:
+        while connection.lent:
+            self.slabs.take_back(connection.lent.popitem()[1])

@@ -8,9 +8,10 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from memsafe._loader import SafeDataLoader, service
+from memsafe._loader.options import Options
 from memsafe._parity import torch_private
 
-_OUR_ATTRIBUTES = ("memory_budget", "exact", "plan", "_memory", "_options")
+_OUR_ATTRIBUTES = (*Options._fields, "plan", "_memory", "_options")
 
 
 def why_engine_cannot_serve(loader: DataLoader[Any]) -> str:

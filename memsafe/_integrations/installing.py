@@ -16,8 +16,8 @@ from memsafe._base import notices
 from memsafe._integrations import fitness
 from memsafe._integrations.wrapping import own_options
 from memsafe._loader import SafeDataLoader, service
-from memsafe._loader.iterators import LoaderState
-from memsafe._loader.service import Options
+from memsafe._loader.options import Options
+from memsafe._loader.state import LoaderState
 from memsafe._parity import torch_private
 
 _ABSENT = object()

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from memsafe._integrations import fitness
 from memsafe._loader import SafeDataLoader, rebuild_detection, service
-from memsafe._loader.service import Options
+from memsafe._loader.options import Options
 
 _T = TypeVar("_T")
 

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from memsafe._loader import migration, state_codec
 from memsafe._parity import indices, torch_private
 from memsafe._parity.epoch import Epoch, SamplerSnapshot, capture_members, capture_own_states, samplers
+from memsafe._parity.held_generators import HeldGenerators
 from memsafe._parity.lane_state import LaneState
 from memsafe._parity.spec import is_auto
 from memsafe._parity.state_hooks import OwnState
@@ -53,6 +54,9 @@ class Checkpoint:
     lanes: tuple[SavedLane, ...] = ()
     without_workers: LaneState = _NEW_LANE
     sampler_states: tuple[OwnState | None, ...] = ()
+    round: int = 0
+    bad_samples: tuple[tuple[Any, str, str], ...] = ()
+    """Index, kind and message."""
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         """A pickled loader may hold a checkpoint of version 1, which alone has a `stream`."""
@@ -92,17 +96,17 @@ def rank_of(loader: DataLoader[Any]) -> int:
 
 
 def take(loader: DataLoader[Any], epoch: Epoch | None) -> Checkpoint:
-    known = (
-        shape_of(loader),
-        workers_of(loader),
-        rank_of(loader),
-        str(torch.initial_seed()),
-        capture_members(loader),
-    )
+    """It may be called in a signal handler, at any point of `next()`."""
+    members, own = capture_members(loader), epoch.without_workers if epoch else _NEW_LANE
+    schedule = epoch.schedule.committed() if epoch and epoch.schedule else None
+    if epoch and (schedule or epoch).is_drawing:  # Running the sampler again will leave them as they were before.
+        members = {path: value for path, value in members.items() if type(value) is int}
+    known = shape_of(loader), workers_of(loader), rank_of(loader), str(torch.initial_seed()), members
     if epoch is None:
         return Checkpoint(*known)
-    schedule, own = epoch.schedule, epoch.without_workers
-    batches = own.stream.batches if own.stream else epoch.batches  # One read, as a signal may come between two.
+    if not (schedule or own.stream):
+        own = own._replace(held=HeldGenerators(loader.dataset, loader.collate_fn).state() or None)
+    batches, pending = epoch.batches, schedule.pending.values() if schedule else ()
     return Checkpoint(
         *known,
         finished=epoch.finished,
@@ -114,7 +118,7 @@ def take(loader: DataLoader[Any], epoch: Epoch | None) -> Checkpoint:
         first_index=indices.as_plain(epoch.first_index),
         batches=batches,
         pulled=schedule.pulled if schedule else batches,
-        pending=tuple((t.position, t.lane.id, indices.as_plain(t.index)) for t in schedule.pending) if schedule else (),
+        pending=tuple((position, lane, indices.as_plain(index)) for position, lane, index in pending),
         exhausted=bool(schedule and schedule.exhausted),
         next_lane=schedule.next_lane if schedule else 0,
         lanes=tuple(SavedLane(it.delivered, it.delivered_batches, it.ended) for it in schedule.lanes)
@@ -122,6 +126,7 @@ def take(loader: DataLoader[Any], epoch: Epoch | None) -> Checkpoint:
         else (),
         without_workers=own,
         sampler_states=capture_own_states(loader),
+        round=epoch.round,
     )
 
 

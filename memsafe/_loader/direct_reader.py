@@ -9,12 +9,16 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from memsafe._core.model import BadSample
 from memsafe._parity import randomness, state_hooks, stream_rebuild, torch_private
+from memsafe._parity.fetch import Fetcher
+from memsafe._parity.held_generators import HeldGenerators
 from memsafe._parity.lane_state import LaneState
 from memsafe._parity.spec import WorkerSpec
 from memsafe._parity.state_hooks import OwnState
 from memsafe._parity.stream_position import StreamPosition
 from memsafe._parity.stream_reader import Stream, StreamReader
+from memsafe._parity.substitutes import Substitution
 
 
 class DirectReader:
@@ -34,7 +38,7 @@ class DirectReader:
 
         def make_fetcher() -> Any:
             torch_private.seed_datapipe(spec.dataset, datapipe_seed)
-            return spec.fetcher(stacker)
+            return spec.stream_fetcher(stacker)
 
         self.stream: StreamReader | None = None
         if spec.iterable:
@@ -46,7 +50,17 @@ class DirectReader:
                 )
             else:
                 self.stream = StreamReader(stream, position)
-        self.fetch = (self.stream or make_fetcher()).fetch
+        self.has_state = bool(self.stream or self._saves)
+        self._fetcher, self._collate = Fetcher(spec.dataset, spec.batched), spec.collation(stacker)
+        self._collate_fn = spec.collate_fn
+
+    def fetch(self, index: Any) -> Any:
+        return self.stream.fetch(index) if self.stream else self._collate(self._fetcher.fetch_samples(index))
+
+    def fetch_replacing(self, index: Any, substitution: Substitution) -> tuple[Any, list[BadSample]]:
+        self._fetcher.held = self._fetcher.held or HeldGenerators(self._dataset, self._collate_fn)
+        samples, bad_samples = self._fetcher.fetch_replacing(index, substitution)
+        return self._collate(samples), bad_samples
 
     def state(self) -> LaneState:
         """Call this between batches."""

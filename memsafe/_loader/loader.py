@@ -11,9 +11,10 @@ from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from memsafe._core.model import Plan
 from memsafe._loader import checkpoint, rebuild_detection, resume, service
-from memsafe._loader.iterators import LoaderState
-from memsafe._loader.service import Options
+from memsafe._loader.options import Options
+from memsafe._loader.state import LoaderState
 from memsafe._parity.spec import AutoWorkers
+from memsafe._runtime.device import checked_device
 from memsafe._runtime.reporter import Stats
 from memsafe._system import cpus_per_rank
 
@@ -36,12 +37,23 @@ class SafeDataLoader(StockDataLoader[_T_co]):
             batches the same only if the dataset keeps no state of its own in the worker.
         stream_resume: How an iterable dataset gets back to its place. `"auto"` tries its own `state_dict` first.
             `"replay"` never calls that, and reads the epoch again from its start. Either way the rows are checked.
+        on_error: With `"replace"`, a sample of a map-style dataset that raises, crashes, passes `sample_timeout` or
+            alone overruns the budget is tried again, and then another takes its place. `stats()` lists them.
+        sample_timeout: Seconds after which a worker that is still on one sample is killed.
+        max_bad_samples: How many may be replaced. By default 1% of the dataset, but from 100 to 10,000.
+        fetch_concurrency: How many samples each worker reads at once, or `"auto"`. The dataset must be thread-safe.
+        device: Where batches arrive. They are copied there ahead of the loop.
     """
 
     # A class that `wrap` makes has its own, so that they outlast a framework's rebuilding of the loader.
     memory_budget: int | str | None = None
     exact: bool = False
     stream_resume: Literal["auto", "replay"] = "auto"
+    on_error: Literal["raise", "replace"] = "raise"
+    sample_timeout: float | None = None
+    max_bad_samples: int | None = None
+    fetch_concurrency: int | Literal["auto"] | None = None
+    device: Any = None
     if not TYPE_CHECKING:
         pin_memory = rebuild_detection.PinMemory()
 
@@ -68,6 +80,11 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         memory_budget: int | str | None = None,
         exact: bool = False,
         stream_resume: Literal["auto", "replay"] = "auto",
+        on_error: Literal["raise", "replace"] = "raise",
+        sample_timeout: float | None = None,
+        max_bad_samples: int | None = None,
+        fetch_concurrency: int | Literal["auto"] | None = None,
+        device: torch.device | str | int | None = None,
     ) -> None:
         if stream_resume not in ("auto", "replay"):
             raise ValueError(f'stream_resume must be "auto" or "replay", not {stream_resume!r}')
@@ -78,8 +95,11 @@ class SafeDataLoader(StockDataLoader[_T_co]):
             num_workers = AutoWorkers(
                 1 if isinstance(dataset, IterableDataset) else min(cpus_per_rank(), _AUTO_WORKERS)
             )
-        defaults = Options(type(self).memory_budget, type(self).exact)
-        self.memory_budget, self.exact = Options(memory_budget, exact).checked().over(defaults)
+        options = Options(memory_budget, exact, on_error, sample_timeout, max_bad_samples, fetch_concurrency).checked()
+        for name, value in options.over(rebuild_detection.options_of(type(self)))._asdict().items():
+            setattr(self, name, value)
+        if device is not None:
+            self._target_device, self.device = checked_device(device), device
         super().__init__(
             dataset,
             batch_size,
@@ -100,6 +120,7 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         )
         rebuild_detection.correct_lightnings_record(self)
         self.in_order = in_order  # Not passed on, since torch before 2.6 does not take it.
+        service.refuse_misfits(self, options)
         service.make_first_plan(self, self._memory, self._options)
 
     @property
@@ -113,11 +134,7 @@ class SafeDataLoader(StockDataLoader[_T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was handed over, for `load_state_dict`."""
-        memory = self._memory
-        if not service.is_available():
-            return {}
-        held_back = memory.read_ahead and memory.read_ahead.position()
-        return checkpoint.to_state(memory.checkpoint or held_back or checkpoint.take(self, memory.epoch))
+        return checkpoint.to_state(self._memory.position(self)) if service.is_available() else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next iteration go on from a saved position. The global random state is left alone."""
@@ -160,7 +177,7 @@ class SafeDataLoader(StockDataLoader[_T_co]):
 
     @property
     def _options(self) -> Options:
-        return Options(self.memory_budget, self.exact)
+        return rebuild_detection.options_of(self)
 
 
 setattr(SafeDataLoader, rebuild_detection.LIGHTNINGS_ASSIGNMENTS, rebuild_detection.OptionAssignments())

@@ -11,7 +11,7 @@ import sys
 from typing import Any
 
 from memsafe._base import notices
-from memsafe._loader.service import Options
+from memsafe._loader.options import Options
 
 LIGHTNINGS_ASSIGNMENTS = "__pl_attrs_record"
 _REBUILDERS = {"accelerate": "Accelerate", "opacus": "Opacus", "ray": "Ray"}

@@ -19,11 +19,13 @@ from memsafe._loader.direct_reader import DirectReader
 from memsafe._parity import indices, randomness, state_hooks, torch_private
 from memsafe._parity.dataset_contents import DatasetSnapshot
 from memsafe._parity.epoch import Epoch, SamplerSnapshot, capture_members, restore_members, samplers
+from memsafe._parity.held_generators import HeldGenerators
 from memsafe._parity.lane_state import LaneState
-from memsafe._parity.schedule import Lane, Schedule, Task
+from memsafe._parity.schedule import Draw, Lane, Schedule
 from memsafe._parity.state_hooks import OwnState
 from memsafe._runtime.reporter import Reporter
 
+Iterate = Callable[[], Iterator[Any]]
 _TOPIC_LENGTH = 40  # Lanes' notices of one kind start alike.
 _REPLAY_WARNING = (
     "resuming reads the first {} batches of this iterable dataset again and throws them away. To seek instead, give "
@@ -93,7 +95,11 @@ def direct_between_epochs(
 
 
 def direct(
-    loader: DataLoader[Any], saved: Checkpoint, reporter: Reporter, stacker: Callable[..., torch.Tensor]
+    loader: DataLoader[Any],
+    saved: Checkpoint,
+    reporter: Reporter,
+    stacker: Callable[..., torch.Tensor],
+    iterate: Iterate,
 ) -> tuple[Epoch, Iterator[Any], DirectReader]:
     iterable, state = isinstance(loader.dataset, IterableDataset), _resumed(saved.without_workers, loader)
     _warn_of_replay([state], saved, loader, reporter)
@@ -102,7 +108,7 @@ def direct(
     def open_reader() -> DirectReader:
         return DirectReader(loader, stacker, state, is_loaded=True, datapipe_seed=saved.datapipe_seed)
 
-    with _rerun(loader, saved) as (epoch, index_batches):
+    with _rerun(loader, saved, iterate) as (epoch, index_batches):
         if iterable:
             torch.empty((), dtype=torch.int64).random_(generator=loader.generator)  # The base seed came next.
             reader, after_stream = open_reader(), randomness.capture()
@@ -119,20 +125,22 @@ def direct(
     return epoch, index_batches, reader
 
 
-def pooled(loader: DataLoader[Any], saved: Checkpoint, reporter: Reporter, schedule: Schedule) -> Epoch:
+def pooled(
+    loader: DataLoader[Any], saved: Checkpoint, reporter: Reporter, schedule: Schedule, iterate: Iterate
+) -> Epoch:
     for lane, saved_lane in zip(schedule.lanes, saved.lanes, strict=True):
-        lane.made = lane.delivered = _resumed(saved_lane.state, loader)
+        lane.delivered = _resumed(saved_lane.state, loader)
         lane.delivered_batches = saved_lane.batches
-        lane.ran_dry = lane.ended = saved_lane.ended
-    _warn_of_replay([lane.made for lane in schedule.lanes if not lane.ended], saved, loader, reporter)
+        lane.ended = saved_lane.ended
+    _warn_of_replay([lane.delivered for lane in schedule.lanes if not lane.ended], saved, loader, reporter)
     pending = {position: (lane, index) for position, lane, index in saved.pending}
-    with _rerun(loader, saved) as (epoch, schedule.indices):
+    with _rerun(loader, saved, iterate) as (epoch, schedule.indices):
         if saved.first_pull:
             saved.first_pull.restore(loader)
         for position, index in _run_sampler(epoch, schedule.indices, saved.pulled, pending).items():
             # A sampler that draws from the global state as it goes cannot be run again to the same effect.
             lane_id, saved_index = pending[position]
-            schedule.add(Task(position, schedule.lanes[lane_id], index if saved_index is None else saved_index))
+            schedule.pending[position] = Draw(position, lane_id, index if saved_index is None else saved_index)
         if saved.exhausted:
             schedule.exhausted = next(schedule.indices, None) is None
     schedule.pulled, schedule.next_lane, epoch.schedule = saved.pulled, saved.next_lane, schedule
@@ -179,6 +187,8 @@ def _load_dataset(loader: DataLoader[Any], saved: Checkpoint) -> None:
     """Map-style, with no workers."""
     if (state := saved.without_workers.own_state) and state.pickled and state_hooks.has_hooks(loader.dataset):
         loader.dataset.load_state_dict(state.value())  # type: ignore[attr-defined]
+    if saved.without_workers.held:
+        HeldGenerators(loader.dataset, loader.collate_fn).restore(saved.without_workers.held)
 
 
 def _load_samplers(loader: DataLoader[Any], states: tuple[OwnState | None, ...]) -> None:
@@ -202,7 +212,7 @@ def _own_states_fit(loader: DataLoader[Any], saved: Checkpoint, start: SamplerSn
 
 
 @contextlib.contextmanager
-def _rerun(loader: DataLoader[Any], saved: Checkpoint) -> Iterator[tuple[Epoch, Iterator[Any]]]:
+def _rerun(loader: DataLoader[Any], saved: Checkpoint, iterate: Iterate) -> Iterator[tuple[Epoch, Iterator[Any]]]:
     assert saved.start is not None
     members = capture_members(loader)
     with randomness.preserved():
@@ -212,8 +222,10 @@ def _rerun(loader: DataLoader[Any], saved: Checkpoint) -> Iterator[tuple[Epoch, 
         epoch = Epoch(
             saved.base_seed, saved.start, saved.datapipe_seed, first_pull=saved.first_pull, batches=saved.batches
         )
-        yield epoch, indices.iterate(torch_private.index_sampler(loader))
-    restore_members(loader, {**members, **saved.members})
+        epoch.round = saved.round
+        yield epoch, iterate()
+    is_whole = saved.members.keys() >= saved.start.members.keys()  # Not if it was saved while the sampler ran.
+    restore_members(loader, {**members, **saved.members} if is_whole else saved.members)
 
 
 def _check_order(epoch: Epoch, saved: Checkpoint, reporter: Reporter) -> None:

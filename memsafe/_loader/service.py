@@ -3,43 +3,31 @@
 import functools
 import os
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from memsafe._base import notices
-from memsafe._base.sizes import BUDGET_VARIABLE, parse_size_bytes
-from memsafe._base.text import GIB, count
-from memsafe._core.model import Plan
-from memsafe._loader.iterators import DirectIterator, LoaderState, PooledIterator
+from memsafe._base.text import GIB, count, format_bytes
+from memsafe._core.memory import MemoryController
+from memsafe._core.model import Plan, PoolConfig
+from memsafe._loader.config import budget_bytes, device_of, for_gather, read_config
+from memsafe._loader.direct_iterator import DirectIterator
+from memsafe._loader.iterators import explain
+from memsafe._loader.options import Options
+from memsafe._loader.pooled_iterator import PooledIterator
+from memsafe._loader.state import LoaderState
 from memsafe._parity import torch_private
-from memsafe._parity.gather import Gather, without_workers
-from memsafe._runtime import failures
-from memsafe._runtime.terms import Terms
+from memsafe._parity.gather import Gather
+from memsafe._runtime.ledger import ledger
+from memsafe._runtime.reporter import Reporter
 from memsafe._worker.main_guard import MissingGuardError
 
 # Workers that wait on storage can be many times the CPUs. Past both of these, the number is probably a mistake.
 _EXCESSIVE_WORKERS, _EXCESSIVE_WORKERS_PER_CPU = 32, 16
 _check_worker_number = DataLoader.check_worker_number_rationality  # Taken now, since `install` replaces it.
-
-
-class Options(NamedTuple):
-    """The arguments that stock does not have."""
-
-    memory_budget: int | str | None = None
-    exact: bool = False
-
-    def checked(self) -> "Options":
-        if not isinstance(self.exact, bool):
-            raise TypeError(f"exact must be True or False, not {self.exact!r}")
-        if self.memory_budget is not None:
-            parse_size_bytes(self.memory_budget, GIB, "memory_budget")
-        return self
-
-    def over(self, fallback: "Options") -> "Options":
-        budget = fallback.memory_budget if self.memory_budget is None else self.memory_budget
-        return Options(budget, self.exact or fallback.exact)
+_NOTHING_TO_PLAN = Plan(0, None, False, False)
 
 
 def is_available() -> bool:
@@ -50,48 +38,72 @@ def is_available() -> bool:
     return True
 
 
-def make_first_plan(loader: DataLoader[Any], memory: LoaderState, options: Options) -> None:
-    reporter = memory.reporter
+def make_first_plan(loader: DataLoader[Any], state: LoaderState, options: Options) -> None:
+    reporter = state.reporter
     if not is_available():
         asked = int(loader.num_workers), loader.prefetch_factor, bool(loader.pin_memory), loader.persistent_workers
         reporter.start(Plan(*asked, ("stock's iterator is in use: this torch is not supported",)), loader.num_workers)
         return
-    terms = _read_terms(loader, options, starting=False)
-    if loader.num_workers and Gather.serving(loader):
-        terms = without_workers(terms)
-    decision = terms.first_decision(memory.estimate)
+    config = _config(loader, state, options, starting=False)
+    if config is None:
+        return
+    if loader.num_workers and options.on_error == "raise" and Gather.serving(loader):
+        config = for_gather(config)
+    decision = MemoryController(config, state.estimate, ledger.read(None)).decision
     reporter.start(decision.plan, decision.processes)
-    if loader.num_workers > max(_EXCESSIVE_WORKERS, _EXCESSIVE_WORKERS_PER_CPU * terms.cpus):
+    if loader.num_workers > max(_EXCESSIVE_WORKERS, _EXCESSIVE_WORKERS_PER_CPU * config.cpus):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             _check_worker_number(loader)
         what = f"running {count(decision.plan.num_workers, 'worker')} at once, not {loader.num_workers}."
-        reporter.warn_of_lower_plan(" ".join([what, *(f'torch adds: "{each.message}"' for each in caught)]))
-    elif decision.warning and decision.plan.num_workers < min(terms.request.num_workers, terms.cpus):
-        reporter.warn_of_lower_plan(decision.warning)
+        reporter.warn_once("lower plan", " ".join([what, *(f'torch adds: "{each.message}"' for each in caught)]))
+    elif decision.warning and decision.plan.num_workers < min(config.request.num_workers, config.cpus):
+        reporter.warn_once("lower plan", decision.warning)
     reporter.flush_warnings()
 
 
-def make_iterator(loader: DataLoader[Any], memory: LoaderState, options: Options) -> Any:
+def make_iterator(loader: DataLoader[Any], state: LoaderState, options: Options) -> Any:
     if not is_available():
         return torch_private.stock_iterator(loader)
-    terms = _read_terms(loader, options, starting=True)
+    refuse_misfits(loader, options.checked())  # They may have been changed since the loader was built.
+    config = _config(loader, state, options, starting=True)
     try:
-        return (PooledIterator if loader.num_workers else DirectIterator)(loader, memory, terms)
+        if config and loader.num_workers:
+            return PooledIterator(loader, state, options, config)
+        if config is None:
+            state.reporter.adopt(_NOTHING_TO_PLAN, 0)
+        return DirectIterator(loader, state, options, config)
     except MissingGuardError as error:
         raise error.with_traceback(None) from None
     except Exception as error:
-        failures.attach_explanation(error)
+        explain(error)
         raise
 
 
-def _read_terms(loader: DataLoader[Any], options: Options, *, starting: bool) -> Terms:
-    budget: tuple[str, object] | None = None
-    if options.memory_budget is not None:
-        budget = "memory_budget", options.memory_budget
-    elif text := os.environ.get(BUDGET_VARIABLE, "").strip():
-        budget = BUDGET_VARIABLE, text
-    return Terms.read(loader, budget, options.exact, starting=starting)
+def refuse_misfits(loader: DataLoader[Any], options: Options) -> None:
+    for reason in options.misfits(loader).values():
+        raise ValueError(f"{reason}.")
+
+
+def _config(loader: DataLoader[Any], state: LoaderState, options: Options, *, starting: bool) -> PoolConfig | None:
+    """None for a loader that holds nothing, which spares each of its epochs a reading of the machine."""
+    if not (loader.num_workers or loader.pin_memory or device_of(loader)):
+        budget_bytes(options, GIB)  # A bad one is refused all the same.
+        return None
+    config = read_config(loader, options, id(state), starting=starting)
+    _warn_if_budgets_exceed_node(config, state.reporter)
+    return config
+
+
+def _warn_if_budgets_exceed_node(config: PoolConfig, reporter: Reporter) -> None:
+    total_bytes = config.ranks * (config.budget_bytes or 0)
+    if config.ranks > 1 and total_bytes > config.ram_bytes and os.environ.get("LOCAL_RANK", "0") == "0":
+        reporter.warn_once(
+            "budgets",
+            f"memory_budget is for each loader of each rank, so the {config.ranks} ranks of this node may ask for "
+            f"{format_bytes(total_bytes)}, and it has {format_bytes(config.ram_bytes)}. The node's own limits still "
+            f"hold. For a cap on the whole node, divide the budget by {config.ranks}.",
+        )
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch.overrides import has_torch_function
 from torch.utils.data import default_collate, get_worker_info
 
-from memsafe._base.text import KIB
+from memsafe._base.text import KIB, MIB
 from memsafe._parity import torch_private
 
 ALIGNMENT_BYTES = 64  # As torch's allocator has it. Some kernels round differently on memory that is less aligned.
@@ -47,6 +47,7 @@ _STOCK_FUNCTIONS: dict[type, str | None] = {
     np.ndarray: "collate_numpy_array_fn",
 }
 _dtype_of, _layout_of = operator.attrgetter("dtype"), operator.attrgetter("dtype", "shape", "strides")
+_MAX_KEPT_BYTES = 16 * MIB  # For each buffer.
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 
@@ -221,6 +222,7 @@ class Buffers:
 
     def __init__(self) -> None:
         self._idle: deque[NDArray[np.uint8]] = deque(maxlen=_MAX_IDLE_BUFFERS)
+        self._taken_bytes = 0
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size_bytes = math.prod(shape) * dtype.itemsize
@@ -236,6 +238,11 @@ class Buffers:
     def stack(self) -> Stacker:
         return _DirectStacker(self.empty)
 
+    @property
+    def is_worth_keeping(self) -> bool:
+        """For the loader's next epoch, which would otherwise begin with fresh pages."""
+        return 0 < self._taken_bytes <= _MAX_KEPT_BYTES
+
     def _take(self, size_bytes: int) -> NDArray[np.uint8]:
         for _ in range(len(self._idle)):
             buffer = self._idle.pop()
@@ -243,6 +250,7 @@ class Buffers:
                 return buffer
             self._idle.appendleft(buffer)
         self._idle.clear()  # Sizes have changed, and the old buffers must not add to the peak.
+        self._taken_bytes = max(self._taken_bytes, size_bytes)
         memory = np.empty(size_bytes + ALIGNMENT_BYTES, np.uint8)
         start = -memory.ctypes.data % ALIGNMENT_BYTES
         return memory[start : start + size_bytes]

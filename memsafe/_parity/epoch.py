@@ -48,6 +48,10 @@ class Epoch:
     first_index: Any = None
     batches: int = 0
     finished: bool = False
+    round: int = 0
+    """How many earlier epochs had the same base seed, as those of persistent workers do."""
+    is_drawing: bool = False
+    """With no workers: the sampler may have moved on for a batch that the loop has not got."""
 
 
 def capture_members(loader: DataLoader[Any]) -> dict[str, Any]:

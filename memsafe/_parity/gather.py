@@ -1,21 +1,12 @@
 """Batches of a `TensorDataset` by one gather for each tensor, with no worker and no Python object for each row."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from memsafe._core.estimate import UsageEstimate
-from memsafe._core.model import Request
-from memsafe._executors.inline import InProcess
-from memsafe._parity import collation, indices
-from memsafe._parity.schedule import Schedule, Task
-from memsafe._parity.spec import WorkerSpec
-from memsafe._runtime.pinning import DirectPinner
-from memsafe._runtime.reporter import Reporter
-from memsafe._runtime.terms import Terms
+from memsafe._parity import collation
 
 _INTEGERS = frozenset({int, np.int64, np.int32})
 
@@ -64,48 +55,6 @@ class Gather:
     def _select(self, tensor: torch.Tensor, picks: torch.Tensor) -> torch.Tensor:
         out = self._buffers.empty((picks.numel(), *tensor.shape[1:]), tensor.dtype)
         return torch.index_select(tensor, 0, picks, out=out)
-
-
-def without_workers(terms: Terms) -> Terms:
-    request = Request(0, None, terms.request.pin_memory, False)
-    return replace(
-        terms, request=request, auto=False, reason="no workers: a TensorDataset's batch is gathered in one step"
-    )
-
-
-class GatheringPool:
-    """Stands in for the workers that were asked for, so that the sampler is still drawn from on their schedule."""
-
-    def __init__(
-        self, gather: Gather, spec: WorkerSpec, terms: Terms, estimate: UsageEstimate, reporter: Reporter
-    ) -> None:
-        self._gather, self._spec = gather, spec
-        self._pinner = DirectPinner(without_workers(terms), estimate, reporter)
-
-    def finish_epoch(self) -> None:
-        """A gather draws no random numbers, so batches that were never made leave no trace."""
-
-    def start_epoch(self, schedule: Schedule, datapipe_seed: int | None) -> None:
-        self._schedule = schedule
-
-    def fill(self) -> None:
-        self._schedule.fill()
-
-    def next_task(self) -> Task | None:
-        schedule = self._schedule
-        if not schedule.pending:
-            return None
-        task = schedule.unsent.popleft()
-        task.batch = self._gather.fetch(task.index)
-        if task.batch is None:
-            task.index = indices.as_list(task.index)
-            InProcess(self._spec).run([task])
-        schedule.hand_over(task)
-        task.batch = task.batch and self._pinner.pin_if_planned(task.batch)
-        return task
-
-    def close(self) -> None:
-        """It has no process to stop."""
 
 
 def _behaves_as(dataset: object, stock: type) -> bool:

@@ -23,6 +23,12 @@ def iterate(sampler: Iterable[Any], *, as_arrays: bool = False) -> Iterator[Any]
     return iter(sampler)
 
 
+def is_stock(sampler: object) -> bool:
+    """Whether it is one of torch's own, which leave the dataset alone."""
+    inner = sampler.sampler if type(sampler) is BatchSampler else sampler
+    return type(inner).__module__.startswith("torch.utils.data.")
+
+
 def detached(index: Any) -> Any:
     """A copy to send later: a sampler may refill its list, and a tensor's pickle holds all of its storage."""
     if type(index) is list:

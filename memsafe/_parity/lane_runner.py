@@ -1,16 +1,23 @@
 """Makes a lane's batches as that stock worker would, in whichever process it is asked to."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
 
+from memsafe._core.model import BadSample
 from memsafe._parity import randomness, state_hooks, stream_rebuild, torch_private
+from memsafe._parity.concurrent_reads import ConcurrentReads
+from memsafe._parity.fetch import Fetcher, OnSample, Read
+from memsafe._parity.held_generators import HeldGenerators
 from memsafe._parity.lane_state import LaneState
+from memsafe._parity.progress import SAMPLE, Progress
 from memsafe._parity.spec import WorkerSpec
 from memsafe._parity.state_hooks import OwnState
 from memsafe._parity.stream_position import Fetch, StreamPosition
 from memsafe._parity.stream_reader import Stream, StreamReader
+from memsafe._parity.substitutes import Substitution
 
 
 class LaneRunner:
@@ -26,6 +33,7 @@ class LaneRunner:
         self,
         spec: WorkerSpec,
         stacker: Callable[..., torch.Tensor],
+        progress: Progress | None = None,
         on_replayed: Callable[[], None] | None = None,
         on_first_row: Callable[[Any], None] | None = None,
     ) -> None:
@@ -33,7 +41,10 @@ class LaneRunner:
         self._on_replayed, self._on_first_row = on_replayed, on_first_row
         self._infos: dict[int, Any] = {}
         self._randomness = randomness.Watcher()
-        self._fetcher: Any = None
+        self._progress, self._fetcher = progress or Progress(), Fetcher(spec.dataset, spec.batched, progress)
+        self._collate: Callable[[Any], Any] = spec.collate_fn
+        self._first_held: tuple[HeldGenerators, Any] | None = None
+        self._batch_seed: tuple[int, int] | None = None
         self._saves = not spec.iterable and state_hooks.has_hooks(spec.dataset)
         self._own_state: OwnState | None = None
         self._first_own_state: OwnState | None = None
@@ -57,35 +68,75 @@ class LaneRunner:
             self._enter(lane, datapipe_seed)
             if self._saves and state.own_state:
                 self._load_own_state(state.own_state)
+            if self.held:
+                self.held.restore(state.held)
             if state.random:
                 randomness.restore(state.random)
-        if not self.spec.iterable:
-            self._fetcher = self._fetcher or self.spec.fetcher(self._stacker)
-        elif state is not None or epoch != self._epoch:
+        if self.spec.iterable and (state is not None or epoch != self._epoch):
             self._open_stream(state, epoch, datapipe_seed)
 
     def prepare_by_position(self, process_number: int, base_seed: int, position: int) -> None:
         """Get ready for a batch that must be the same in any process. Only `worker_init_fn` sees which this is."""
-        if self._fetcher is None:
+        if not self._infos:
             self.prepare(process_number, LaneState(), 0, None)
-        seed = randomness.seed_batch(base_seed, position)
-        torch_private.swap_worker_info(torch_private.make_worker_info(0, 1, seed, self.spec.dataset))
+        self._batch_seed = base_seed, position
+        self._seed_by_position(base_seed, position)
+        torch_private.swap_worker_info(self.info_by_position(base_seed, position))
 
-    def fetch(self, index: Any, on_sample: Callable[[Any], None] | None = None) -> Any:
-        if reader := self._reader:
-            try:
-                return reader.fetch(index, on_sample, self._report_first_row)
-            finally:
-                self._last_fetch = reader.last_fetch
+    def info_by_position(self, base_seed: int, position: int) -> Any:
+        return torch_private.make_worker_info(0, 1, base_seed + position, self.spec.dataset)
+
+    @property
+    def held(self) -> HeldGenerators | None:
+        """A stream's are put back by reading it again."""
+        return self._fetcher.held
+
+    def held_preserved(self) -> contextlib.AbstractContextManager[Any]:
+        """For loading in the caller's own process, whose dataset holds the very same generators."""
+        return self._held_at_start()[0].preserved()
+
+    def fetch(
+        self,
+        index: Any,
+        on_sample: OnSample | None = None,
+        substitution: Substitution | None = None,
+        first_read: Read | None = None,
+        turns: ConcurrentReads | None = None,
+    ) -> tuple[Any, Sequence[BadSample]]:
+        """The batch, and the samples that were replaced in it."""
+        if self._reader:
+            return self._fetch_rows(self._reader, index, on_sample), ()
         fetcher = self._fetcher
-        if on_sample is None or not self.spec.batched or hasattr(fetcher.dataset, "__getitems__"):
-            return fetcher.fetch(index)
-        dataset = fetcher.dataset
-        fetcher.dataset = _Observed(dataset, on_sample)
-        try:
-            return fetcher.fetch(index)
-        finally:
-            fetcher.dataset = dataset
+        fetcher.turns = turns
+        bad_samples: Sequence[BadSample] = ()
+        if substitution:
+            samples, bad_samples = fetcher.fetch_replacing(index, substitution, on_sample, first_read)
+        else:
+            samples = fetcher.fetch_samples(index, on_sample, first_read)
+        with fetcher.drawing():
+            batch = self._collate(samples)
+        if self._batch_seed and fetcher.held and fetcher.held.missed_seeding() and not turns:
+            del batch, samples  # It drew from a generator that it had only just made.
+            self._seed_by_position(*self._batch_seed)
+            self._batch_seed = None
+            return self.fetch(index, None, substitution)
+        return batch, bad_samples
+
+    def calls(self, index: Any, skipped: Container[int]) -> dict[int, Callable[[], Any]]:
+        return self._fetcher.calls(index, skipped)
+
+    def isolate(self, index: Any, on_sample: OnSample | None, substitution: Substitution | None) -> None:
+        if not self.spec.iterable:
+            self._fetcher.turns = None
+            self._fetcher.isolate(index, on_sample, substitution.known_bad if substitution else ())
+
+    def snapshot(self) -> Any:
+        self._fetcher.turns = None
+        return self._fetcher.snapshot()
+
+    def rewind(self, snapshot: Any) -> None:
+        self._fetcher.turns = None
+        self._fetcher.rewind(snapshot)
 
     def changes(self) -> Any:
         """For `LaneState.updated`, after each fetch: what has changed since the last call, or since a given state."""
@@ -94,7 +145,13 @@ class LaneRunner:
         own_state = None
         if self._saves and (now := OwnState.of(self.spec.dataset.state_dict)) != self._own_state:
             own_state = self._own_state = now
-        changes = self._randomness.changes(), own_state, self._opened_at, self._last_fetch
+        changes = (
+            self._randomness.changes(),
+            own_state,
+            self._opened_at,
+            self._last_fetch,
+            self.held and self.held.changes(),
+        )
         self._opened_at = self._last_fetch = None
         return changes if any(changes) else None
 
@@ -103,6 +160,11 @@ class LaneRunner:
             torch_private.swap_worker_info(info)
             return
         spec = self.spec
+        if not spec.iterable and self._infos:  # Lanes that share a process each start from the generators as found.
+            first, snapshot = self._held_at_start()
+            first.rewind(snapshot)
+        elif spec.worker_init_fn and not spec.iterable:
+            self._held_at_start()
         randomness.seed_lane(spec.base_seed, lane)
         torch_private.seed_datapipe(spec.dataset, datapipe_seed)
         info = torch_private.make_worker_info(lane, spec.lanes, spec.base_seed + lane, spec.dataset)
@@ -112,6 +174,36 @@ class LaneRunner:
         if spec.worker_init_fn is not None:
             spec.worker_init_fn(lane)
         self._infos[lane] = info
+        self._collate = spec.collation(self._stacker)
+        if not spec.iterable:
+            is_new = spec.worker_init_fn is not None
+            self._fetcher.held = HeldGenerators(spec.dataset, spec.collate_fn) if is_new else self._held_at_start()[0]
+
+    def _held_at_start(self) -> tuple[HeldGenerators, Any]:
+        if self._first_held is None:
+            held = HeldGenerators(self.spec.dataset, self.spec.collate_fn)
+            self._first_held = held, held.snapshot()
+        return self._first_held
+
+    def _seed_by_position(self, base_seed: int, position: int) -> None:
+        randomness.seed_batch(base_seed, position)
+        if self.held:
+            self.held.seed_by_position(base_seed, position)
+
+    def _fetch_rows(self, reader: StreamReader, index: Any, on_sample: OnSample | None) -> Any:
+        cells = self._progress.cells
+
+        def count_row(row: Any) -> None:
+            cells[SAMPLE] += 1
+            if on_sample:
+                on_sample(row)
+
+        self._progress.begin(1)
+        cells[SAMPLE] = 0
+        try:
+            return reader.fetch(index, count_row, self._report_first_row)
+        finally:
+            self._last_fetch = reader.last_fetch
 
     def _load_own_state(self, own_state: OwnState) -> None:
         dataset = self.spec.dataset
@@ -135,7 +227,7 @@ class LaneRunner:
             if not is_seeded:
                 torch_private.seed_datapipe(spec.dataset, datapipe_seed)
             is_seeded = False
-            return spec.fetcher(stacker)
+            return spec.stream_fetcher(stacker)
 
         self._reader = self._last_fetch = None
         stream, state = Stream(spec.dataset, make_fetcher, spec.seeks, shares_random=False), state or LaneState()
@@ -148,21 +240,10 @@ class LaneRunner:
 
     def _report_first_row(self, row_digest: int) -> None:
         if self._on_first_row and self._opened_at:
-            self._on_first_row((None, None, self._opened_at._replace(first_row=row_digest), None))
+            self._on_first_row((None, None, self._opened_at._replace(first_row=row_digest), None, None))
 
 
 def _is_same_place(here: StreamPosition, there: StreamPosition | None) -> bool:
     return there is not None and all(
         getattr(here, name) == getattr(there, name) for name in ("fetches", "digest", "earlier_epochs")
     )
-
-
-class _Observed:
-    """Stands in for a dataset, and shows each sample on its way."""
-
-    def __init__(self, dataset: Any, on_sample: Callable[[Any], None]) -> None:
-        self._dataset, self._on_sample = dataset, on_sample
-
-    def __getitem__(self, index: Any) -> Any:
-        self._on_sample(sample := self._dataset[index])
-        return sample

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from memsafe._parity.held_generators import merged
 from memsafe._parity.randomness import RandomState
 from memsafe._parity.state_hooks import OwnState
 from memsafe._parity.stream_position import StreamPosition
@@ -17,11 +18,17 @@ class LaneState(NamedTuple):
     own_state: OwnState | None = None
     """Of a map-style dataset that has `state_dict`."""
     stream: StreamPosition | None = None
+    held: dict[str, Any] | None = None
+    """The generators that a map-style dataset holds."""
 
     @property
     def can_seek(self) -> bool:
         """False if a new process would have to read the epoch again from its start, and so leak as much again."""
         return self.stream is None or self.stream.can_seek
+
+    @property
+    def can_be_checked(self) -> bool:
+        return self.stream is not None and bool(self.stream.fetches or self.stream.first_row is not None)
 
     @property
     def notice(self) -> str:
@@ -32,7 +39,7 @@ class LaneState(NamedTuple):
         """The state after a batch, from what `LaneRunner.changes` gave for it."""
         if changes is None:
             return self
-        random_changes, own_state, opened_at, fetch = changes
+        random_changes, own_state, opened_at, fetch, held_changes = changes
         stream = opened_at or self.stream
         if opened_at and self.stream and not opened_at.fetches:
             # Only this copy of the last epoch's end has the generators' states.
@@ -41,7 +48,7 @@ class LaneState(NamedTuple):
             # The first fetch after a stream is opened follows whatever `iter(dataset)` drew.
             stream = stream.after(fetch, self.random if stream.fetches else None)
         random = (self.random or _NO_RANDOM_STATE).updated(random_changes) if random_changes else self.random
-        return self._replace(random=random, own_state=own_state or self.own_state, stream=stream)
+        return LaneState(random, own_state or self.own_state, stream, merged(self.held, held_changes))
 
     def afresh(self, *, tolerant: bool) -> "LaneState":
         """Without the record of an earlier resume. If `tolerant`, rows that differ give a notice and not an error."""

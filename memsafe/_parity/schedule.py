@@ -1,137 +1,111 @@
-"""Which batch belongs to which worker, and when its indices are drawn: exactly as in stock, whatever the plan.
+"""Which batch belongs to which lane, and when its indices are drawn: exactly as in stock, whatever the plan.
 
 A lane is one worker as asked for: its id, its seed and its random state. It need not have a process of its own.
+
+A signal handler may save the position between any two calls, so each change is a run of plain stores with no call
+among them, and a batch counts as taken only once `uncommitted` has been cleared.
 """
 
-from collections import deque
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from memsafe._parity import indices
 from memsafe._parity.lane_state import LaneState
 
-
-@dataclass(eq=False)
-class Lane:
-    id: int
-    at_epoch_start: LaneState = field(default_factory=LaneState)
-    made: LaneState = field(default_factory=LaneState)
-    """After the last batch that came back from a worker."""
-    delivered: LaneState = field(default_factory=LaneState)
-    """After the last batch that the loop took."""
-    delivered_batches: int = 0
-    undelivered_batches: int = 0
-    ran_dry: bool = False
-    ended: bool = False
-    """The loop has reached the point where this lane ran dry."""
-
-    def start_epoch(self) -> None:
-        self.at_epoch_start = self.made = self.delivered = self.delivered.for_next_epoch()
-        self.delivered_batches = self.undelivered_batches = 0
-        self.ran_dry = self.ended = False
+MAX_WINDOW_BATCHES = 32_768
 
 
 @dataclass(eq=False, slots=True)
-class Task:
-    position: int
-    lane: Lane
-    index: Any
-    done: bool = False
-    ran_dry: bool = False
-    batch: Any = None
-    error: Any = None
-    state_after: LaneState | None = None
-    setbacks: int = 0
-    """How often it has cost a worker its life."""
+class Lane:
+    """As the loop has seen it."""
 
-    def clear(self) -> None:
-        self.done = self.ran_dry = False
-        self.batch = self.error = self.state_after = None
+    id: int
+    delivered: LaneState = field(default_factory=LaneState)
+    """After the last batch that the loop took."""
+    delivered_batches: int = 0
+    ended: bool = False
+    """The loop has reached the point where this lane had no more."""
+
+    def for_next_epoch(self) -> "Lane":
+        return Lane(self.id, self.delivered.for_next_epoch())
+
+
+class Draw(NamedTuple):
+    position: int
+    lane: int
+    index: Any
 
 
 class Schedule:
-    def __init__(self, index_batches: Iterator[Any], lanes: list[Lane], window: int, in_order: bool) -> None:
-        self.indices, self.lanes, self.window, self.in_order = index_batches, lanes, window, in_order
-        self.pending: deque[Task] = deque()
-        """Pulled and not yet handed over, in order."""
-        self.unsent: deque[Task] = deque()
-        """Those of the pending tasks that no worker has been given."""
+    def __init__(self, lanes: list[Lane], window: int, in_order: bool) -> None:
+        self.lanes, self.window, self.in_order = lanes, window, in_order
+        self.indices: Iterator[Any] = iter(())
+        self.pending: dict[int, Draw] = {}
+        """By position: drawn, and not yet taken."""
         self.pulled = self.next_lane = 0
-        self.exhausted = False
+        self.exhausted = self.is_drawing = False
         self.first_index: Any = None
-        self.base_seed = 0
-        self.batches_to_come: int | None = None
-        """How many batches the workers may expect to make from this epoch's start, if that is known."""
-
-    @property
-    def batches_left(self) -> int | None:
-        return self.batches_to_come and max(0, self.batches_to_come - self.pulled) + len(self.unsent)
+        self.uncommitted: tuple[Draw, LaneState, int, bool] | None = None
+        """The batch that is on its way to the loop, and its lane as it was before."""
 
     def fill(self) -> None:
-        for _ in range(self.window - len(self.pending)):
-            self.pull()
+        for _ in range(min(self.window, MAX_WINDOW_BATCHES + 1) - len(self.pending)):
+            self.draw()
 
-    def pull(self) -> None:
+    def draw(self) -> Draw | None:
         if len(self.pending) >= self.window:  # As when a state with a deeper prefetch is resumed.
-            return
+            return None
+        self.is_drawing = True
         try:
-            index = next(self.indices)
+            index = indices.detached(next(self.indices))
         except StopIteration:
-            self.exhausted = True
-            return
-        if lane := self._take_turn():
-            index = indices.detached(index)
-            self.add(Task(self.pulled, lane, index))
-            if not self.pulled:
-                self.first_index = index
-            self.pulled += 1
+            self.exhausted, self.is_drawing = True, False
+            return None
+        position, lane = self.pulled, self._next_turn()
+        if lane is None:
+            self.is_drawing = False
+            return None
+        draw, next_lane = Draw(position, lane, index), (lane + 1) % len(self.lanes)
+        if not position:
+            self.first_index = index
+        self.pending[position], self.pulled, self.next_lane, self.is_drawing = draw, position + 1, next_lane, False
+        return draw
 
-    def add(self, task: Task) -> None:
-        task.lane.undelivered_batches += 1
-        self.pending.append(task)
-        self.unsent.append(task)
+    def hand_over(self, position: int, state_after: LaneState, is_batch: bool) -> bool:
+        """True if stock would draw again now."""
+        draw = self.pending[position]
+        lane = self.lanes[draw.lane]
+        was_live = not lane.ended
+        self.uncommitted = draw, lane.delivered, lane.delivered_batches, lane.ended
+        del self.pending[position]
+        if was_live:
+            lane.delivered, lane.ended = state_after, not is_batch
+            lane.delivered_batches += is_batch
+        return was_live
 
-    def next_done(self) -> Task | None:
-        if self.in_order:
-            return self.pending[0] if self.pending[0].done else None
-        return next((task for task in self.pending if task.done), None)
-
-    def hand_over(self, task: Task, *, refill: bool = True) -> None:
-        self.pending.remove(task)
-        lane = task.lane
-        lane.undelivered_batches -= 1
-        if lane.ended:
-            return
-        lane.delivered = task.state_after or lane.delivered
-        lane.ended = task.ran_dry
-        lane.delivered_batches += not task.ran_dry
-        if refill:
-            self.pull()
-
-    def take_back(self, task: Task) -> None:
+    def roll_back(self) -> None:
         """For a batch that was handed over and never reached the loop."""
-        if task not in self.pending:
-            task.lane.undelivered_batches += 1
-            self.pending = deque(sorted([task, *self.pending], key=lambda each: each.position))
+        if self.uncommitted:
+            draw, *before = self.uncommitted
+            lane = self.lanes[draw.lane]
+            lane.delivered, lane.delivered_batches, lane.ended = before  # type: ignore[assignment]
+            self.pending = dict(sorted({**self.pending, draw.position: draw}.items()))
+            self.uncommitted = None
 
-    def send_again(self, tasks: list[Task]) -> None:
-        if tasks:
-            self.unsent = deque(sorted([*tasks, *self.unsent], key=lambda task: task.position))
+    def committed(self) -> "Schedule":
+        """A copy without the batch that is on its way."""
+        twin = copy.copy(self)
+        twin.lanes, twin.pending = [*map(copy.copy, self.lanes)], dict(self.pending)
+        twin.roll_back()
+        return twin
 
-    def rewind(self) -> None:
-        """Forget all work that the loop has not taken."""
-        for task in self.pending:
-            task.clear()
-        for lane in self.lanes:
-            lane.made, lane.ran_dry = lane.delivered, lane.ended
-        self.unsent = self.pending.copy()
-
-    def _take_turn(self) -> Lane | None:
-        share = self.window if self.in_order else self.window // max(1, sum(not lane.ended for lane in self.lanes))
-        for _ in self.lanes:
-            lane = self.lanes[self.next_lane]
-            self.next_lane = (self.next_lane + 1) % len(self.lanes)
-            if not lane.ended and (self.in_order or lane.undelivered_batches < share):
-                return lane
-        return None
+    def _next_turn(self) -> int | None:
+        lanes = self.lanes
+        if self.in_order and not lanes[self.next_lane].ended:
+            return self.next_lane
+        share = self.window // max(1, sum(not lane.ended for lane in lanes))
+        busy = [] if self.in_order else [draw.lane for draw in self.pending.values()]
+        turns = (lanes[(self.next_lane + step) % len(lanes)] for step in range(len(lanes)))
+        return next((lane.id for lane in turns if not lane.ended and busy.count(lane.id) < max(1, share)), None)

@@ -60,6 +60,7 @@ class WorkerSpec:
     rank: int
     seeks: bool = True
     """Whether a stream's own `state_dict` is used."""
+    fetch_concurrency: int | str | None = None
 
     @classmethod
     def of(cls, loader: DataLoader[Any], base_seed: int, forks: bool = False) -> "WorkerSpec":
@@ -79,7 +80,8 @@ class WorkerSpec:
             getattr(loader, "stream_resume", "auto") != "replay",
         )
 
-    def fetcher(self, stacker: Callable[..., torch.Tensor]) -> Any:
-        stock = collation.is_stock_collation(self.collate_fn)
-        collate_fn = collation.collate_with(stacker) if stock else self.collate_fn
-        return torch_private.make_fetcher(self.dataset, self.iterable, self.batched, collate_fn, self.drop_last)
+    def collation(self, stacker: Callable[..., torch.Tensor]) -> Callable[[Any], Any]:
+        return collation.collate_with(stacker) if collation.is_stock_collation(self.collate_fn) else self.collate_fn
+
+    def stream_fetcher(self, stacker: Callable[..., torch.Tensor]) -> Any:
+        return torch_private.make_fetcher(self.dataset, True, self.batched, self.collation(stacker), self.drop_last)

@@ -45,7 +45,6 @@ _WorkerInfo = _find("torch.utils.data._utils.worker:WorkerInfo")
 _MapFetcher = _find("torch.utils.data._utils.fetch:_MapDatasetFetcher")
 _IterableFetcher = _find("torch.utils.data._utils.fetch:_IterableDatasetFetcher")
 _share_seed = _find("torch.utils.data.dataloader:_share_dist_seed")
-_get_accelerator = _find("torch:_C._get_accelerator")
 
 
 @functools.cache
@@ -71,7 +70,6 @@ def _rehearse() -> None:
     fetches = mapped.fetch(index) == streamed.fetch(index) == mapped.dataset
     if not (is_seen and fetches and streamed.dataset_iter and not streamed.ended and len(numpy_seed(0, 0)) == 4):
         raise TypeError("a worker's parts act in a new way")
-    compiled_accelerator()
 
 
 def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:
@@ -109,12 +107,6 @@ def keep_new_storages_private() -> None:
         return torch.zeros(size_bytes, dtype=torch.uint8, device=device).untyped_storage()  # As new shared pages are.
 
     torch.UntypedStorage._new_shared = staticmethod(zeroed)  # type: ignore[method-assign]
-
-
-def compiled_accelerator() -> str:
-    """The kind of accelerator that torch was built for, found without initialising it."""
-    accelerator = _get_accelerator(False)
-    return "" if accelerator.type == "cpu" else str(accelerator.type)
 
 
 def is_datapipe(dataset: object) -> bool:

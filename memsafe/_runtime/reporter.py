@@ -1,14 +1,25 @@
 """A loader's record of itself: its plan, its figures, and what it has to tell the user."""
 
-from collections import deque
+import time
+from collections import Counter, deque
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from memsafe._base import notices
-from memsafe._base.text import Tabular, format_bytes
-from memsafe._core.model import Plan
-from memsafe._parity.audits import LoaderAudit
+from memsafe._base.text import Tabular, count, format_bytes
+from memsafe._core.model import BadSample, Plan
+from memsafe._parity.jobs import describe_index
 
 _MAX_CHANGES = 1000
+_SUMMARY_PATIENCE_SECONDS = 60
+_ENDINGS = {
+    "lower plan": " The batches are unchanged.",
+    "new process": (
+        " The indices, their order and the workers' seeds are unchanged, and so are the batches unless the dataset "
+        "keeps state of its own in the worker. exact=True raises an error instead."
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +43,10 @@ class Stats(Tabular):
     """Workers that were replaced because they had grown, died or failed to allocate."""
     plan_changes: tuple[PlanChange, ...]
     """The latest 1,000."""
+    bad_samples: tuple[BadSample, ...] = ()
+    """Those that `on_error="replace"` has gone on without, each with its `index`, `kind` and `message`."""
+    loop_seconds: float = 0.0
+    """Time from each epoch's start to its latest batch, of which `wait_seconds` is a part."""
 
     def _rows(self) -> list[tuple[str, str]]:
         return [
@@ -39,6 +54,8 @@ class Stats(Tabular):
             ("waited for data", f"{self.wait_seconds:.2f} s"),
             ("peak", format_bytes(self.peak_bytes)),
             ("restarts", str(self.restarts)),
+            *([("bad samples", str(len(self.bad_samples)))] if self.bad_samples else []),
+            *((f"  {describe_index(each.index)}", each.message) for each in self.bad_samples[:5]),
             ("plan changes", str(len(self.plan_changes))),
             *((f"  at batch {change.batch}", change.reason) for change in self.plan_changes[-5:]),
         ]
@@ -48,46 +65,72 @@ class Reporter:
     def __init__(self) -> None:
         self.plan = Plan(0, None, False, False)
         self._processes = self.batches = self.peak_bytes = self.restarts = 0
-        self.wait_seconds = 0.0
+        self.wait_seconds = self.loop_seconds = 0.0
+        self.bad_samples: dict[Any, BadSample] = {}
+        self.fatal_samples: dict[Any, BadSample] = {}
+        """Those of them that cost a worker its life."""
+        self._first_bad_at: float | None = None
         self.pending_warnings: deque[str] = deque()
         """Warnings wait here for the loop's own thread, where they can point at the user's line."""
-        self.audit = LoaderAudit()
         self._topics: set[str] = set()
         self._changes: deque[PlanChange] = deque(maxlen=_MAX_CHANGES)
 
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """A pickle from an earlier version lacks the newer fields."""
+        vars(self).update(vars(Reporter()), **fields)
+
     def stats(self) -> Stats:
-        return Stats(self.batches, self.wait_seconds, self.peak_bytes, self.restarts, tuple(self._changes))
+        figures = self.batches, self.wait_seconds, self.peak_bytes, self.restarts
+        return Stats(*figures, tuple(self._changes), tuple(self.bad_samples.values()), self.loop_seconds)
 
     def start(self, plan: Plan, processes: int) -> None:
         self.plan, self._processes = plan, processes
 
-    def adopt(self, plan: Plan, processes: int) -> bool:
-        """True if this is a change, and not just the same plan with new figures in its reasons."""
+    def adopt(self, plan: Plan, processes: int, warning: str = "") -> None:
+        """The same plan with new figures in its reasons is no change."""
         if plan is self.plan or (processes == self._processes and plan._settings() == self.plan._settings()):
-            return False
+            return
         self.start(plan, processes)
-        self.note("; ".join(plan.reasons) or "running as asked: there is room for it")
-        return True
+        self.log("; ".join(plan.reasons) or "running as asked: there is room for it")
+        if warning:
+            self.warn_once("lower plan", warning)
 
-    def note(self, reason: str) -> None:
-        self._changes.append(PlanChange(self.batches, self.plan, reason))
-        notices.logger.info("after %d batches: %s", self.batches, reason)
+    def log(self, reason: str, is_restart: bool = False) -> None:
+        self.restarts += is_restart
+        if reason:
+            self._changes.append(PlanChange(self.batches, self.plan, reason))
+            notices.logger.info("after %d batches: %s", self.batches, reason)
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._topics:
-            self._topics.add(topic)
-            self.pending_warnings.append(message)
+            # Once a lane has lost its own process, no lower plan is worth a warning.
+            self._topics |= {topic, "lower plan"} if topic == "new process" else {topic}
+            self.pending_warnings.append(message + _ENDINGS.get(topic, ""))
 
-    def warn_of_lower_plan(self, message: str) -> None:
-        self.warn_once("lower plan", f"{message} The batches are unchanged.")
+    def record_bad_samples(self, samples: Iterable[BadSample], *, is_news: bool = True) -> list[BadSample]:
+        """Returns those that were not known."""
+        new = [sample for sample in samples if sample.index not in self.bad_samples]
+        for sample in new:
+            self.bad_samples[sample.index] = sample
+            if sample.kind != "error":
+                self.fatal_samples[sample.index] = sample
+            notices.logger.info("replacing %s: %s", describe_index(sample.index), sample.message)
+        if new and is_news and "bad samples" not in self._topics:
+            self._first_bad_at = self._first_bad_at or time.monotonic()
+        return new
 
-    def warn_of_new_process(self, message: str) -> None:
-        """For the steps that take a lane from its own process. No lower plan is worth a warning after this."""
-        self._topics.add("lower plan")
+    def sum_up_bad_samples(self, *, only_if_overdue: bool = False) -> None:
+        """At the end of the first epoch that had any, or a minute after the first if the epoch is long."""
+        since = self._first_bad_at
+        if since is None or (only_if_overdue and time.monotonic() - since < _SUMMARY_PATIENCE_SECONDS):
+            return
+        self._first_bad_at, samples = None, list(self.bad_samples.values())
+        kinds = ", ".join(f"{kind}: {number}" for kind, number in Counter(each.kind for each in samples).items())
         self.warn_once(
-            "new process",
-            f"{message} The indices, their order and the workers' seeds are unchanged, and so are the batches unless "
-            "the dataset keeps state of its own in the worker. exact=True raises an error instead.",
+            "bad samples",
+            f"replaced {count(len(samples), 'bad sample')} so far ({kinds}), each by another from the same stretch of "
+            f"the epoch. The first was {describe_index(samples[0].index)}: {samples[0].message}. "
+            "`loader.stats().bad_samples` lists them all.",
         )
 
     def flush_warnings(self) -> None:

@@ -93,6 +93,11 @@ class Channel:
         del buffer[:start]
         return messages
 
+    def has_data(self) -> bool:
+        with Selector() as selector:
+            selector.register(self.socket, selectors.EVENT_READ)
+            return bool(selector.select(0))
+
     def attach(self, ref: SegmentRef) -> Segment:
         """Map the next segment that the peer sent."""
         return Segment(*ref, self._descriptors.popleft() if self._descriptors else None)

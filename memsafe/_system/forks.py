@@ -8,7 +8,6 @@ import functools
 import weakref
 from typing import Protocol
 
-from memsafe._core.ledger import ledger
 from memsafe._system.processes import on_fork
 
 
@@ -38,7 +37,6 @@ def _next_generation() -> None:
 
 
 def _abandon_all() -> None:
-    ledger.accounts.clear()
     for resource in list(_inherited):
         resource.abandon()
     _inherited.clear()

@@ -153,6 +153,29 @@ def is_waiting(pid: int) -> bool:
         return False
 
 
+def is_running(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False
+
+
+def die_when_closed(pipe: int) -> None:
+    """Have Linux kill this process when a pipe's other end closes, which works even while the GIL is held."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
+            fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
+
+
+def was_killed(exit_code: int | None) -> bool:
+    """From outside, and not by a fault of its own. Windows cannot tell."""
+    return sys.platform != "win32" and exit_code in (-signal.SIGKILL, -signal.SIGTERM)
+
+
 def on_fork(*, in_parent: Callable[[], None], in_child: Callable[[], None]) -> None:
     """Call `in_parent` on both sides of each fork in time, and `in_child` in each new process."""
     if sys.platform != "win32":

@@ -35,15 +35,25 @@ class Slabs:
     def __init__(self) -> None:
         self._slabs: dict[str, Slab] = {}
         self._idle: list[Slab] = []
-        self._leased = 0
         self._returned: deque[Slab] = deque()  # Finalizers may run in any thread, at any point.
-        self.closed_names: list[str] = []
-        """Slabs that workers have yet to be told to forget."""
+        self._closed_names: list[str] = []
         forks.abandon_in_children(self)
 
     @property
     def held_bytes(self) -> int:
         return sum(slab.touched_bytes for slab in self._slabs.values() if not slab.leases)
+
+    @property
+    def leased(self) -> int:
+        return sum(1 for slab in self._slabs.values() if slab.leases)
+
+    def __len__(self) -> int:
+        return len(self._slabs)
+
+    def take_closed_names(self) -> list[str]:
+        """Slabs that workers have yet to be told to forget."""
+        names, self._closed_names = self._closed_names, []
+        return names
 
     def lend(self, needed_bytes: int, mapped_names: Container[str]) -> Segment | None:
         """A slab to fill, by choice one that the worker has mapped. With none, the worker makes its own."""
@@ -64,7 +74,7 @@ class Slabs:
         self._slabs[segment.name] = Slab(segment)
         return segment
 
-    def note_filled(self, used_bytes: dict[str, int]) -> None:
+    def record_filled(self, used_bytes: dict[str, int]) -> None:
         for name, size_bytes in used_bytes.items():
             slab = self._slabs[name]
             slab.touched_bytes = max(slab.touched_bytes, size_bytes)
@@ -75,7 +85,10 @@ class Slabs:
     def open(self, packed: Packed) -> Any:
         """The batch. Its slabs come back by themselves."""
         self._collect()
-        may_lease = self._leased < _MAX_LEASED_IN_POOL and len(_leased_in_process) < _MAX_LEASED_IN_PROCESS
+        leased = len(_leased_in_process)
+        may_lease = leased < _MAX_LEASED_IN_POOL or (
+            leased < _MAX_LEASED_IN_PROCESS and self.leased < _MAX_LEASED_IN_POOL
+        )
 
         def borrow(place: Place, largest_bytes: int) -> memoryview | None:
             slab = self._slabs[place[0]]
@@ -84,7 +97,6 @@ class Slabs:
             if packed.used_bytes[place[0]] < slab.touched_bytes * 2 * _COPY_BELOW_SHARE:
                 return None
             if not slab.leases:
-                self._leased += 1
                 slab.generation = forks.generation
                 _leased_in_process.add(slab.segment.memory)
             slab.leases += 1
@@ -96,12 +108,17 @@ class Slabs:
         try:
             return unpack(packed, borrow, self._view)
         finally:
-            self._idle += (slab for name in packed.used_bytes if not (slab := self._slabs[name]).leases)
+            self.release(packed)
+
+    def release(self, packed: Packed) -> None:
+        """Those of a batch's slabs that the loop has no view of are idle again."""
+        self._idle += (slab for name in packed.used_bytes if not (slab := self._slabs[name]).leases)
 
     def shed(self, keep: int) -> None:
         """Close idle slabs until at most `keep` are held, not counting those on lease."""
         self._collect()
-        while self._idle and len(self._slabs) - self._leased > keep:
+        most = keep + self.leased
+        while self._idle and len(self._slabs) > most:
             self._close(self._idle.pop(0))
 
     def close(self) -> None:
@@ -126,7 +143,6 @@ class Slabs:
             slab = self._returned.popleft()
             slab.leases -= 1
             if not slab.leases and slab.segment.name in self._slabs:
-                self._leased -= 1
                 _leased_in_process.discard(slab.segment.memory)
                 if slab.generation == forks.generation:
                     self._idle.append(slab)
@@ -135,7 +151,7 @@ class Slabs:
 
     def _close(self, slab: Slab, *, in_use: bool = False) -> None:
         del self._slabs[slab.segment.name]
-        self.closed_names.append(slab.segment.name)
+        self._closed_names.append(slab.segment.name)
         if not in_use and not slab.leases:
             slab.segment.discard()
         slab.segment.close()

@@ -47,7 +47,7 @@ def test_a_warning_gives_what_why_and_the_fix():
 
 
 def test_few_cpus_lower_the_workers_that_run_but_merge_none_and_need_no_warning():
-    decision = decide(ASKED, situation(GIB, cpus=1, width=1))
+    decision = decide(ASKED, situation(GIB, cpus=1, useful_concurrency=1))
     assert (decision.plan.num_workers, decision.processes, decision.warning) == (1, 4, "")
 
 
@@ -71,7 +71,7 @@ def test_with_little_ram_only_batches_known_to_be_small_are_pinned(batch_mib, pi
 
 def test_few_descriptors_lower_the_prefetch():
     decision = decide(ASKED, situation(GIB, max_batches=9))
-    assert decision.depth == 8 and "ulimit -n" in decision.warning
+    assert decision.max_in_flight == 8 and "ulimit -n" in decision.warning
 
 
 def test_a_cuda_build_leaves_commit_for_fewer_spawned_workers():
@@ -91,7 +91,9 @@ def test_a_plan_only_lowers_stays_in_its_allowance_and_gives_reasons(seed):
         request = Request(lanes, rng.randint(1, 20), *(rng.random() < 0.6 for _ in range(3)))
         costs = Footprint(*(int(2 ** rng.uniform(10, 29)) for _ in range(5)))
         allowance_bytes = int(2 ** rng.uniform(20, 37))
-        decision = decide(request, situation(allowance_bytes, costs, cpus=cpus, width=cpus, processes=lanes))
+        decision = decide(
+            request, situation(allowance_bytes, costs, cpus=cpus, useful_concurrency=cpus, processes=lanes)
+        )
         plan = decision.plan
         assert 1 <= plan.num_workers <= min(cpus, decision.processes) and decision.processes <= lanes
         assert 1 <= plan.prefetch_factor <= request.prefetch_factor
@@ -99,4 +101,6 @@ def test_a_plan_only_lowers_stays_in_its_allowance_and_gives_reasons(seed):
         assert bool(plan.reasons) == any(getattr(request, name) != value for name, value in plan._settings().items())
         held_bytes = decision.processes * costs.worker_bytes + costs.grown_bytes
         held_bytes += plan.num_workers * (costs.working_bytes + plan.prefetch_factor * costs.batch_bytes)
-        assert held_bytes <= allowance_bytes or (not decision.fits and (plan.num_workers, decision.depth) == (1, 0))
+        assert held_bytes <= allowance_bytes or (
+            not decision.fits and (plan.num_workers, decision.max_in_flight) == (1, 0)
+        )

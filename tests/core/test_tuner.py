@@ -8,8 +8,8 @@ def settled(batch_seconds, step_seconds, *, waiting=0.0, cpus=8, forks=True, bat
     tuner = Tuner(cpus, forks, may_inline=True)
     for done in range(min(batches, 400)):
         queued_seconds = batch_seconds * max(0, tuner.workers / storage_lanes - 1)
-        tuner.note_batch(batch_seconds + queued_seconds, waiting * batch_seconds + queued_seconds)
-        tuner.note_step(step_seconds)
+        tuner.record_batch(batch_seconds + queued_seconds, waiting * batch_seconds + queued_seconds)
+        tuner.record_step(step_seconds)
         tuner.settle_on(tuner.propose(batches - done, tuner.workers))
     return tuner.workers
 

@@ -13,7 +13,7 @@ from torch.utils.data import get_worker_info
 
 from memsafe import SafeDataLoader
 from memsafe._core.tuner import Tuner
-from memsafe._runtime import terms
+from memsafe._loader import config
 from memsafe._system import processes
 from tests.datasets import Decoder, Images, Leaky, Pids, Rows, Shards, worker_identity
 from tests.oracle import HAS_FORK, MIB, assert_same, freeze, global_state, needs_fork, noise, seed_all
@@ -38,7 +38,7 @@ def test_batches_are_the_same_at_any_concurrency(seed, monkeypatch):
     monkeypatch.setattr(Tuner, "propose", lambda *_: 0)
     expected = two_epochs(**options)
     monkeypatch.setattr(Tuner, "propose", lambda *_: rng.randint(0, 4))
-    monkeypatch.setattr(terms, "cpus_per_rank", lambda: 1 + seed)
+    monkeypatch.setattr(config, "cpus_per_rank", lambda: 1 + seed)
     assert two_epochs(persistent_workers=seed % 2 == 1, **options) == expected
 
 
@@ -72,7 +72,7 @@ def test_cheap_samples_are_loaded_in_this_process():
 
 @needs_fork
 def test_slow_storage_gets_more_workers_than_cores(monkeypatch):
-    monkeypatch.setattr(terms, "cpus_per_rank", lambda: 2)
+    monkeypatch.setattr(config, "cpus_per_rank", lambda: 2)
     assert len(set(SafeDataLoader(Pids(200, seconds=0.05), None, num_workers="auto"))) > 4
 
 
@@ -97,7 +97,9 @@ def test_a_cpu_clock_as_coarse_as_windows_does_not_make_computing_look_like_wait
         monkeypatch.setattr(time, real.__name__, lambda real=real: real() // tick_seconds * tick_seconds)
     monkeypatch.setattr(processes, "activity", lambda: (0, None))
     monkeypatch.setattr(Tuner, "propose", lambda *_: workers)
-    monkeypatch.setattr(Tuner, "note_batch", lambda _, seconds, waited_seconds: waits.append(waited_seconds))
+    monkeypatch.setattr(
+        Tuner, "record_batch", lambda _, seconds, waited_seconds, inline=False: waits.append(waited_seconds)
+    )
     list(SafeDataLoader(Rows(40, compute), None, num_workers="auto"))
     assert statistics.median(waits) == 0
 
@@ -108,7 +110,7 @@ def test_a_short_epoch_is_not_worth_a_spawn():
 
 
 def test_a_long_epoch_is_worth_a_spawn_and_does_not_wait_for_it(monkeypatch):
-    monkeypatch.setattr(terms, "cpus_per_rank", lambda: 1)
+    monkeypatch.setattr(config, "cpus_per_rank", lambda: 1)
     monkeypatch.setattr(Tuner, "_to_fill_cpus", lambda _: 2)
     pids = iter(SafeDataLoader(Pids(100_000, seconds=0.01), None, num_workers="auto", multiprocessing_context="spawn"))
     assert next(pids) == os.getpid() and any(pid != os.getpid() for pid in pids)
@@ -130,7 +132,7 @@ def test_a_dataset_that_opens_files_on_first_use_stays_in_workers():
 @needs_fork
 def test_a_leak_is_moved_out_of_this_process(monkeypatch):
     monkeypatch.setattr("memsafe._core.tuner._CHEAP_SECONDS", 1)
-    monkeypatch.setattr("memsafe._runtime.auto._MAX_INLINE_GROWTH_BYTES", 20 * MIB)
+    monkeypatch.setattr("memsafe._core.tuning._MAX_INLINE_GROWTH_BYTES", 20 * MIB)
     loader = SafeDataLoader(Leaky(300), None, num_workers="auto")
     list(loader)
     assert loader.stats().plan_changes[0].plan.num_workers == 0 < loader.plan.num_workers

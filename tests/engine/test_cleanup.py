@@ -88,7 +88,7 @@ class Held(Images):
 def interrupt_the_wait():
     def is_waiting():
         stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident])
-        return any(frame.f_code.co_name == "_await_batch" for frame, _ in stack)
+        return any(frame.f_code.co_name == "take" for frame, _ in stack)
 
     eventually(is_waiting)
     time.sleep(0.1)

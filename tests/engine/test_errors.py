@@ -132,7 +132,9 @@ def test_a_memory_error_keeps_its_type_and_gains_one_explanation(num_workers):
     del caught  # Its traceback holds the iterator.
 
 
-def test_any_other_error_is_left_as_it_is():
-    with pytest.raises(ValueError, match=r"^bad row$") as caught:
+def test_any_other_error_keeps_its_text_and_gains_only_its_index():
+    with pytest.raises(ValueError) as caught:
         list(SafeDataLoader(Faulty((ValueError, "bad row"))))
-    assert not hasattr(caught.value, "__notes__")
+    assert str(caught.value) == "bad row"
+    printed = "".join(traceback.format_exception(caught.value))
+    assert printed.count("index 3") == 1 and "fix 1" not in printed

@@ -7,7 +7,8 @@ import torch
 
 from memsafe import MemsafeWarning, SafeDataLoader
 from memsafe._core.planner import PINNED_AHEAD
-from memsafe._runtime import pinning, terms
+from memsafe._loader import config
+from memsafe._runtime import stages
 from tests.datasets import Images
 from tests.oracle import assert_same_epochs, needs_fork
 from tests.scripts import eventually
@@ -33,9 +34,9 @@ def driver(monkeypatch):
 
     driver = Driver()
     monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
-    monkeypatch.setattr(terms, "_can_pin", lambda: True)
-    monkeypatch.setattr(pinning, "current_device", lambda: 0)
-    monkeypatch.setattr(pinning, "_use_device", lambda index: None)
+    monkeypatch.setattr(config, "_can_pin", lambda: True)
+    monkeypatch.setattr(stages, "current_device", lambda: 0)
+    monkeypatch.setattr(stages, "_use_device", lambda index: None)
     return driver
 
 

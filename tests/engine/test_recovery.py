@@ -86,9 +86,9 @@ def allocate(size_bytes):
     return np.empty(size_bytes, np.uint8)
 
 
-@pytest.mark.parametrize("options", [{"dataset": Shards([9, 9], deadly)}, {"dataset": Rows(9, deadly), "exact": True}])
-def test_where_batches_could_change_a_death_names_the_signal_the_limit_and_the_fix(options):
-    loader = SafeDataLoader(num_workers=2, **options)
+@pytest.mark.parametrize("dataset", [Shards([9, 9], deadly), Rows(9, deadly)])
+def test_where_batches_could_change_a_death_names_the_signal_the_limit_and_the_fix(dataset):
+    loader = SafeDataLoader(dataset, num_workers=2, exact=True)
     with pytest.raises(RuntimeError, match=rf"{DEATH}.* free of .*smaller batch_size"):
         list(loader)
     assert loader.stats().restarts == 0 and not multiprocessing.active_children()
@@ -118,19 +118,19 @@ def test_a_death_is_noticed_though_another_process_holds_the_socket(tmp_path):
 def test_two_hundred_kills_at_random_points_lose_repeat_and_change_nothing(monkeypatch):
     """From outside at any moment, and from inside: in a sample, while stacking, and partway through a message."""
     parent, real_write, real_stack = os.getpid(), Channel._write, torch.stack
-    starts = multiprocessing.RawValue("i")
-    fate = random.Random(0)
+    draws = multiprocessing.RawValue("i")
 
-    def reseed():
-        starts.value += 1
-        fate.seed(starts.value)
+    def fate():
+        """A generator that the dataset held would be put back after each death, and bring the same one again."""
+        draws.value += 1
+        return random.Random(draws.value)
 
     def doomed():
-        return os.getpid() != parent and fate.random() < 0.04
+        return os.getpid() != parent and fate().random() < 0.04
 
     def write(channel, data, segments):
         if doomed():
-            real_write(channel, data[: fate.randrange(1, len(data))], segments)
+            real_write(channel, data[: fate().randrange(1, len(data))], segments)
             die()
         return real_write(channel, data, segments)
 
@@ -151,7 +151,7 @@ def test_two_hundred_kills_at_random_points_lose_repeat_and_change_nothing(monke
             monkeypatch.setattr(Channel, "_write", write)
             monkeypatch.setattr(torch, "stack", stack)
         killer = random.Random(1)
-        for batch in loader_class(dataset, 2, shuffle=True, num_workers=3, worker_init_fn=lambda _: reseed()):
+        for batch in loader_class(dataset, 2, shuffle=True, num_workers=3):
             yield batch
             if dataset.mortal and killer.random() < 0.12 and (children := multiprocessing.active_children()):
                 time.sleep(killer.random() / 1000)
@@ -180,7 +180,7 @@ def own_bytes(_):
     return process_usage(os.getpid()).private_bytes
 
 
-@pytest.mark.skipif(HAS_FORK, reason="test_governor.py shows this and more, with forked workers")
+@pytest.mark.skipif(HAS_FORK, reason="test_memory_pressure.py shows this and more, with forked workers")
 def test_a_spawned_worker_that_leaks_is_restarted_within_its_budget():
     [worker_bytes] = SafeDataLoader(Rows(1, own_bytes), None, num_workers=1)
     loader = SafeDataLoader(Leaky(400), 4, num_workers=1, memory_budget=worker_bytes + 250 * MIB)

@@ -12,9 +12,9 @@ import torch
 from torch.utils.data import DataLoader as Stock
 
 from memsafe import MemsafeWarning, SafeDataLoader, SharedList
-from memsafe._runtime import terms
+from memsafe._loader import config
 from memsafe._system.limits import Space
-from memsafe._transport import shipping
+from memsafe._transport import pickled_spec
 from tests.datasets import Box, Images, Pids, Rows, Shards
 from tests.oracle import MIB, assert_same, needs_fork
 from tests.scripts import run_script
@@ -79,13 +79,13 @@ class Meeting:
 
 
 def test_workers_that_wait_for_each_other_are_all_admitted(start_method, monkeypatch):
-    monkeypatch.setattr(terms, "cpus_per_rank", lambda: 1)
+    monkeypatch.setattr(config, "cpus_per_rank", lambda: 1)
     dataset = Rows(6, Meeting(multiprocessing.get_context(start_method), 3))
     assert list(SafeDataLoader(dataset, None, num_workers=3, multiprocessing_context=start_method)) == [*range(6)]
 
 
 def test_a_datasets_tensors_need_no_room_in_dev_shm(monkeypatch):
-    monkeypatch.setattr(shipping.host, "shm", lambda: Space(MIB, MIB))
+    monkeypatch.setattr(pickled_spec.host, "shm", lambda: Space(MIB, MIB))
     rows = torch.arange(float(MIB)).view(4, -1)
     batches = list(SafeDataLoader(rows, 2, num_workers=1, multiprocessing_context="spawn"))
     assert torch.equal(torch.cat(batches), rows) and not rows.is_shared()
@@ -149,7 +149,7 @@ class Busy:
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs the scheduler's figures")
 def test_computing_workers_are_limited_to_the_cpus_but_keep_their_processes(monkeypatch):
-    monkeypatch.setattr(terms, "cpus_per_rank", lambda: 2)
+    monkeypatch.setattr(config, "cpus_per_rank", lambda: 2)
 
     def most_at_once():
         busy = Busy()
@@ -162,7 +162,7 @@ def test_computing_workers_are_limited_to_the_cpus_but_keep_their_processes(monk
 
 @needs_fork
 def test_waiting_workers_are_admitted_up_to_the_number_asked(monkeypatch):
-    monkeypatch.setattr(terms, "cpus_per_rank", lambda: 1)
+    monkeypatch.setattr(config, "cpus_per_rank", lambda: 1)
     loader = SafeDataLoader(Pids(120, seconds=0.01), 4, num_workers=6)
     assert loader.plan.num_workers == 1
     list(loader)

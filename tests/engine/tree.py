@@ -34,7 +34,13 @@ class Tree:
         return max(self._moment_bytes(inherited_bytes) for _ in range(moments))
 
     def _children(self):
-        return set(map(int, Path(f"/proc/{self._parent}/task/{self._parent}/children").read_text().split()))
+        """And theirs: a late worker is a child of the template."""
+        found = [self._parent]
+        for pid in found:
+            for path in Path(f"/proc/{pid}/task").glob("*/children"):
+                with contextlib.suppress(OSError):
+                    found += map(int, path.read_text().split())
+        return set(found[1:])
 
     def _inherited_bytes(self, pid):
         mappings = _MAPPING.findall(Path(f"/proc/{pid}/smaps").read_bytes())

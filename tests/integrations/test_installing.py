@@ -69,9 +69,9 @@ def test_the_budget_reaches_safe_loaders_that_have_none_until_it_is_undone(build
 def test_installing_again_changes_only_the_options_that_are_given():
     memsafe.install(memory_budget="1GiB", exact=True)
     memsafe.install(memory_budget="2GiB")
-    assert memsafe.DataLoader(range(4))._options == ("2GiB", True)
+    assert memsafe.DataLoader(range(4))._options[:2] == ("2GiB", True)
     memsafe.install(exact=False)
-    assert memsafe.DataLoader(range(4))._options == ("2GiB", False)
+    assert memsafe.DataLoader(range(4))._options[:2] == ("2GiB", False)
 
 
 def test_leaving_a_block_installs_again_what_was_undone_inside_it():

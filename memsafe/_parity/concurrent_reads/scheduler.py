@@ -122,6 +122,11 @@ class ConcurrentReads:
         return 1 if self._fault else max(1, width if self._can_add_threads else min(width, self._threads))
 
     @property
+    def turn_holder(self) -> int | None:
+        """The thread for which the others wait."""
+        return self._turn_holder
+
+    @property
     def can_bypass(self) -> bool:
         """With `auto`: samples are so quick that `submit` would slow them, and none needs to be timed for now."""
         return self._tuner is not None and time.perf_counter() < self._tuner.rests_until

@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Iterator
 
-from memsafe._base.notices import MemoryLimitError
+from memsafe._base.errors import MemoryLimitError
 from memsafe._base.text import MIB, format_bytes
 from memsafe._system import snapshot
 from memsafe._tools.estimate import torch_private

@@ -3,7 +3,8 @@
 import functools
 from collections.abc import Callable
 
-from memsafe._base.notices import MemoryLimitError, logger, warn
+from memsafe._base.errors import MemoryLimitError
+from memsafe._base.notices import logger, warn
 from memsafe._base.text import format_bytes
 from memsafe._core.planner import largest
 from memsafe._system import snapshot

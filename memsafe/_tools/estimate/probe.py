@@ -12,10 +12,9 @@ import torch
 from memsafe._base.out_of_memory import suggests_out_of_memory
 from memsafe._base.text import MIB
 from memsafe._core.estimate import NOTHING, counted, expected_worker
-from memsafe._runtime.failures import was_killed
 from memsafe._system import snapshot, torch_has_gpu_support, trim_heap
 from memsafe._system.confinement import FORK_IS_SAFE, cap_growth
-from memsafe._system.processes import describe_exit, share_one_heap
+from memsafe._system.processes import describe_exit, share_one_heap, was_killed
 from memsafe._tools.estimate.step import BadStep, Step
 from memsafe._tools.estimate.target import Target
 from memsafe._tools.estimate.tensors import held_bytes

@@ -4,7 +4,7 @@ import functools
 import re
 from dataclasses import replace
 
-from memsafe._base.notices import MemoryLimitError
+from memsafe._base.errors import MemoryLimitError
 from memsafe._base.text import count, format_bytes
 from memsafe._system import cpus_per_rank
 from memsafe._system.processes import describe_exit

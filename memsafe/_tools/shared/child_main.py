@@ -17,10 +17,10 @@ from pathlib import Path
 import psutil
 
 from memsafe._base.out_of_memory import is_out_of_memory
-from memsafe._runtime.failures import wrap_error
 from memsafe._system.processes import volunteer_for_oom_kill
 from memsafe._tools.shared import copying
 from memsafe._tools.shared.mailbox import Mailbox
+from memsafe._transport.errors import wrap_error
 
 _WATCH_SECONDS, _POLL_SECONDS = 0.05, 0.002
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from memsafe._base.notices import MemoryLimitError
+from memsafe._base.errors import MemoryLimitError
 from memsafe._base.text import format_bytes
 from memsafe._transport import pickling
 

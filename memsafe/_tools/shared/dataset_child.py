@@ -5,13 +5,15 @@ import time
 
 import torch
 
-from memsafe._base.notices import MemoryLimitError
-from memsafe._runtime.failures import memory_advice, unwrap_error
+from memsafe._base.errors import MemoryLimitError
+from memsafe._core.wording import memory_advice
+from memsafe._system import memory_limits
 from memsafe._system.processes import describe_exit
 from memsafe._tools.shared.child import Died, Failure, GuardedChild, OutOfTime
 from memsafe._tools.shared.child_main import Raised
 from memsafe._tools.shared.copying import Copy
 from memsafe._tools.shared.loader_setup import LoaderSetup
+from memsafe._transport.errors import unwrap_error
 
 _RESERVED_SHARE, _CLEAN_UP_SHARE = 0.15, 0.05
 
@@ -52,4 +54,6 @@ def error_for(failure: Failure, tool: str, time_limit: float) -> Exception:
                 f"the measuring process {describe_exit(failure.exit_code)} while it read the dataset. That is a crash "
                 "in native code, which `python -X faulthandler` will show, or with SIGKILL a lack of memory."
             )
-    return MemoryLimitError(f"reading the dataset in a single process ran short of memory. {memory_advice()}")
+    return MemoryLimitError(
+        f"reading the dataset in a single process ran short of memory. {memory_advice(memory_limits())}"
+    )

@@ -13,7 +13,9 @@ import pytest
 import torch
 
 from memsafe import MemoryLimitError, MemsafeWarning, SafeDataLoader
-from memsafe._runtime import dispatch, governor, terms
+from memsafe._core import admission
+from memsafe._loader import config
+from memsafe._runtime import ledger
 from memsafe._system import Limit
 from tests.datasets import Decoder, Images, Leaky, Rows, Shards
 from tests.engine.tree import Tree, watched_tree
@@ -29,7 +31,7 @@ pytestmark = [
 @pytest.fixture(autouse=True)
 def many_cpus(monkeypatch):
     """So that it is memory, and not this machine's CPUs, that holds the workers back."""
-    monkeypatch.setattr(terms, "cpus_per_rank", lambda: 16)
+    monkeypatch.setattr(config, "cpus_per_rank", lambda: 16)
 
 
 class Annotations:
@@ -109,7 +111,7 @@ def test_an_error_is_not_taken_for_a_second_batch():
 
 @pytest.mark.parametrize(("least_hold_seconds", "timeout"), [(0.2, 0), (600, 10)])
 def test_a_second_batch_that_waits_for_other_workers_is_not_left_alone(monkeypatch, least_hold_seconds, timeout):
-    monkeypatch.setattr(dispatch, "_LEAST_HOLD_SECONDS", least_hold_seconds)
+    monkeypatch.setattr(admission, "_LEAST_PROBE_SECONDS", least_hold_seconds)
     second_batches = multiprocessing.get_context("fork").Barrier(3)
 
     class Meeting(Decoder):
@@ -208,7 +210,7 @@ def container(monkeypatch):
         Container.most_held_bytes = max(Container.most_held_bytes, held_bytes)
         return (Limit("cgroup", 4096 * MIB, max(0, Container.free_mib * MIB - held_bytes)),)
 
-    monkeypatch.setattr(governor, "memory_limits", limits)
+    monkeypatch.setattr(ledger, "memory_limits", limits)
     return Container
 
 
@@ -234,7 +236,7 @@ def test_the_plan_narrows_under_pressure_and_widens_when_it_ends(container):
 def test_an_idle_persistent_pool_makes_way_for_another_loader(container, monkeypatch, is_looking):
     container.free_mib = 400  # Too little for two pools, and ample for one whatever its workers copy from here.
     if is_looking:  # Its own thread is then nearly always in the middle of reading the limits.
-        monkeypatch.setattr(governor.Governor, "is_overdrawn", lambda _: time.sleep(0.5))
+        monkeypatch.setattr("memsafe._core.shares.is_overdrawn", lambda *_: time.sleep(0.5))
 
     def program(loader_class):
         options = {"batch_size": 4, "num_workers": 4, "persistent_workers": True}

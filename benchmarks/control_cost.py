@@ -1,9 +1,9 @@
-"""What governing memory costs when there is plenty: its CPU time, as a share of the run's.
+"""What the pool's control costs when memory is plentiful: its CPU time, as a share of the run's.
 
-python benchmarks/governor_cost.py [WORKLOAD...]
+python benchmarks/control_cost.py [WORKLOAD...]
 
-The difference between two runs would be lost in noise, so the governor's own calls are timed, in the loop's process
-and in the workers. The timing itself is counted against them. It needs fork.
+The difference between two runs would be lost in noise, so the core's steps, the readings of the limits and the workers'
+measurements are timed. The timing itself is counted against them. It needs fork.
 """
 
 import argparse
@@ -23,11 +23,11 @@ import torch
 
 import memsafe
 from benchmarks import arguments, reports, workloads
-from memsafe._runtime.governor import Governor
-from memsafe._runtime.rounds import Rounds
+from memsafe._core import machine
+from memsafe._runtime.driver import Pool
 from memsafe._worker.self_monitor import SelfMonitor
 
-_TIMED = {Rounds: ("make",), Governor: ("ceiling_bytes",), SelfMonitor: ("start", "lap", "report")}
+_TIMED = {machine: ("step",), Pool: ("_read_limits",), SelfMonitor: ("start", "lap", "report")}
 _WORKERS, _WAITING_WORKERS = 2, 32
 
 
@@ -52,7 +52,7 @@ def main() -> int:
         for method in methods:
             setattr(owner, method, timed(getattr(owner, method), seconds))
     torch.set_num_threads(1)
-    rows = [("workload", "workers", "governor", "whole run", "share")]
+    rows = [("workload", "workers", "control", "whole run", "share")]
     for name in names:
         workload, workers = workloads.load(name, 1), _WAITING_WORKERS if name == "slow" else _WORKERS
         options = {"num_workers": workers, "collate_fn": workload.collate_fn, "multiprocessing_context": "fork"}

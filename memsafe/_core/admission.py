@@ -1,0 +1,175 @@
+"""Which task goes to which worker, and when, within the plan."""
+
+import itertools
+
+from memsafe._base.text import MIB
+from memsafe._core import commands, pressure
+from memsafe._core.state import PoolState
+from memsafe._core.tasks import Lane, Task
+from memsafe._core.workers import INLINE, STARTING, Worker
+
+_MAX_QUEUED_REQUESTS = 8
+_LEAST_PROBE_SECONDS, _PROBE_BATCHES = 1.0, 3
+_INLINE_RUN_BATCHES, _INLINE_RUN_BYTES = 16, MIB
+
+
+def has_room(state: PoolState) -> bool:
+    """Whether a task waits for nothing but a worker."""
+    tasks = state.tasks
+    return bool(tasks.queued) and len(tasks.pending) - len(tasks.queued) < state.memory.max_in_flight
+
+
+def admit(state: PoolState) -> None:
+    tasks, memory = state.tasks, state.memory
+    is_new_epoch = tasks.added == state.first_task_of_epoch
+    if state.is_parked or not (tasks.queued or is_new_epoch):
+        return
+    if (memory.must_drain or memory.decision.trims_each_batch or is_new_epoch) and not pressure.drain(state):
+        return
+    if is_new_epoch or not state.estimate.measured or state.tuner:
+        _start_ahead(state)
+    if memory.needs_leak_probe and _waits_for_leak_probe(state):
+        return
+    in_order, skipped = state.config.in_order, 0
+    blocked: set[Lane] = set()
+    while skipped < len(tasks.queued) and not state.failure:
+        task = tasks.queued[skipped]
+        awaited = state.waiting_since is not None and (task is tasks.pending[0] if in_order else not tasks.in_flight)
+        if task.lane.exhausted:
+            tasks.skip(task)
+        elif not (awaited or has_room(state)):
+            break
+        elif task.lane in blocked or not _place(state, task, awaited):
+            if in_order:
+                break
+            blocked.add(task.lane)
+            skipped += 1
+
+
+def let_finished_workers_go(state: PoolState, lane: int) -> None:
+    tasks, workers = state.tasks, state.workers
+    if state.config.by_position:
+        leaving = [] if tasks.queued else workers.active[:]
+    else:
+        has_more = not tasks.lanes[lane].exhausted and any(task.lane.id == lane for task in tasks.pending)
+        leaving = [workers.hosts[lane]] if lane in workers.hosts and not has_more else []
+    for worker in leaving:
+        if worker.id not in tasks.attempts:
+            state.stop_worker(worker)
+
+
+def _may_start(state: PoolState) -> bool:
+    """A worker that is leaving keeps its place until it has gone, unless there is memory for both."""
+    workers, memory = state.workers, state.memory
+    if len(workers.active) >= min(memory.processes, state.process_cap):
+        return False
+    return len(workers.all) < memory.processes or not memory.estimate.measured or memory.has_slack_for_worker
+
+
+def _start_ahead(state: PoolState) -> None:
+    workers = state.workers
+    if not _may_start(state):
+        return
+    wanted = state.memory.startable()
+    if state.config.by_position:  # One at a time, so that each is at work while the next starts.
+        if len(workers.active) < wanted:
+            state.start_worker()
+        return
+    for lane in state.tasks.lanes:
+        if len(workers.active) >= wanted or not _may_start(state):
+            break
+        if lane.id not in workers.hosts and not lane.exhausted and not lane.running:
+            workers.host(state.start_worker(), lane.id)
+
+
+def _waits_for_leak_probe(state: PoolState) -> bool:
+    """Send one second batch ahead of its turn, while the workers that have made nothing yet still leave it room."""
+    tasks, used = state.tasks, [worker for worker in state.workers.active if worker.batches]
+    if probing := [worker for worker in used if worker.id in tasks.attempts]:
+        # One that has long been blocked may be waiting for the others.
+        return state.now < state.leak_probe_until or not all(w.silence and w.silence.is_blocked for w in probing)
+    for task in tasks.queued if has_room(state) else ():
+        worker = next((w for w in used if state.config.by_position or w.lane == task.lane.id), None)
+        if worker and not task.lane.exhausted and _has_slot(state, worker) and _submit(state, task, worker):
+            seconds = max(_LEAST_PROBE_SECONDS, _PROBE_BATCHES * state.estimate.batch_seconds)
+            state.leak_probe_until = state.now + min(seconds, state.config.stall_seconds)
+            return True
+    # Once the loop has taken the first batch, there is room for the second, and its indices have been drawn.
+    return bool(used) and state.waiting_since is None and not state.sampler_ended
+
+
+def _place(state: PoolState, task: Task, awaited: bool) -> bool:
+    workers = state.workers
+    if state.config.by_position:
+        worker = _least_busy_by_position(state)
+    elif (worker := workers.hosts.get(task.lane.id)) is None:
+        if task.lane.running:
+            return False  # Its state is still on the way back.
+        if len(workers.active) < min(state.memory.processes, state.process_cap):
+            if not (_may_start(state) and _has_slot(state, None) and pressure.check_fit(state, None)):
+                return False
+            workers.host(worker := state.start_worker(), task.lane.id)
+        elif workers.active:
+            attempts = state.tasks.attempts
+            worker = min(workers.active, key=lambda each: (len(attempts.get(each.id, ())), each.lane is not None))
+    if worker:
+        return _has_slot(state, worker) and _submit(state, task, worker)
+    if awaited and _may_run_inline(state):
+        _run_inline(state, task)
+        return True
+    return False
+
+
+def _least_busy_by_position(state: PoolState) -> Worker | None:
+    tuner, attempts = state.tuner, state.tasks.attempts
+    assert tuner
+    best, fewest = None, min(_MAX_QUEUED_REQUESTS, state.memory.decision.plan.prefetch_factor or 1)
+    for worker in state.workers.active[: state.memory.request.num_workers]:
+        is_late = worker.state is STARTING and worker.spawned and tuner.may_inline  # The loop need not wait for it.
+        if not is_late and (queued := len(attempts.get(worker.id, ()))) < fewest:
+            best, fewest = worker, queued
+    return best
+
+
+def _may_run_inline(state: PoolState) -> bool:
+    active, tuner = state.workers.active, state.tuner
+    if tuner and tuner.may_inline:
+        return not state.memory.request.num_workers or all(w.spawned and w.state is STARTING for w in active)
+    return not active and not state.process_cap
+
+
+def _has_slot(state: PoolState, worker: Worker | None) -> bool:
+    attempts = state.tasks.attempts
+    return len(attempts) < state.memory.running or (worker is not None and worker.id in attempts)
+
+
+def _submit(state: PoolState, task: Task, worker: Worker) -> bool:
+    memory, decision = state.memory, state.memory.decision
+    if queued := state.tasks.attempts.get(worker.id):
+        pipelines = state.estimate.measured and not (decision.trims_each_batch or memory.needs_leak_probe)
+        if not pipelines or len(queued) >= _MAX_QUEUED_REQUESTS:
+            return False
+    if not (decision.fits or pressure.check_fit(state, worker)):
+        return False
+    if worker.lane != task.lane.id and not state.config.by_position:
+        if worker.lane is not None and memory.processes < state.config.lanes:
+            state.warn_of_new_process(decision.warning)
+        state.workers.host(worker, task.lane.id)
+    state.submit(task, worker)
+    return True
+
+
+def _run_inline(state: PoolState, first: Task) -> None:
+    """Quick batches are made several at a time, which spreads the cost of putting the caller's state aside."""
+    tasks, run = state.tasks, [first]
+    if state.tuner and state.tuner.is_quick and not state.memory.request.num_workers:
+        fitting = _INLINE_RUN_BYTES // (1 + state.estimate.batch_bytes)
+        run += itertools.islice(tasks.queued, 1, min(_INLINE_RUN_BATCHES, fitting))
+    for task in run:
+        tasks.run(task, INLINE)
+        lane, bad_samples = task.lane, task.faults.bad_samples if task.faults else None
+        state.emit(
+            commands.Submit(
+                worker=INLINE, task=task.id, job=task.job, lane=lane.id, state=lane.state, bad_samples=bad_samples
+            )
+        )

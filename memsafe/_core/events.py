@@ -1,0 +1,214 @@
+"""What the core is told. An event records a fact, and the next `Tick` acts on it."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from memsafe._core.estimate import NOTHING, Report
+from memsafe._core.shares import Claim
+from memsafe._core.tasks import Job, LaneState
+from memsafe._system.limits import Limit, ProcessUsage
+
+
+@dataclass(slots=True, kw_only=True)
+class Limits:
+    """A reading of the machine, of the other pools in this process, and of what this pool holds beside its workers."""
+
+    limits: tuple[Limit, ...]
+    others: tuple[Claim, ...] = ()
+    most_free_bytes: Mapping[str, int] = field(default_factory=dict)
+    """For each limit, the most that was ever free or held by this process's pools."""
+    descriptors: int
+    """How many open files all the pools of this process may have together."""
+    slab_bytes: int = 0
+    slabs: int = 0
+    template: ProcessUsage = NOTHING
+    others_are_releasing: bool = False
+
+
+@dataclass(slots=True, kw_only=True)
+class EpochStarted:
+    now: float
+    lane_states: Sequence[LaneState]
+    exhausted_lanes: Sequence[int] = ()
+    batches_to_come: int | None = None
+    """How many batches workers that start now may expect to make, if that is known."""
+
+
+@dataclass(slots=True)
+class TemplateOffered:
+    """This is the last moment at which the dataset is as the first workers saw it."""
+
+
+@dataclass(slots=True)
+class Drawn:
+    job: Job
+
+
+@dataclass(slots=True)
+class EpochAbandoned:
+    """What the loop has not taken will be thrown away."""
+
+
+@dataclass(slots=True)
+class Wanted:
+    """The loop waits for a batch, until `Deliver` or `Raise`."""
+
+    now: float
+
+
+@dataclass(slots=True)
+class Taken:
+    """The loop has a batch of this lane, and the sampler has been asked for the next."""
+
+    lane: int
+    next_job: Job | None
+    sampler_ended: bool
+    now: float
+
+
+@dataclass(slots=True)
+class Tick:
+    now: float
+
+
+@dataclass(slots=True)
+class ReleaseAsked:
+    """Another pool needs room. It waits for `ConfirmRelease`."""
+
+    needs_memory: bool
+
+
+@dataclass(slots=True)
+class PinningRefused:
+    reason: str
+
+
+@dataclass(slots=True)
+class InlineForbidden:
+    """Loading in the caller's process would disturb it: the dataset keeps files open, or other threads run."""
+
+    for_good: bool
+
+
+@dataclass(slots=True, kw_only=True)
+class Ready:
+    worker: int
+    report: Report | None
+    start_seconds: float
+
+
+@dataclass(slots=True, kw_only=True)
+class CannotStart:
+    worker: int
+    why: str
+    error: Exception | None = None
+    is_fatal: bool = False
+    """No other process would start either, and the user must hear `error`."""
+    is_cured: bool = False
+    """The next process will be started in another way."""
+
+
+@dataclass(slots=True, kw_only=True)
+class EarlyEstimate:
+    """A guess at the first batch, from its first samples."""
+
+    working_bytes: int
+    batch_bytes: int
+    seconds: float
+    waited_seconds: float
+
+
+class Outcome(enum.Enum):
+    OK = enum.auto()
+    RAISED = enum.auto()
+    SETUP_FAILED = enum.auto()
+    """The worker could not get to where the lane is."""
+    OUT_OF_MEMORY = enum.auto()
+    EXHAUSTED = enum.auto()
+    """The lane's shard of a stream has no more."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Finished:
+    worker: int
+    task: int
+    outcome: Outcome
+    result: Any = None
+    """The batch or the error. The core hands it to exactly one `Deliver` or `Discard`."""
+    size_bytes: int = 0
+    slab_bytes: int = 0
+    state_changes: Any = None
+    timing: tuple[float, float] | None = None
+    """Seconds in all, and seconds spent waiting. Not every quick batch is timed."""
+    report: Report | None = None
+    paused: bool = False
+    """The batch cost more than planned, so the worker drops its requests until it gets `Cancel`."""
+    sample: int | None = None
+    """Which sample failed, as an offset into the job."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Advanced:
+    """A lane's state has changed in the middle of a task."""
+
+    worker: int
+    state_changes: Any
+
+
+@dataclass(slots=True, kw_only=True)
+class Measured:
+    worker: int
+    report: Report
+
+
+@dataclass(slots=True, kw_only=True)
+class InlineMeasured:
+    """The size of the caller's process around a run of batches that were made in it."""
+
+    before_bytes: int
+    after_bytes: int
+
+
+@dataclass(slots=True, kw_only=True)
+class Activity:
+    """What a worker is doing, seen from outside."""
+
+    pid: int = 0
+    progress: int = 0
+    """Changes with every sample."""
+    sample: int | None = None
+    samples: int = 0
+    """How many it is reading in one call. Zero while it starts or collates."""
+    cpu_seconds: float = 0.0
+    read_bytes: int = 0
+    is_runnable: bool = False
+    private_bytes: int = 0
+    stack: str = ""
+    waits_on_lock: bool = False
+    """On one that no other process could release."""
+    is_deadlocked: bool = False
+    """So do all its threads, with no time limit."""
+
+
+@dataclass(slots=True)
+class Probed:
+    activities: Mapping[int, Activity]
+
+
+class Exit(enum.Enum):
+    KILLED = enum.auto()
+    """From outside, which says little about the batch."""
+    CRASHED = enum.auto()
+    OUT_OF_MEMORY = enum.auto()
+
+
+@dataclass(slots=True, kw_only=True)
+class Died:
+    """A worker's process has gone, whether or not it was told to."""
+
+    worker: int
+    how: Exit
+    description: str
+    sample: int | None = None

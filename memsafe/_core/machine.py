@@ -1,0 +1,326 @@
+"""The core's one entry: `step(state, event)` changes the state in place and returns the commands to carry out."""
+
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+from memsafe._core import admission, commands, events, pressure, recovery, stalls, tuning
+from memsafe._core.estimate import Report
+from memsafe._core.events import Outcome
+from memsafe._core.planner import PINNED_AHEAD
+from memsafe._core.state import Drain, PoolState
+from memsafe._core.tasks import DONE, PREPARED, RUNNING
+from memsafe._core.workers import INLINE, READY, STARTING, STOPPING, TRIMMING, Worker
+
+REPLAN_SECONDS = 0.05
+_TIGHT_REPLAN_SECONDS, _RAREST_REPLAN_SECONDS = 0.01, 0.5
+_FASTEST_BYTES_PER_SECOND = 20e9
+_QUICKEST_POLL_SECONDS = 0.001
+
+
+def step(state: PoolState, event: object) -> list[Any]:
+    _HANDLERS[type(event)](state, event)
+    emitted, state.commands = state.commands, []
+    return emitted
+
+
+def expects_news(state: PoolState) -> bool:
+    """Whether a reply that has come would let more be done before the loop asks again."""
+    tasks, memory = state.tasks, state.memory
+    return bool(tasks.attempts) and (
+        admission.has_room(state) or memory.decision.plan.pin_memory or state.config.prepares
+    )
+
+
+def is_waiting_for_worker(state: PoolState) -> bool:
+    """Whether nothing that the loop waits for would be started by a tick."""
+    pending = state.tasks.pending
+    return bool(pending) and pending[0].state is RUNNING and not state.plan_is_stale
+
+
+def pause_seconds(state: PoolState) -> float:
+    """How long the pool may be left alone while the loop is in its step."""
+    if not state.failure and (state.release_asked_for_memory is not None or state.drain is Drain.ASKING_OTHERS):
+        return _TIGHT_REPLAN_SECONDS
+    if any(worker.state in (STOPPING, TRIMMING) for worker in state.workers.all.values()):
+        return _TIGHT_REPLAN_SECONDS
+    if state.failure or not expects_news(state):
+        return REPLAN_SECONDS
+    silent_seconds = state.now - (state.replied_at or state.now)
+    return min(stalls.LOOK_SECONDS, max(_QUICKEST_POLL_SECONDS, max(state.estimate.batch_seconds, silent_seconds) / 8))
+
+
+def _on_tick(state: PoolState, event: events.Tick | events.Taken) -> None:
+    now = state.now = event.now
+    if state.replied_at is None:
+        state.replied_at = now
+    if state.replan_at is None:  # Only now, since a reading may take longer than the pause.
+        state.replan_at = now + _replan_seconds(state)
+    if not state.failure:
+        if now - state.checked_at >= stalls.LOOK_SECONDS / 2:
+            stalls.check(state)
+        if not (state.plan_is_stale or now >= state.replan_at):
+            if state.release_asked_for_memory is not None:
+                pressure.release(state)
+            admission.admit(state)
+        if state.plan_is_stale or now >= state.replan_at:
+            is_asked = state.release_asked_for_memory or state.is_parked
+            state.emit(commands.ReadLimits(0 if is_asked else state.memory.max_in_flight + 1))
+            return
+    elif state.release_asked_for_memory is not None:
+        state.release_asked_for_memory = None
+        state.emit(commands.ConfirmRelease())
+    if state.waiting_since is not None and not _deliver(state):
+        _give_up_waiting(state, state.waiting_since)
+    if state.memory.decision.plan.pin_memory or state.config.prepares:
+        _prepare_ahead(state)
+
+
+def _on_wanted(state: PoolState, event: events.Wanted) -> None:
+    state.now = state.waiting_since = event.now
+    if state.is_parked:
+        state.is_parked, state.plan_is_stale = False, True
+    if state.delivered_at is not None:
+        step_seconds = event.now - state.delivered_at
+        if step_seconds > state.longest_step_seconds:
+            state.longest_step_seconds = step_seconds
+        if state.tuner and state.tuner.record_step(step_seconds, event.now):
+            tuning.tune(state, state.tuner)
+    _deliver(state)
+
+
+def _deliver(state: PoolState) -> bool:
+    task = state.tasks.next_done(state.config.in_order)
+    if task is None:
+        return False
+    state.tasks.remove(task)
+    state.waiting_since = None
+    state.delivered_at = state.used_at = state.now
+    pins = state.memory.decision.plan.pin_memory
+    state.commands.append(commands.Deliver(task.id, task.job, task.result, task.state_after, pins))
+    return True
+
+
+def _give_up_waiting(state: PoolState, waiting_since: float) -> None:
+    timeout_seconds = state.config.timeout_seconds
+    if state.failure:
+        state.waiting_since = None
+        state.emit(commands.Raise(state.failure))
+    elif timeout_seconds and state.now - max(waiting_since, state.replied_at or 0.0) > timeout_seconds:
+        state.waiting_since = state.delivered_at = None
+        error = RuntimeError(f"DataLoader timed out after {timeout_seconds} seconds{stalls.stacks(state)}")
+        state.emit(commands.Raise(error, is_timeout=True))
+
+
+def _prepare_ahead(state: PoolState) -> None:
+    pending = state.tasks.pending
+    upcoming = pending if state.config.in_order else (task for task in pending if task.state in (DONE, PREPARED))
+    room = PINNED_AHEAD - (0 if state.config.in_order else sum(task.state is PREPARED for task in pending))
+    for task in islice(upcoming, PINNED_AHEAD):
+        if task.state is DONE and task.result is not None and room > 0:
+            state.tasks.mark_prepared(task)
+            state.emit(commands.Prepare(task.id, task.result, state.memory.decision.plan.pin_memory))
+            room -= 1
+
+
+def _on_taken(state: PoolState, event: events.Taken) -> None:
+    state.now, state.sampler_ended = event.now, event.sampler_ended
+    if event.next_job:
+        state.tasks.add(event.next_job)
+    # A worker that was not forked may own CUDA memory that the loop is still using.
+    is_ending = state.tasks.lanes[event.lane].exhausted or (event.sampler_ended and state.config.forks)
+    if is_ending and not state.config.request.persistent_workers:
+        admission.let_finished_workers_go(state, event.lane)
+    if not state.tasks.pending:
+        state.estimate.end_epoch()
+        pressure.end_epoch(state)
+    _on_tick(state, event)
+
+
+def _on_epoch_started(state: PoolState, event: events.EpochStarted) -> None:
+    state.now = state.used_at = event.now
+    state.tasks.start_epoch(event.lane_states, event.exhausted_lanes)
+    state.first_task_of_epoch, state.batches_to_come = state.tasks.added, event.batches_to_come
+    state.process_cap, state.delivered_at, state.longest_step_seconds = state.config.lanes, None, 0.0
+    state.is_parked = state.sampler_ended = False
+    state.drain, state.plan_is_stale = Drain.WAITING_FOR_WORKERS, True
+    if state.tuner:
+        state.tuner.start_epoch()
+        tuning.tune(state, state.tuner)
+
+
+def _on_template_offered(state: PoolState, event: events.TemplateOffered) -> None:
+    config, memory, tuner = state.config, state.memory, state.tuner
+    may_start_later = config.may_replace or len(state.workers.active) < config.lanes
+    if tuner and not memory.request.num_workers and tuner.is_short(state.batches_to_come):
+        may_start_later = False  # It would cost more than the whole epoch could gain.
+    # A fork commits all of its parent's memory again.
+    fits = not config.forks or memory.has_commit_for(config.parent.commit_bytes)
+    is_of_use = may_start_later and state.process_cap > 0 and not state.estimate.fork_deadlocks
+    state.emit(commands.KeepTemplate(is_of_use and fits))
+
+
+def _on_drawn(state: PoolState, event: events.Drawn) -> None:
+    state.tasks.add(event.job)
+
+
+def _on_epoch_abandoned(state: PoolState, event: events.EpochAbandoned) -> None:
+    """Stock's persistent workers make what was drawn, which moves their state. By position there is none to move."""
+    state.delivered_at = None
+    if state.config.by_position:
+        state.tasks.drop_queued()
+
+
+def _on_limits(state: PoolState, event: events.Limits) -> None:
+    memory, estimate, running = state.memory, state.estimate, len(state.tasks.attempts)
+    if state.config.may_replace and not memory.request.may_share:
+        memory.allow_restarts(all(lane.exhausted or lane.state.can_seek for lane in state.tasks.lanes))
+    memory.replan(event, state.workers.all.values(), running)
+    state.plan_is_stale, state.replan_at = False, None
+    pressure.record_reading(state)
+    if state.is_idle:
+        memory.drop_claim()
+    elif (estimate.measured or state.tuner) and not memory.must_drain:
+        pressure.accept_plan(state)
+    state.emit(commands.Publish(memory.claim, memory.claim.held.private_bytes + running * estimate.working_bytes))
+
+
+def _replan_seconds(state: PoolState) -> float:
+    decision = state.memory.decision
+    is_tight = (decision.trims_each_batch and decision.processes) or decision.warning
+    if state.drain is Drain.ASKING_OTHERS or (is_tight and not state.is_idle):
+        return _TIGHT_REPLAN_SECONDS
+    # Until the next reading, nothing that fills memory at a plausible speed can use up the slack.
+    return min(_RAREST_REPLAN_SECONDS, max(REPLAN_SECONDS, decision.slack_bytes / _FASTEST_BYTES_PER_SECOND))
+
+
+def _on_ready(state: PoolState, event: events.Ready) -> None:
+    worker = state.workers.all[event.worker]
+    if worker.state is not STARTING:
+        return
+    worker.state, worker.report, worker.silence, state.failed_starts = READY, event.report, None, 0
+    if state.tuner and not worker.is_backup:
+        state.tuner.record_start(event.start_seconds)
+    if event.report and not state.config.forks:
+        state.memory.record_start(event.report.usage)
+    state.plan_is_stale = state.plan_is_stale or event.report is not None
+
+
+def _on_finished(state: PoolState, event: events.Finished) -> None:
+    tasks, estimate, tuner = state.tasks, state.estimate, state.tuner
+    attempts = tasks.attempts.get(event.worker)
+    if not attempts or attempts[0].id != event.task:  # It was sent before its worker was told to go.
+        state.emit(commands.Discard(event.result))
+        return
+    state.replied_at = None
+    if event.worker == INLINE:
+        tasks.finish(INLINE, event.result, event.state_changes)
+        estimate.record_batch(event.size_bytes, 0)
+        if tuner and event.timing:
+            tuner.record_batch(*event.timing, inline=True)
+        return
+    worker, task = state.workers.all[event.worker], attempts[0]
+    if (event.report or event.outcome is not Outcome.OK) and recovery.retries(state, worker, task, event):
+        return
+    tasks.finish(worker.id, event.result, event.state_changes)
+    worker.replies += 1
+    worker.silence = None
+    if len(state.workers.all) > len(state.workers.active):
+        stalls.settle_race(state, worker, tasks.runners(task), task.lane.id)
+    if event.outcome is Outcome.OK:
+        _record_batch(state, worker, event)
+    if event.report:
+        _record_report(state, worker, event.report)
+    if event.paused:
+        tasks.recall(worker.id)
+        if not state.config.by_position:
+            state.workers.host(worker, task.lane.id, has_state=True)
+        state.emit(commands.Cancel(worker.id))
+    state.memory.record_reply()
+
+
+def _record_batch(state: PoolState, worker: Worker, event: events.Finished) -> None:
+    estimate, tuner, memory = state.estimate, state.tuner, state.memory
+    worker.batches += 1
+    if worker.batches > 1:
+        estimate.awaits_second_batch = False
+    if estimate.record_batch(event.size_bytes, event.slab_bytes):
+        state.plan_is_stale = True
+    if event.timing:
+        seconds, waited_seconds = event.timing
+        # A worker's first batch pays for its start.
+        if tuner and tuner.workers and (worker.replies > 1 or not tuner.batch_seconds):
+            tuner.record_batch(seconds, waited_seconds)
+        may_widen = not waited_seconds or memory.running < memory.request.num_workers
+        if may_widen and estimate.record_timing(seconds, waited_seconds, state.config.cpus):
+            state.plan_is_stale = True
+
+
+def _record_report(state: PoolState, worker: Worker, report: Report) -> None:
+    state.estimate.record_report(report, worker.report)
+    worker.report, worker.untrimmed = report, worker.id in state.tasks.attempts
+    state.plan_is_stale = True
+
+
+def _on_measured(state: PoolState, event: events.Measured) -> None:
+    worker = state.workers.all[event.worker]
+    if worker.state is TRIMMING:
+        worker.state, worker.silence = READY, None
+        _record_report(state, worker, event.report)
+
+
+def _on_advanced(state: PoolState, event: events.Advanced) -> None:
+    if event.worker in state.tasks.attempts and not state.workers.all[event.worker].is_backup:
+        state.tasks.advance(event.worker, event.state_changes)
+
+
+def _on_early_estimate(state: PoolState, event: events.EarlyEstimate) -> None:
+    state.memory.record_early_estimate(event)
+    state.plan_is_stale = True
+
+
+def _on_release_asked(state: PoolState, event: events.ReleaseAsked) -> None:
+    state.release_asked_for_memory = bool(state.release_asked_for_memory or event.needs_memory)
+    state.plan_is_stale = True
+
+
+def _on_pinning_refused(state: PoolState, event: events.PinningRefused) -> None:
+    state.memory.stop_pinning(event.reason)
+    state.plan_is_stale = True
+
+
+def _on_inline_forbidden(state: PoolState, event: events.InlineForbidden) -> None:
+    if state.tuner:
+        state.tuner.forbid_inline(for_good=event.for_good)
+        if INLINE in state.tasks.attempts:
+            state.tasks.recall(INLINE)
+        tuning.tune(state, state.tuner)
+
+
+def _on_inline_measured(state: PoolState, event: events.InlineMeasured) -> None:
+    if state.tuner:
+        tuning.watch_inline_growth(state, state.tuner, event)
+
+
+_HANDLERS: dict[type, Callable[[PoolState, Any], None]] = {
+    events.Tick: _on_tick,
+    events.Wanted: _on_wanted,
+    events.Taken: _on_taken,
+    events.Drawn: _on_drawn,
+    events.Finished: _on_finished,
+    events.EpochStarted: _on_epoch_started,
+    events.EpochAbandoned: _on_epoch_abandoned,
+    events.TemplateOffered: _on_template_offered,
+    events.Limits: _on_limits,
+    events.Ready: _on_ready,
+    events.Measured: _on_measured,
+    events.Advanced: _on_advanced,
+    events.EarlyEstimate: _on_early_estimate,
+    events.ReleaseAsked: _on_release_asked,
+    events.PinningRefused: _on_pinning_refused,
+    events.InlineForbidden: _on_inline_forbidden,
+    events.InlineMeasured: _on_inline_measured,
+    events.Died: recovery.handle_death,
+    events.CannotStart: recovery.handle_failure_to_start,
+    events.Probed: lambda state, event: stalls.record_probe(state, event.activities),
+}

@@ -1,0 +1,323 @@
+"""Keeps a pool's plan in step with what its workers cost and what the machine has free.
+
+A plan that would cost a worker its process is only a proposal until the pool has drained and calls `accept`.
+"""
+
+import sys
+from collections.abc import Collection
+from dataclasses import replace
+
+from memsafe._base.text import KIB, MIB, count
+from memsafe._core import shares
+from memsafe._core.estimate import NOTHING, YOUNG_BATCHES, UsageEstimate, counted, larger
+from memsafe._core.events import EarlyEstimate, Limits
+from memsafe._core.model import Decision, Footprint, PlannerInput, PoolConfig, Request, Room
+from memsafe._core.planner import BATCHES_IN_HAND, PoolSize, decide, largest, pinned_bytes
+from memsafe._core.shares import Claim
+from memsafe._core.workers import STARTING, STOPPING, Worker
+from memsafe._system.limits import Limit, ProcessUsage
+
+# An allowance must rise by this much to count, or noise in the readings would keep changing the plan.
+_WIDENING_MARGIN = 1.1
+_BATCH_TOLERANCE = 1.1
+# What a worker that has shown nothing yet is assumed to be about to take.
+_UNKNOWN_WORKER_BYTES = 256 * MIB
+_PATIENCE_SECONDS = 5.0
+# A socket and `multiprocessing`'s two pipes; a mapping and its file; the template's socket and the progress page.
+_WORKER_DESCRIPTORS, _SLAB_DESCRIPTORS, _POOL_DESCRIPTORS = 3, 2, 3
+
+
+def _descriptors(processes: int, slabs: int) -> int:
+    return _POOL_DESCRIPTORS + processes * _WORKER_DESCRIPTORS + slabs * _SLAB_DESCRIPTORS
+
+
+class MemoryController:
+    def __init__(self, config: PoolConfig, estimate: UsageEstimate, reading: Limits) -> None:
+        self.config, self.estimate, self.reading = config, estimate, reading
+        self.request = config.request
+        """As written, but for what the tuner has chosen and what has turned out to be impossible."""
+        self.processes = self.request.num_workers
+        """How many processes the accepted plan has."""
+        self.claim = Claim(config.loader_id)
+        self.rooms: list[Room] = []
+        self.batch_ceiling_bytes = self.spare_bytes_per_worker = 0
+        self._reason = config.reason
+        self._new_worker = config.new_worker
+        self._early: EarlyEstimate | None = None
+        self._leeway_bytes = 0
+        self._trial_running = 1
+        self._running_cap: int | None = None
+        self._batches_since_setback = 0
+        self._grown_before_short_bytes: int | None = None
+        if self.request.num_workers:
+            estimate.expect(config.new_worker)
+        self.must_drain = False
+        """Whether the workers must come to rest, so that a drastic step is taken on true figures or not at all."""
+        self.replan(reading, (), 0)
+
+    @property
+    def running(self) -> int:
+        return self.decision.plan.num_workers if self.estimate.measured else self._trial_running
+
+    @property
+    def max_in_flight(self) -> int:
+        return self.decision.max_in_flight if self.estimate.measured else self._trial_running
+
+    @property
+    def needs_leak_probe(self) -> bool:
+        """Whether the plan would break if each second batch left as much behind as the first did."""
+        estimate = self.estimate
+        is_open = estimate.awaits_second_batch and estimate.measured
+        return is_open and self.decision.slack_bytes < self.running * estimate.worker.private_bytes
+
+    @property
+    def lacks_descriptors(self) -> bool:
+        return self._descriptors_left() < _descriptors(1, 1 + BATCHES_IN_HAND)
+
+    @property
+    def has_slack_for_worker(self) -> bool:
+        return self.decision.slack_bytes > self.estimate.worker.private_bytes + self._all_grown_bytes()
+
+    @property
+    def sample_limit_bytes(self) -> int:
+        """The most that one sample can take within the budget."""
+        return max(1, (self.config.budget_bytes or 0) - self.estimate.worker.private_bytes)
+
+    @property
+    def tree_rooms(self) -> list[Room]:
+        """Those that the workers' own memory counts against."""
+        return [room for room in self.rooms if not (room.limit and room.limit.per_process)]
+
+    @property
+    def grown_while_short_bytes(self) -> int:
+        """Since the plan stopped fitting. This shows a leak however slow, and not a cache that had filled by then."""
+        before_bytes = self._grown_before_short_bytes
+        return 0 if before_bytes is None else self._all_grown_bytes() - before_bytes
+
+    def replan(self, reading: Limits, workers: Collection[Worker], running: int) -> None:
+        config, estimate, self.reading = self.config, self.estimate, reading
+        self._update_usage(workers)
+        at_work_bytes = running * (estimate.working_bytes + estimate.batch_bytes)
+        before = {room.limit.name: room.allowance_bytes for room in self.rooms if room.limit}
+        self.rooms = []
+        for limit in reading.limits:
+            # Running workers may or may not be holding their working memory just now.
+            terms = self.claim, reading.others, limit, config.ranks, reading.most_free_bytes.get(limit.name, 0)
+            least_bytes, most_bytes = shares.allowance_bytes(*terms), shares.allowance_bytes(*terms, at_work_bytes)
+            allowance_bytes = min(before.get(limit.name, least_bytes), most_bytes)
+            if least_bytes > allowance_bytes * _WIDENING_MARGIN or self.must_drain:
+                allowance_bytes = max(allowance_bytes, least_bytes)
+            self.rooms.append(Room(allowance_bytes, self._footprint(limit, workers), limit))
+        if config.budget_bytes:
+            allowance_bytes = shares.budget_left_bytes(self.claim, reading.others, config.budget_bytes)
+            self.rooms.append(Room(allowance_bytes, self._footprint(None, workers)))
+        self.decision = self._explained(self._capped(self._decide(self.request, self.processes)))
+        self._update_must_drain()
+        self._set_ceilings()
+
+    def accept(self) -> None:
+        decision, request = self.decision, self.request
+        plan, self.processes = decision.plan, decision.processes
+        self._update_must_drain()
+        if decision.fits or self._grown_before_short_bytes is None:
+            self._grown_before_short_bytes = None if decision.fits else self._all_grown_bytes()
+        size = PoolSize(
+            decision.processes, plan.num_workers, decision.max_in_flight, plan.pin_memory, decision.trims_each_batch
+        )
+        running = min(request.num_workers, max(self.config.cpus, self.estimate.useful_concurrency))
+        wanted = PoolSize(request.num_workers, running, running * (request.prefetch_factor or 1), False, False)
+        self.claim = self.claim._replace(planned=self._need(size), wanted=self._need(wanted))
+
+    def drop_claim(self) -> None:
+        """For a pool that will start nothing until its loop comes back."""
+        self.claim = self.claim._replace(planned=NOTHING, wanted=NOTHING, wanted_descriptors=0)
+
+    def retarget(self, workers: int, prefetch_factor: int) -> bool:
+        """Ask for another number of workers, or for as many of them as can all run. True if that is a change."""
+        before = self.request
+        if (workers, prefetch_factor) == (before.num_workers, before.prefetch_factor):
+            return False
+
+        def asking(number: int) -> Request:
+            return replace(before, num_workers=number, prefetch_factor=prefetch_factor)
+
+        if workers > 1 and before.num_workers != workers:
+            fitting = largest(workers, lambda number: self._decide(asking(number), number).plan.num_workers == number)
+            workers = max(1, fitting, min(workers, before.num_workers))
+        self.request = asking(workers)
+        if self.request != before:
+            self.processes = workers
+        return self.request != before
+
+    def stop_pinning(self, reason: str) -> None:
+        self.request, self._reason = replace(self.request, pin_memory=False), reason
+
+    def allow_restarts(self, allowed: bool) -> None:
+        if allowed != self.request.may_restart:
+            self.request = replace(self.request, may_restart=allowed)
+
+    def usage(self, worker: Worker) -> ProcessUsage:
+        if worker.report and (worker.report.batches or not worker.replies):
+            return worker.report.usage
+        if worker.replies or worker.report:
+            return self.estimate.worker
+        return NOTHING if worker.spawned and worker.state is STARTING else self._new_worker
+
+    def grown_bytes(self, worker: Worker, commit: bool = False) -> int:
+        return max(0, counted(self.usage(worker), commit) - counted(self.estimate.worker, commit))
+
+    def ceiling_bytes(self, worker: Worker) -> int:
+        resting_bytes = worker.report.usage.private_bytes if worker.report else 0
+        return self._leeway_bytes and self._leeway_bytes + max(resting_bytes, self.estimate.worker.private_bytes)
+
+    def startable(self) -> int:
+        """How many processes to start ahead of need."""
+        size = self._new_worker
+        if not self.config.forks and not self.estimate.started:
+            size = larger(size, self.config.parent)  # It will run the main module too, and whatever that loads.
+        fitting = min(room.allowance_bytes // max(1, counted(size, room.counts_commit)) for room in self.tree_rooms)
+        return max(1, min(fitting, self.processes, self.decision.processes))
+
+    def has_room_for(self, usage: ProcessUsage, running: int) -> bool:
+        """Beside what is held now, and what running workers may yet take."""
+        estimate = self.estimate
+        more_bytes = running * estimate.working_bytes
+        return all(
+            counted(self.claim.held, room.counts_commit) + counted(usage, room.counts_commit) + more_bytes
+            <= room.allowance_bytes
+            for room in self.tree_rooms
+        )
+
+    def has_commit_for(self, size_bytes: int) -> bool:
+        """Beside one process for each worker."""
+        size, rooms = PoolSize(self.processes), [room for room in self.tree_rooms if room.counts_commit]
+        return all(size.need_bytes(room.footprint) + size_bytes <= room.allowance_bytes for room in rooms)
+
+    def record_start(self, usage: ProcessUsage) -> None:
+        self._new_worker = usage
+        self.estimate.record_start(usage)
+
+    def record_early_estimate(self, early: EarlyEstimate) -> None:
+        """It is only a guess, so it widens the start only if every worker could cost twice as much."""
+        estimate, lanes, cpus = self.estimate, self.request.num_workers, self.config.cpus
+        if not estimate.measured and self._spare_bytes() >= lanes * 2 * (early.working_bytes + early.batch_bytes):
+            estimate.record_timing(early.seconds, early.waited_seconds, cpus)
+            self._early = early
+            self._trial_running = max(self._trial_running, min(lanes, max(cpus, estimate.useful_concurrency)))
+
+    def record_blocked(self, running: int, private_bytes: int, seconds: float) -> None:
+        """Every running worker is blocked, perhaps on one that is not running. Admit more, if memory allows."""
+        wanted = min(2 * running, self.request.num_workers)
+        self.estimate.widen(wanted)
+        self._running_cap = self._running_cap and max(self._running_cap, wanted)
+        if not self.estimate.measured:
+            each_bytes = max(1, private_bytes - self.estimate.worker.private_bytes)
+            each_bytes += _UNKNOWN_WORKER_BYTES if seconds < _PATIENCE_SECONDS else 0
+            self._trial_running = max(self._trial_running, min(wanted, self._spare_bytes() // each_bytes))
+
+    def record_setback(self) -> None:
+        self._running_cap = self._trial_running = max(1, self.running // 2)
+        self._batches_since_setback = 0
+
+    def record_reply(self) -> None:
+        if self._running_cap:
+            self._batches_since_setback += 1
+            if self._batches_since_setback >= 2 * self.request.num_workers:
+                self._batches_since_setback = 0
+                self._running_cap = 2 * self._running_cap if self._running_cap < self.processes else None
+
+    def _update_must_drain(self) -> None:
+        decision = self.decision
+        is_short = self.estimate.measured and not decision.fits
+        is_fewer = decision.processes < self.processes and (self.estimate.measured or decision.lacks_descriptors)
+        self.must_drain = self.processes > 0 and (is_short or is_fewer)
+
+    def _update_usage(self, workers: Collection[Worker]) -> None:
+        reading, request = self.reading, self.request
+        batches_bytes = reading.slab_bytes
+        if self.rooms and self.decision.plan.pin_memory:
+            batches_bytes += pinned_bytes(self.estimate.batch_bytes)
+        usages = [reading.template, *map(self.usage, workers)]
+        wanted_slabs = min(request.num_workers, self.config.cpus) * (request.prefetch_factor or 0) + BATCHES_IN_HAND
+        self.claim = self.claim._replace(
+            held=ProcessUsage(*(batches_bytes + sum(counted(each, c) for each in usages) for c in (False, True))),
+            mapped_bytes=reading.slab_bytes,
+            descriptors=_descriptors(len(workers), reading.slabs),
+            wanted_descriptors=_descriptors(request.num_workers, wanted_slabs),
+            can_release=bool(workers or reading.slabs),
+        )
+
+    def _footprint(self, limit: Limit | None, workers: Collection[Worker]) -> Footprint:
+        estimate = self.estimate
+        if limit and limit.per_process:  # All that workers add to the caller's own process is their batches.
+            return Footprint(batch_bytes=estimate.batch_bytes)
+        commit = bool(limit and limit.counts_commit)
+        grown_bytes, other_bytes, young = 0, counted(self.reading.template, commit), False
+        planned = 0
+        for worker in workers:
+            planned += worker.state is not STOPPING and not worker.is_backup
+            if worker.state is STOPPING or worker.is_backup or planned > self.processes:
+                other_bytes += counted(self.usage(worker), commit)
+            elif estimate.measured:
+                grown_bytes += self.grown_bytes(worker, commit)
+            young = young or worker.replies < YOUNG_BATCHES
+        young = young or len(workers) < self.request.num_workers
+        return estimate.footprint(commit, grown_bytes, young, other_bytes, self.config.reads_ahead)
+
+    def _descriptors_left(self) -> int:
+        return shares.descriptors_left(self.reading.others, self.reading.descriptors)
+
+    def _decide(self, request: Request, processes: int) -> Decision:
+        config, estimate, left = self.config, self.estimate, self._descriptors_left()
+        max_processes = max(1, (left - _descriptors(0, 1 + BATCHES_IN_HAND)) // _WORKER_DESCRIPTORS)
+        spare = left - _descriptors(min(max_processes, request.num_workers), BATCHES_IN_HAND)
+        max_batches = max(1, min(config.max_batches, spare // _SLAB_DESCRIPTORS))
+        facts = PlannerInput(
+            rooms=tuple(self.rooms),
+            cpus=config.cpus,
+            useful_concurrency=sys.maxsize if config.by_position else max(config.cpus, estimate.useful_concurrency),
+            accelerator=config.accelerator,
+            ram_bytes=config.ram_bytes,
+            max_batches=max_batches if estimate.slab_bytes else sys.maxsize,
+            processes=processes,
+            max_processes=max_processes,
+        )
+        return decide(request, facts)
+
+    def _capped(self, decision: Decision) -> Decision:
+        cap, plan = self._running_cap, decision.plan
+        if not cap or cap >= plan.num_workers:
+            return decision
+        reason = f"running {count(cap, 'worker')} at once for now: a worker died or could not allocate"
+        lower = replace(plan, num_workers=cap, reasons=(reason, *plan.reasons))
+        return replace(decision, max_in_flight=decision.max_in_flight * cap // plan.num_workers, plan=lower)
+
+    def _explained(self, decision: Decision) -> Decision:
+        reasons = [self._reason] if self._reason else []
+        if self.config.by_position:
+            workers = self.request.num_workers
+            reasons.append(f'"auto" has chosen {count(workers, "worker") if workers else "to load in this process"}')
+        plan = decision.plan
+        return replace(decision, plan=replace(plan, reasons=(*reasons, *plan.reasons))) if reasons else decision
+
+    def _set_ceilings(self) -> None:
+        estimate, decision = self.estimate, self.decision
+        # A small part of the slack, since each worker is offered it again before the others have said what they took.
+        share_bytes = self.spare_bytes_per_worker = decision.slack_bytes // (4 * max(1, self.processes))
+        if not estimate.knows_growth:  # The second batch may leave as much behind as the first.
+            share_bytes = max(0, share_bytes - estimate.worker.private_bytes)
+        # The growth that the plan allows for is kept for the batch after the last one that stayed below.
+        leeway_bytes = 1 + share_bytes + (0 if decision.trims_each_batch else estimate.working_bytes)
+        self._leeway_bytes = leeway_bytes if estimate.measured or self._early else 0
+        batch_bytes = self._early.batch_bytes if self._early and not estimate.measured else estimate.batch_bytes
+        self.batch_ceiling_bytes = int(batch_bytes * _BATCH_TOLERANCE) + 64 * KIB
+
+    def _all_grown_bytes(self) -> int:
+        return max(room.footprint.grown_bytes for room in self.rooms)
+
+    def _spare_bytes(self) -> int:
+        lanes = self.request.num_workers
+        return min(room.allowance_bytes - lanes * room.footprint.worker_bytes for room in self.tree_rooms)
+
+    def _need(self, size: PoolSize) -> ProcessUsage:
+        return ProcessUsage(*(size.need_bytes(self.estimate.footprint(commit)) for commit in (False, True)))

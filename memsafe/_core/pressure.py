@@ -1,0 +1,206 @@
+"""The drastic steps of giving way: drain, ask other pools for room, restart or merge workers, and refuse."""
+
+from dataclasses import replace
+
+from memsafe._base.errors import MemoryLimitError
+from memsafe._base.text import MIB, format_bytes
+from memsafe._core import commands, shares, wording
+from memsafe._core.estimate import counted
+from memsafe._core.model import Footprint, Room
+from memsafe._core.state import GRACE_SECONDS, Drain, PoolState
+from memsafe._core.workers import READY, STOPPING, TRIMMING, Worker
+
+_LEAST_LEAK_BYTES = 2 * MIB
+_RESERVE_BYTES = 8 * MIB
+"""Workers that leak are stopped this far short of a limit, since the kernel kills at the limit."""
+_NEGLIGIBLE_TEMPLATE_BYTES = 16 * MIB
+_OTHERS_PATIENCE_SECONDS = 2 * GRACE_SECONDS
+# A loop that has not asked for this long, and for several of its longest steps, is taken to have left its epoch.
+_LEAST_PAUSE_SECONDS, _PAUSE_STEPS = 0.25, 4
+
+
+def is_at_rest(state: PoolState) -> bool:
+    workers = state.workers.all.values()
+    return not state.tasks.attempts and all(worker.state not in (TRIMMING, STOPPING) for worker in workers)
+
+
+def drain(state: PoolState) -> bool:
+    """Trim, and take whatever step the plan still calls for once nothing runs. True when requests may go out."""
+    memory = state.memory
+    if memory.decision.trims_each_batch or memory.must_drain:
+        for worker in state.workers.active:
+            if worker.untrimmed and worker.state is READY and worker.id not in state.tasks.attempts:
+                worker.untrimmed, worker.state = False, TRIMMING
+                state.emit(commands.Trim(worker.id))
+    if not (memory.must_drain or (memory.lacks_descriptors and not state.workers.all)):
+        return True
+    if not is_at_rest(state):
+        return False
+    if state.drain is Drain.WAITING_FOR_WORKERS:
+        state.plan_is_stale = True
+        return False
+    needs_memory = not memory.decision.fits or not (memory.decision.lacks_descriptors or memory.lacks_descriptors)
+    needs_others = needs_memory or memory.lacks_descriptors
+    if state.drain is Drain.AT_REST and needs_others and any(other.can_release for other in memory.reading.others):
+        state.drain, state.others_deadline = Drain.ASKING_OTHERS, state.now + _OTHERS_PATIENCE_SECONDS
+        state.emit(commands.AskOthersToRelease(needs_memory))
+    if state.drain is Drain.ASKING_OTHERS:
+        return False
+    template_bytes = counted(memory.reading.template, memory.decision.tightest.counts_commit)
+    if template_bytes > _NEGLIGIBLE_TEMPLATE_BYTES and not memory.decision.restart:
+        state.emit(commands.KeepTemplate(False))
+        state.plan_is_stale = True
+        return False
+    accept_plan(state)
+    victims = _choose_victims(state)
+    for victim in victims:
+        _announce(state, victim)
+        state.stop_worker(victim)
+        state.plan_is_stale = True
+    return not victims
+
+
+def record_reading(state: PoolState) -> None:
+    memory, reading = state.memory, state.memory.reading
+    if state.is_idle and state.workers.active and memory.request.may_share:  # The machine may have filled up.
+        claims = memory.claim, *reading.others
+        if any(shares.is_overdrawn(claims, limit, state.config.ranks) for limit in reading.limits):
+            _park(state)
+    have_answered = not reading.others_are_releasing or state.now > state.others_deadline
+    if state.drain is Drain.WAITING_FOR_WORKERS and is_at_rest(state):
+        state.drain = Drain.AT_REST
+    elif state.drain is Drain.ASKING_OTHERS and have_answered:
+        state.drain = Drain.OTHERS_ANSWERED
+
+
+def accept_plan(state: PoolState) -> None:
+    memory = state.memory
+    memory.accept()
+    decision, request = memory.decision, memory.request
+    footprint = decision.tightest.footprint
+    growing = footprint.grown_bytes > decision.processes * footprint.batch_bytes + footprint.worker_bytes
+    # A lower plan on the way to a restart is not worth a warning of its own.
+    warns = not state.tuner and decision.processes == request.num_workers and not (growing and request.may_restart)
+    state.emit(commands.Adopt(decision.plan, decision.processes, decision.warning if warns else ""))
+
+
+def release(state: PoolState) -> None:
+    """Give up what is not in use, for another pool that has asked."""
+    memory, workers = state.memory, state.workers
+    needs_memory = state.release_asked_for_memory
+    if needs_memory and workers.active and memory.request.may_share and state.waiting_since is None:
+        pause_seconds = max(_LEAST_PAUSE_SECONDS, _PAUSE_STEPS * state.longest_step_seconds)
+        if state.is_idle or state.now - state.used_at >= pause_seconds:
+            _park(state)
+        elif pause_seconds == _LEAST_PAUSE_SECONDS:
+            return  # It will soon be clear whether the loop has left.
+    if memory.must_drain and not state.is_parked and len(workers.active) > memory.decision.processes:
+        drain(state)
+    elif len(workers.all) == len(workers.active) and not state.plan_is_stale:
+        state.release_asked_for_memory = None
+        state.emit(commands.ConfirmRelease())
+
+
+def end_epoch(state: PoolState) -> None:
+    memory = state.memory
+    if memory.request.persistent_workers and not memory.decision.plan.persistent_workers:
+        for worker in state.workers.active[:]:
+            state.stop_worker(worker)
+    state.plan_is_stale = memory.request.persistent_workers
+
+
+def check_fit(state: PoolState, worker: Worker | None) -> bool:
+    """The last step of giving way: an error, if the next batch in a worker cannot be made to fit."""
+    memory = state.memory
+    if not state.estimate.measured or memory.decision.fits:
+        return True
+    for room in memory.tree_rooms:
+        text = "" if room.limit else _budget_refusal(state.config.budget_bytes or 0, room.footprint)
+        if not text and not memory.request.may_share:
+            text = _kept_worker_refusal(state, worker, room)
+        if text:
+            state.fail(MemoryLimitError(text))
+            state.estimate.forget_sizes()  # The batch that was too large may never come again.
+            return False
+    return True
+
+
+def _park(state: PoolState) -> None:
+    memory = state.memory
+    state.is_parked = state.plan_is_stale = True
+    had_worked = any(worker.replies for worker in state.workers.active)
+    for worker in [worker for worker in state.workers.all.values() if worker.state is not STOPPING]:
+        state.stop_worker(worker)
+    if had_worked:
+        kind = "persistent workers until the next epoch" if memory.request.persistent_workers else "workers"
+        what = f"stopping idle {kind}. {wording.memory_state(memory.reading.limits)}"
+        state.emit(commands.Adopt(replace(memory.decision.plan, persistent_workers=False, reasons=(what,)), 0))
+        state.emit(commands.Log("", is_restart=True))
+        state.warn_of_new_process(f"{what}.")
+
+
+def _choose_victims(state: PoolState) -> list[Worker]:
+    memory, workers = state.memory, state.workers.active
+    if len(workers) > memory.processes:
+        # A worker that has made nothing has no state to lose.
+        return sorted(workers, key=lambda worker: (not worker.replies, memory.grown_bytes(worker)))[memory.processes :]
+    if memory.decision.restart and workers:
+        return [max(workers, key=lambda worker: memory.grown_bytes(worker) + memory.grown_bytes(worker, True))]
+    return []
+
+
+def _announce(state: PoolState, victim: Worker) -> None:
+    decision, grown_bytes = state.memory.decision, state.memory.grown_bytes(victim)
+    if not victim.replies:
+        return
+    if not grown_bytes or not (decision.restart or grown_bytes > state.estimate.worker.private_bytes):
+        if decision.warning and not state.tuner:
+            state.warn_of_new_process(decision.warning)
+        return
+    what = f"restarting a worker that has grown by {format_bytes(grown_bytes)}: {decision.tightest.description}"
+    if not victim.spawned and victim.report and victim.report.allocated_bytes < grown_bytes / 2:
+        fix = "It is copying the dataset's Python objects as it reads them; keep them in a memsafe.SharedList."
+    else:
+        fix = (
+            f"{wording.growth(victim.report)}Look for a cache or a leak in the dataset, or {decision.tightest.remedy}."
+        )
+    state.emit(commands.Log(what, is_restart=True))
+    state.warn_of_new_process(f"{what}. {fix}")
+
+
+def _budget_refusal(budget_bytes: int, footprint: Footprint) -> str:
+    one_bytes = footprint.worker_bytes + footprint.working_bytes + footprint.batch_bytes
+    if one_bytes <= budget_bytes:
+        return ""
+    return (
+        f"memory_budget is {format_bytes(budget_bytes)}, but one worker and one batch need "
+        f"{format_bytes(one_bytes)}: {format_bytes(footprint.worker_bytes)} for the worker, "
+        f"{format_bytes(footprint.working_bytes)} while it makes a batch and "
+        f"{format_bytes(footprint.batch_bytes)} for the batch. Raise memory_budget or lower batch_size."
+    )
+
+
+def _kept_worker_refusal(state: PoolState, worker: Worker | None, room: Room) -> str:
+    memory, footprint, commit = state.memory, room.footprint, room.counts_commit
+    kept_bytes = footprint.growth_bytes
+    if worker is None or not worker.replies:
+        kept_bytes = max(0, footprint.worker_bytes - (counted(memory.usage(worker), commit) if worker else 0))
+    more_bytes = kept_bytes + footprint.working_bytes + max(0, footprint.batch_bytes - memory.reading.slab_bytes)
+    held_bytes = counted(memory.claim.held, commit)
+    if room.limit:
+        free_bytes = room.limit.headroom_bytes + state.config.swap_free_bytes * (room.limit.name == "ram")
+        # Workers that have stopped growing are doing what has already been seen to work.
+        fits = kept_bytes < MIB or more_bytes <= free_bytes
+        if fits and memory.grown_while_short_bytes > _LEAST_LEAK_BYTES:
+            # Its latest working memory, since the most ever seen may have been a one-off.
+            more_bytes = kept_bytes + (worker.report.working_bytes if worker and worker.report else 0) + _RESERVE_BYTES
+            fits = more_bytes <= free_bytes
+    else:
+        fits = held_bytes + more_bytes <= (state.config.budget_bytes or 0)
+    if fits:
+        return ""
+    return (
+        f"the workers hold {format_bytes(held_bytes)} and need {format_bytes(more_bytes)} more for the next batch, "
+        f"but {room.description}. {wording.growth(worker.report if worker else None)}{wording.why_kept(state.config)} "
+        f"Use fewer workers, stop the dataset from growing in them, or {room.remedy}."
+    )

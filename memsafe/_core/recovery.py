@@ -1,0 +1,228 @@
+"""What follows a fault: make the batch again, replace its sample, or raise."""
+
+import enum
+
+from memsafe._base.errors import MemoryLimitError, SampleTimeoutError
+from memsafe._base.text import count, format_bytes
+from memsafe._core import commands, wording
+from memsafe._core.events import CannotStart, Died, Exit, Finished, Outcome
+from memsafe._core.model import BadSample, PoolConfig
+from memsafe._core.state import PoolState
+from memsafe._core.tasks import Faults, Task
+from memsafe._core.workers import STARTING, STOPPING, Worker
+
+
+class Fault(enum.Enum):
+    KILL = enum.auto()
+    CRASH = enum.auto()
+    ALLOCATION = enum.auto()
+    TIMEOUT = enum.auto()
+
+
+class Action(enum.Enum):
+    RETRY = enum.auto()
+    REPLACE_SAMPLE = enum.auto()
+    RAISE = enum.auto()
+
+
+# A kill often comes from outside and says little about the batch. The other faults usually come again.
+_ATTEMPTS_PER_BATCH = {Fault.KILL: 8, Fault.CRASH: 3, Fault.ALLOCATION: 3, Fault.TIMEOUT: 2}
+_ATTEMPTS_PER_SAMPLE = {Fault.KILL: 5, Fault.CRASH: 2, Fault.ALLOCATION: 2, Fault.TIMEOUT: 2}
+_MAX_FATAL_SAMPLES, _MAX_FIRST_FATAL_SAMPLES = 64, 8  # For one batch, and for one before any has been made.
+_BAD_SAMPLE_KINDS = {Fault.KILL: "crash", Fault.CRASH: "crash", Fault.ALLOCATION: "memory", Fault.TIMEOUT: "timeout"}
+_FAULT_OF_EXIT = {Exit.KILLED: Fault.KILL, Exit.CRASHED: Fault.CRASH, Exit.OUT_OF_MEMORY: Fault.ALLOCATION}
+
+
+def choose_action(fault: Fault, attempts: int, knows_sample: bool, config: PoolConfig) -> Action:
+    if not config.may_replace:
+        return Action.RAISE
+    if config.replaces_samples and knows_sample:
+        return Action.REPLACE_SAMPLE if attempts >= _ATTEMPTS_PER_SAMPLE[fault] else Action.RETRY
+    return Action.RAISE if attempts >= _ATTEMPTS_PER_BATCH[fault] else Action.RETRY
+
+
+def handle_death(state: PoolState, event: Died) -> None:
+    worker = state.workers.all[event.worker]
+    was, attempts, fault = worker.state, state.tasks.attempts.get(worker.id), _FAULT_OF_EXIT[event.how]
+    task = attempts[0] if attempts else None
+    was_backup = worker.is_backup
+    _forget(state, worker)
+    what = event.description
+    if was is STOPPING or was_backup:  # The first attempt goes on.
+        return
+    if was is STARTING:
+        _handle_death_at_start(state, what, fault)
+    elif not state.config.may_replace:
+        state.fail(_error(fault, f"{what}. {_likely_cause(state, fault)} {wording.EXACT}"))
+    elif task and not (state.config.may_back_up or task.lane.state.can_be_checked):
+        lost = "It may have taken a row from the queue, pipe or socket that the dataset holds, and that row is lost."
+        state.fail(_error(fault, f"{what}. {_likely_cause(state, fault)} {lost}"))
+    elif task and _count(state, task, fault, event.sample, what) is Action.RAISE:
+        where = "" if event.sample is None else f", at {task.job.describe(event.sample)}"
+        deaths = f"{_ATTEMPTS_PER_BATCH[fault]} workers in a row have now died on {task.job.describe()}{where}"
+        state.fail(_error(fault, f"{what}, and {deaths}. {_likely_cause(state, fault)}"))
+    else:
+        _announce_replacement(state, what, fault)
+
+
+def handle_failure_to_start(state: PoolState, event: CannotStart) -> None:
+    worker = state.workers.all[event.worker]
+    is_needed = worker.state is not STOPPING and not worker.is_backup
+    if worker.is_backup and event.is_fatal:
+        _handle_failed_backup(state, worker, event.why)
+    _forget(state, worker)
+    if event.is_cured or not is_needed:
+        return
+    # It may have been a read in this process that made the dataset unpicklable.
+    if event.error and event.is_fatal and not (state.tuner and state.tuner.has_run_inline):
+        state.fail(event.error)
+    else:
+        _go_on_with_fewer(state, f"{event.why}. {wording.memory_state(state.memory.reading.limits)}", event.error)
+
+
+def retries(state: PoolState, worker: Worker, task: Task, event: Finished) -> bool:
+    """Whether a reply is thrown away, with the worker that sent it, so that a fresh one makes the batch again."""
+    if worker.is_backup and event.outcome in (Outcome.SETUP_FAILED, Outcome.OUT_OF_MEMORY):
+        _handle_failed_backup(state, worker, "")
+        state.emit(commands.Discard(event.result))
+        state.stop_worker(worker)
+        return True
+    if event.outcome is Outcome.OUT_OF_MEMORY:
+        what = "a DataLoader worker could not allocate memory"
+        if _count(state, task, Fault.ALLOCATION, event.sample, what) is Action.RAISE:
+            return False
+    elif _overruns_budget(state, event) and not (task.faults and task.faults.weighs_samples):
+        task.faults = task.faults or Faults()
+        task.faults.weighs_samples = task.faults.isolate = True
+        what = f"a DataLoader worker needed more than memory_budget for {task.job.describe()}"
+    else:
+        return False
+    state.emit(commands.Discard(event.result))
+    state.stop_worker(worker)
+    _announce_replacement(state, what, Fault.ALLOCATION)
+    return True
+
+
+def handle_sample_timeout(state: PoolState, worker: Worker, sample: int | None, stack: str) -> None:
+    task, was_backup = state.tasks.attempts[worker.id][0], worker.is_backup
+    state.stop_worker(worker, kill=True)
+    if was_backup:
+        return
+    what = f"{task.job.describe(sample)} took more than sample_timeout, {state.config.sample_timeout_seconds:g} s"
+    if _count(state, task, Fault.TIMEOUT, sample, what) is not Action.RAISE:
+        _announce_replacement(state, f"a DataLoader worker was killed because {what}", Fault.TIMEOUT)
+        return
+    fix = 'Raise sample_timeout, or pass on_error="replace" to go on without it'
+    state.fail(SampleTimeoutError(f"{what}. {fix}." + (f" It was here:\n{stack}" if stack else "")))
+
+
+def _handle_failed_backup(state: PoolState, backup: Worker, why_not_spawned: str) -> None:
+    """It costs the run only if the first attempt can never finish."""
+    attempts = state.tasks.attempts.get(backup.id)
+    first = state.workers.all[state.tasks.runners(attempts[0])[0]] if attempts else backup
+    if first is backup or not (first.silence and first.silence.activity):
+        return
+    first.silence.backup_failed = True
+    if why_not_spawned and first.silence.activity.is_deadlocked:
+        state.fail(
+            RuntimeError(
+                f"forked DataLoader workers wait for ever for a lock that was held when they were forked, here:\n"
+                f"{first.silence.activity.stack}They cannot be spawned instead: {why_not_spawned}. Release that lock "
+                'before the loop, or pass multiprocessing_context="spawn" under a `__main__` guard.'
+            )
+        )
+    elif not why_not_spawned:
+        text = (
+            "the backup for a stalled DataLoader worker could not get to the same place, so the loop goes on waiting. "
+            "If the dataset takes its rows from a queue or a socket, the backup has taken one, which is lost."
+        )
+        state.emit(commands.Warn("backup", text))
+
+
+def _overruns_budget(state: PoolState, event: Finished) -> bool:
+    """A worker's own growth is not the batch's doing."""
+    config, report = state.config, event.report
+    if not (config.replaces_samples and config.budget_bytes and report):
+        return False
+    resting_bytes = min(report.usage.private_bytes, state.estimate.worker.private_bytes)
+    return resting_bytes + report.working_bytes + event.size_bytes > config.budget_bytes
+
+
+def _count(state: PoolState, task: Task, fault: Fault, sample: int | None, what: str) -> Action:
+    faults = task.faults = task.faults or Faults()
+    key = (fault, sample) if state.config.replaces_samples else fault
+    faults.counts[key] += 1
+    # A fault that names no sample may have come from `__getitems__`.
+    faults.isolate = faults.isolate or (sample is None and (fault is not Fault.KILL or faults.counts[key] > 1))
+    action = choose_action(fault, faults.counts[key], sample is not None, state.config)
+    if action is Action.REPLACE_SAMPLE and sample is not None:
+        if fault is Fault.ALLOCATION and faults.weighs_samples:
+            what = f"it alone needs more than memory_budget, {format_bytes(state.config.budget_bytes)}"
+        faults.bad_samples[sample] = BadSample(None, _BAD_SAMPLE_KINDS[fault], what)
+        if len(faults.bad_samples) > (_MAX_FATAL_SAMPLES if state.estimate.batch_bytes else _MAX_FIRST_FATAL_SAMPLES):
+            failed = f"{len(faults.bad_samples)} samples that were tried for {task.job.describe()} have cost a worker"
+            state.fail(RuntimeError(f"{failed} its life, so the dataset seems to fail throughout. Last, {what}."))
+    return action
+
+
+def _forget(state: PoolState, worker: Worker) -> None:
+    state.tasks.recall(worker.id)
+    state.workers.remove(worker)
+    state.plan_is_stale = True
+
+
+def _handle_death_at_start(state: PoolState, what: str, fault: Fault) -> None:
+    state.failed_starts += 1
+    others_started = any(worker.state is not STARTING for worker in state.workers.active) or state.estimate.measured
+    if (fault is Fault.KILL or others_started) and state.failed_starts < _ATTEMPTS_PER_BATCH[fault]:
+        return  # Its lane gets a new process when it needs one.
+    if fault is Fault.CRASH and not others_started and state.memory.decision.fits:
+        state.fail(
+            RuntimeError(
+                f"{what} before it could load anything; its own error is above. A spawned worker imports the main "
+                'module again, so code that iterates over a loader must be under `if __name__ == "__main__":`.'
+            )
+        )
+    else:
+        _go_on_with_fewer(state, f"{what} while starting. {wording.memory_state(state.memory.reading.limits)}")
+
+
+def _go_on_with_fewer(state: PoolState, why: str, cause: Exception | None = None) -> None:
+    if not state.memory.request.may_share:
+        kept = wording.why_kept(state.config)
+        error = RuntimeError(f"cannot start a DataLoader worker: {why}. {kept} Use fewer workers, or num_workers=0.")
+        error.__cause__ = cause
+        state.fail(error)
+        return
+    state.process_cap = min(state.process_cap, len(state.workers.active))
+    if any(worker.state is STARTING and worker.id > state.workers.last_removed for worker in state.workers.active):
+        return  # Those that were asked for with it may fail too.
+    where = count(state.process_cap, "process", "processes") if state.process_cap else "this process"
+    text = f"loading in {where} for this epoch, since a worker cannot start: {why}"
+    state.emit(commands.Log(text))
+    state.warn_of_new_process(f"{text}.")
+
+
+def _announce_replacement(state: PoolState, what: str, fault: Fault) -> None:
+    if fault is not Fault.TIMEOUT:
+        state.memory.record_setback()
+    state.plan_is_stale = True
+    state.emit(commands.Log(f"{what}, and is being replaced", is_restart=True))
+    if fault is Fault.KILL or not state.config.replaces_samples:  # Otherwise one warning sums up the bad samples.
+        state.warn_of_new_process(f"{what}. A new one will redo its batches.")
+
+
+def _error(fault: Fault, text: str) -> Exception:
+    return MemoryLimitError(text) if fault is Fault.ALLOCATION else RuntimeError(text)
+
+
+def _likely_cause(state: PoolState, fault: Fault) -> str:
+    advice = wording.memory_advice(state.memory.reading.limits)
+    if fault is Fault.ALLOCATION:
+        return advice
+    if fault is Fault.KILL:
+        return f"That signal usually means that memory ran out. {advice}"
+    return (
+        "That is usually a crash in native code that the dataset calls: num_workers=0 with `python -X faulthandler` "
+        f"shows where. If memory is the cause: {advice}"
+    )

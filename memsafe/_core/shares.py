@@ -1,0 +1,70 @@
+"""Shares the headroom among the pools of a process, and among the ranks of a node."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from memsafe._core.estimate import NOTHING, counted
+from memsafe._system.limits import Limit, ProcessUsage
+
+SHARE_OF_HEADROOM = 0.8
+
+
+class Claim(NamedTuple):
+    """One pool, as the others see it."""
+
+    owner: int = 0
+    """The same for the pools of one loader, which share its budget."""
+    held: ProcessUsage = NOTHING
+    planned: ProcessUsage = NOTHING
+    """What it may come to hold under its present plan. Nothing while it is idle."""
+    wanted: ProcessUsage = NOTHING
+    """What it would hold with no limit. Nothing while it is idle."""
+    mapped_bytes: int = 0
+    """The part of what it holds that the caller's own process has mapped."""
+    descriptors: int = 0
+    wanted_descriptors: int = 0
+    can_release: bool = False
+
+
+def allowance_bytes(
+    own: Claim, others: Sequence[Claim], limit: Limit, ranks: int, most_free_bytes: int = 0, unseen_bytes: int = 0
+) -> int:
+    """What a pool may hold in all under a limit, if it holds `unseen_bytes` more than it has claimed."""
+    if limit.per_process:
+        return int(SHARE_OF_HEADROOM * (limit.headroom_bytes + own.mapped_bytes))
+    held = held_bytes((own, *others), limit)
+    total_bytes = limit.headroom_bytes / ranks + held + unseen_bytes
+    if ranks > 1:  # A rank that starts first must leave the others their part of what was ever free.
+        total_bytes = min(total_bytes, max(most_free_bytes, limit.headroom_bytes + held) / ranks)
+    return _memory_left(SHARE_OF_HEADROOM * total_bytes, others, limit.counts_commit)
+
+
+def budget_left_bytes(own: Claim, others: Sequence[Claim], budget_bytes: int) -> int:
+    """What is left of a loader's budget after its other live iterators."""
+    return _memory_left(budget_bytes, [other for other in others if other.owner == own.owner], False)
+
+
+def descriptors_left(others: Sequence[Claim], descriptors: int) -> int:
+    return _left(descriptors, [(other.descriptors, other.wanted_descriptors) for other in others])
+
+
+def is_overdrawn(claims: Sequence[Claim], limit: Limit, ranks: int) -> bool:
+    """Whether the pools together already hold more than their share."""
+    held = held_bytes(claims, limit)
+    return not limit.per_process and held > SHARE_OF_HEADROOM * (limit.headroom_bytes / ranks + held)
+
+
+def held_bytes(claims: Sequence[Claim], limit: Limit) -> int:
+    commit = limit.counts_commit
+    return sum(counted(claim.held, commit) for claim in claims)
+
+
+def _memory_left(total_bytes: float, others: Sequence[Claim], commit: bool) -> int:
+    needs = [(max(counted(o.held, commit), counted(o.planned, commit)), counted(o.wanted, commit)) for o in others]
+    return _left(total_bytes, needs)
+
+
+def _left(total: float, others: Sequence[tuple[int, int]]) -> int:
+    """Each other pool keeps what it has, and gets what it wants up to an equal share."""
+    fair_share = total / (1 + sum(wanted > 0 for _, wanted in others))
+    return max(0, int(total - sum(max(taken, min(wanted, fair_share)) for taken, wanted in others)))

@@ -1,0 +1,117 @@
+"""All that the core knows about one pool, and the few actions that every part of the policy takes."""
+
+import enum
+from typing import Any
+
+from memsafe._core import commands
+from memsafe._core.estimate import UsageEstimate
+from memsafe._core.events import Limits
+from memsafe._core.memory import MemoryController
+from memsafe._core.model import PoolConfig
+from memsafe._core.tasks import Task, TaskTable
+from memsafe._core.tuner import Tuner
+from memsafe._core.workers import STARTING, Worker, WorkerTable
+
+GRACE_SECONDS = 3.0
+"""How long a worker may take to finish its batch before it is killed: it may be writing a file."""
+_NEVER = float("-inf")
+
+
+class Drain(enum.Enum):
+    """How far a pool that is short of room has come. Any new request sends it back to the start."""
+
+    WAITING_FOR_WORKERS = enum.auto()
+    AT_REST = enum.auto()
+    """The limits have been read with nothing running."""
+    ASKING_OTHERS = enum.auto()
+    OTHERS_ANSWERED = enum.auto()
+
+
+class PoolState:
+    def __init__(self, config: PoolConfig, estimate: UsageEstimate, tuner: Tuner | None, reading: Limits) -> None:
+        self.config, self.estimate, self.tuner = config, estimate, tuner
+        self.tasks, self.workers = TaskTable(), WorkerTable()
+        self.memory = MemoryController(config, estimate, reading)
+        self.commands: list[Any] = []
+        self.now = 0.0
+        self.failure: Exception | None = None
+        """It waits until the loop has had the batches that are ready."""
+
+        # The loop, kept by `machine`.
+        self.waiting_since: float | None = None
+        self.delivered_at: float | None = None
+        self.longest_step_seconds = 0.0
+        self.replied_at: float | None = None
+        """None from a reply until the next tick."""
+        self.first_task_of_epoch = 0
+        self.sampler_ended = False
+        self.batches_to_come: int | None = None
+        self.plan_is_stale = False
+        self.used_at = _NEVER
+        self.replan_at: float | None = None
+
+        # Kept by `stalls`.
+        self.probed_at = self.checked_at = _NEVER
+
+        # Kept by `admission`.
+        self.leak_probe_until = _NEVER
+
+        # Kept by `pressure`.
+        self.drain = Drain.WAITING_FOR_WORKERS
+        self.others_deadline = _NEVER
+        self.release_asked_for_memory: bool | None = None
+        self.is_parked = False
+        """It has given its room away, and starts nothing until the loop asks again."""
+
+        # Kept by `recovery`.
+        self.process_cap = config.lanes
+        self.failed_starts = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return self.is_parked or (not self.tasks.pending and self.tasks.added > self.first_task_of_epoch)
+
+    def emit(self, command: object) -> None:
+        self.commands.append(command)
+
+    def start_worker(self, *, is_backup: bool = False, spawn: bool = False) -> Worker:
+        spawn = self.config.forks and (spawn or self.estimate.fork_deadlocks)
+        worker = self.workers.add(spawned=spawn or not self.config.forks, is_backup=is_backup)
+        self.emit(commands.Start(worker=worker.id, spawn=spawn))
+        return worker
+
+    def stop_worker(self, worker: Worker, *, kill: bool = False) -> None:
+        # A spawned worker that has done nothing yet would first finish importing torch.
+        kill = kill or (worker.spawned and worker.state is STARTING)
+        self.tasks.recall(worker.id)
+        self.workers.mark_stopping(worker, None if kill else self.now + GRACE_SECONDS)
+        self.emit(commands.Kill(worker.id) if kill else commands.Stop(worker.id))
+
+    def submit(self, task: Task, worker: Worker) -> None:
+        memory, faults, by_position = self.memory, task.faults, self.config.by_position
+        self.tasks.run(task, worker.id)
+        request = commands.Submit(
+            worker=worker.id,
+            task=task.id,
+            job=task.job,
+            lane=worker.number if by_position else task.lane.id,
+            state=None if worker.has_state or by_position else task.lane.state,
+            slab_bytes=self.estimate.slab_bytes,
+            ceiling_bytes=memory.ceiling_bytes(worker),
+            batch_bytes=memory.batch_ceiling_bytes,
+            spare_bytes=memory.spare_bytes_per_worker,
+        )
+        if faults:
+            request.bad_samples, request.isolate = dict(faults.bad_samples), faults.isolate
+            if faults.weighs_samples:
+                request.sample_limit_bytes = memory.sample_limit_bytes
+        self.commands.append(request)
+        worker.has_state = True
+        worker.untrimmed = worker.untrimmed or not memory.decision.trims_each_batch
+        self.drain = Drain.WAITING_FOR_WORKERS
+
+    def warn_of_new_process(self, text: str) -> None:
+        self.emit(commands.Warn("new process", text))
+
+    def fail(self, error: Exception) -> None:
+        self.failure = self.failure or error

@@ -1,0 +1,163 @@
+"""The one table of tasks: where each batch is, from the drawing of its indices until the loop gets it."""
+
+import enum
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from memsafe._core.model import BadSample
+
+
+class Job(Protocol):
+    """A batch's indices. The core never looks inside them."""
+
+    @property
+    def lane(self) -> int: ...
+
+    def describe(self, sample: int | None = None) -> str:
+        """The batch, or the sample at an offset into it, in the user's terms."""
+
+
+class LaneState(Protocol):
+    @property
+    def can_seek(self) -> bool:
+        """Whether a new process goes on from here without making the epoch's batches again."""
+
+    @property
+    def can_be_checked(self) -> bool:
+        """Whether a new process could tell that it gets the rows that the last one did."""
+
+    def updated(self, changes: Any) -> "LaneState": ...
+
+
+class TaskState(enum.Enum):
+    QUEUED = enum.auto()
+    RUNNING = enum.auto()
+    DONE = enum.auto()
+    PREPARED = enum.auto()
+    """Done, and being pinned or copied to the device."""
+
+
+QUEUED, RUNNING, DONE, PREPARED = TaskState
+
+
+@dataclass(eq=False, slots=True)
+class Lane:
+    id: int
+    state: LaneState
+    """After the last of its tasks that is done."""
+    exhausted: bool = False
+    running: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Faults:
+    """What has gone wrong with one task."""
+
+    counts: Counter[Any] = field(default_factory=Counter)
+    bad_samples: dict[int, BadSample] = field(default_factory=dict)
+    isolate: bool = False
+    weighs_samples: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    id: int
+    job: Job
+    lane: Lane
+    state: TaskState = QUEUED
+    result: Any = None
+    state_after: Any = None
+    faults: Faults | None = None
+
+
+class TaskTable:
+    """A running task has one attempt, or two while a backup runs. Only these methods change a task's state."""
+
+    def __init__(self) -> None:
+        self.lanes: list[Lane] = []
+        self.pending: deque[Task] = deque()
+        """Every task, oldest first."""
+        self.queued: deque[Task] = deque()
+        self.attempts: dict[int, deque[Task]] = {}
+        """What each busy worker has been given, in the order that it works."""
+        self.added = 0
+
+    @property
+    def in_flight(self) -> int:
+        """How many tasks hold memory: those that are running, or done and waiting."""
+        return len(self.pending) - len(self.queued)
+
+    def start_epoch(self, states: Sequence[LaneState], exhausted: Sequence[int]) -> None:
+        assert not self.pending
+        self.lanes = [Lane(number, state, number in exhausted) for number, state in enumerate(states)]
+
+    def add(self, job: Job) -> None:
+        task = Task(self.added, job, self.lanes[job.lane])
+        self.added += 1
+        self.pending.append(task)
+        self.queued.append(task)
+
+    def run(self, task: Task, worker: int) -> None:
+        if task.state is QUEUED:
+            self.queued.remove(task)
+            task.state = RUNNING
+            task.lane.running += 1
+        if attempts := self.attempts.get(worker):
+            attempts.append(task)
+        else:
+            self.attempts[worker] = deque((task,))
+
+    def finish(self, worker: int, result: Any, state_changes: Any) -> Task:
+        """The worker's first task is done. A rival attempt is for the caller to `recall`."""
+        attempts = self.attempts[worker]
+        task = attempts.popleft()
+        if not attempts:
+            del self.attempts[worker]
+        lane = task.lane
+        lane.running -= 1
+        if state_changes:
+            lane.state = lane.state.updated(state_changes)
+        lane.exhausted = lane.exhausted or result is None
+        task.state, task.result, task.state_after = DONE, result, lane.state
+        return task
+
+    def advance(self, worker: int, state_changes: Any) -> None:
+        lane = self.attempts[worker][0].lane
+        lane.state = lane.state.updated(state_changes)
+
+    def skip(self, task: Task) -> None:
+        """A queued task of a lane that has no more."""
+        self.queued.remove(task)
+        task.state, task.state_after = DONE, task.lane.state
+
+    def recall(self, worker: int) -> None:
+        """End a worker's attempts. Tasks that have no other are queued again."""
+        recalled = [task for task in self.attempts.pop(worker, ()) if task.state is RUNNING and not self.runners(task)]
+        for task in recalled:
+            task.state = QUEUED
+            task.lane.running -= 1
+        if recalled:
+            self.queued = deque(sorted([*recalled, *self.queued], key=lambda task: task.id))
+
+    def runners(self, task: Task) -> list[int]:
+        return [worker for worker, attempts in self.attempts.items() if attempts[0] is task]
+
+    def next_done(self, in_order: bool) -> Task | None:
+        for task in self.pending:
+            if task.state is DONE or task.state is PREPARED:
+                return task
+            if in_order:
+                break
+        return None
+
+    def mark_prepared(self, task: Task) -> None:
+        task.state = PREPARED
+
+    def remove(self, task: Task) -> None:
+        self.pending.remove(task)
+
+    def drop_queued(self) -> None:
+        self.pending = deque(task for task in self.pending if task.state is not QUEUED)
+        self.queued.clear()

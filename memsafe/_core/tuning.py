@@ -1,0 +1,36 @@
+"""Applies the tuner's choice for `num_workers="auto"` to a pool."""
+
+from memsafe._base.text import MIB
+from memsafe._core.events import InlineMeasured
+from memsafe._core.state import PoolState
+from memsafe._core.tuner import Tuner
+
+# Quick batches are queued deeper, so that a worker need not be woken for each.
+_QUICK_PREFETCH_FACTOR = 8
+_MAX_INLINE_GROWTH_BYTES = 256 * MIB
+
+
+def tune(state: PoolState, tuner: Tuner) -> None:
+    memory, tasks, active = state.memory, state.tasks, state.workers.active
+    drawn = tasks.added - state.first_task_of_epoch
+    left = state.batches_to_come and max(0, state.batches_to_come - drawn) + len(tasks.queued)
+    wanted = min(tuner.propose(left, len(active)), state.process_cap)
+    if not wanted and not tuner.may_inline:
+        wanted = min(1, state.process_cap)
+    is_deep = state.config.reads_ahead or (tuner.is_quick and state.estimate.batch_bytes < MIB)
+    prefetch_factor = max(state.config.request.prefetch_factor or 1, _QUICK_PREFETCH_FACTOR * is_deep)
+    if memory.retarget(wanted, prefetch_factor):
+        state.plan_is_stale = True
+    tuner.settle_on(memory.request.num_workers)
+    if memory.request.may_share:
+        for worker in active[memory.request.num_workers :]:
+            if worker.id not in tasks.attempts:
+                state.stop_worker(worker)
+
+
+def watch_inline_growth(state: PoolState, tuner: Tuner, event: InlineMeasured) -> None:
+    """Only a worker can be cured of a leak."""
+    allowed_bytes = min(_MAX_INLINE_GROWTH_BYTES, state.memory.decision.tightest.allowance_bytes // 2)
+    if tuner.record_inline_growth(event.before_bytes, event.after_bytes) > allowed_bytes:
+        tuner.forbid_inline(for_good=True)
+        tune(state, tuner)

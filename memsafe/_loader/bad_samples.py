@@ -1,0 +1,55 @@
+"""`on_error="replace"` in the loop's process: offers each batch its substitutes, and counts what was replaced."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from memsafe._core.model import BadSample
+from memsafe._loader.checkpoint import length_of
+from memsafe._loader.options import Options
+from memsafe._parity.epoch import Epoch
+from memsafe._parity.jobs import describe_index
+from memsafe._parity.substitutes import RememberingIterator, Substitution, index_key
+from memsafe._runtime.reporter import Reporter
+
+_LEAST_CAP, _CAP_SHARE, _GREATEST_CAP = 100, 0.01, 10_000
+
+
+class Replacer:
+    def __init__(self, loader: DataLoader[Any], options: Options, reporter: Reporter, window: int) -> None:
+        self._batched, self._reporter, self._window = loader.batch_sampler is not None, reporter, window
+        self._cap = options.max_bad_samples
+        if self._cap is None:
+            self._cap = min(_GREATEST_CAP, max(_LEAST_CAP, int(_CAP_SHARE * (length_of(loader.dataset) or 0))))
+        self._later: dict[int, tuple[Any, ...]] = {}
+
+    def watch(self, index_batches: Iterator[Any]) -> Iterator[Any]:
+        self._sampler, self._later = RememberingIterator(index_batches, self._batched, self._window), {}
+        return self._sampler
+
+    def substitution(self, epoch: Epoch, position: int, index: Any) -> Substitution:
+        neighbours, known_bad = self._sampler.before(position) + self._later.get(position, ()), {}
+        # A sample that only raised is read again each epoch: that is cheap, and its file may have been mended.
+        if known := self._reporter.fatal_samples:
+            keys = map(index_key, [*(index if self._batched else [index]), *neighbours])
+            known_bad = {offset: known[key] for offset, key in enumerate(keys) if key in known}
+        return Substitution(epoch.base_seed + epoch.round, neighbours, known_bad)
+
+    def look_further(self, position: int) -> bool:
+        """For a batch that found no substitute. False if that has been tried, or there is nothing more."""
+        if position in self._later:
+            return False
+        self._later[position] = self._sampler.after(position)
+        return bool(self._later[position])
+
+    def record(self, samples: Sequence[BadSample]) -> Exception | None:
+        reporter = self._reporter
+        new = reporter.record_bad_samples(samples)
+        if not new or len(reporter.bad_samples) <= (self._cap or 0):
+            return None
+        return RuntimeError(
+            f"{len(reporter.bad_samples):,} samples are bad, which is more than max_bad_samples={self._cap}. Check the "
+            f"data, or raise max_bad_samples. `stats().bad_samples` lists them. The last was "
+            f"{describe_index(new[-1].index)}: {new[-1].message}"
+        )

@@ -1,0 +1,52 @@
+"""Which sample a process is reading."""
+
+from typing import Any
+
+CELLS = 8  # A cache line, so that workers do not slow each other down.
+SAMPLE, _SERIAL, _SAMPLES, _OUT_OF_MEMORY, _CONCURRENT = range(5)
+_NO_SAMPLE = -1
+
+
+class Progress:
+    """A loop over samples writes each offset to `cells[SAMPLE]` itself, since a call would cost more than the store."""
+
+    def __init__(self, cells: Any = None) -> None:
+        self.cells = cells or [_NO_SAMPLE, 0, 0, 0, 0]
+
+    def reset(self) -> None:
+        self.cells[_OUT_OF_MEMORY] = self.cells[_CONCURRENT] = 0
+        self.begin(0)
+
+    def begin(self, samples: int) -> None:
+        """Something new starts: reads of one sample each, one read of so many samples, or with 0 no read at all."""
+        cells = self.cells
+        cells[SAMPLE], cells[_SAMPLES] = _NO_SAMPLE, samples
+        cells[_SERIAL] += 1
+
+    def set_concurrent(self, is_concurrent: bool) -> None:
+        self.cells[_CONCURRENT] = int(is_concurrent)
+
+    def record_out_of_memory(self) -> None:
+        self.cells[_OUT_OF_MEMORY] = 1
+
+    @property
+    def sample(self) -> int | None:
+        return None if (offset := self.cells[SAMPLE]) == _NO_SAMPLE else int(offset)
+
+    @property
+    def sample_to_blame(self) -> int | None:
+        """For a crash. While other samples are being read too, it may have been any of them."""
+        return None if self.cells[_CONCURRENT] else self.sample
+
+    @property
+    def samples(self) -> int:
+        return int(self.cells[_SAMPLES])
+
+    @property
+    def counter(self) -> int:
+        """Changes with every sample."""
+        return int(self.cells[_SERIAL] << 32) + int(self.cells[SAMPLE])
+
+    @property
+    def ran_out_of_memory(self) -> bool:
+        return bool(self.cells[_OUT_OF_MEMORY])

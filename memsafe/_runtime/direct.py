@@ -1,0 +1,43 @@
+"""The stages for a loader with no pool. There is nothing to do ahead, and nothing but pinning to plan."""
+
+from typing import Any
+
+import torch
+
+from memsafe._core.estimate import UsageEstimate
+from memsafe._core.memory import MemoryController
+from memsafe._core.model import PoolConfig
+from memsafe._parity.leaves import data_bytes
+from memsafe._runtime.ledger import ledger
+from memsafe._runtime.reporter import Reporter
+from memsafe._runtime.stages import Stages
+
+
+class DirectStages:
+    def __init__(
+        self, config: PoolConfig, estimate: UsageEstimate, reporter: Reporter, device: torch.device | None
+    ) -> None:
+        self._estimate, self._reporter = estimate, reporter
+        self._stages = Stages(reporter, config.accelerator, device)
+        self._stages.start_epoch()
+        self._memory = MemoryController(config, estimate, ledger.read(None))
+        self._may_pin = config.accelerator
+        reporter.adopt(self._memory.decision.plan, 0)
+
+    def apply(self, batch: Any) -> Any:
+        if self._may_pin and self._estimate.record_batch(data_bytes(batch), 0):
+            self._replan()
+        batch = self._stages.apply(batch, self._memory.decision.plan.pin_memory)
+        if self._may_pin and self._stages.refusal:
+            self._may_pin = False
+            self._memory.stop_pinning(self._stages.refusal)
+            self._replan()
+        return batch
+
+    def close(self) -> None:
+        self._stages.close()
+
+    def _replan(self) -> None:
+        memory = self._memory
+        memory.replan(ledger.read(None), (), 0)
+        self._reporter.adopt(memory.decision.plan, 0, memory.decision.warning)

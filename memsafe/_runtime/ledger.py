@@ -1,0 +1,66 @@
+"""Where the pools of this process post their claims, and ask each other for room. No pool calls another."""
+
+import sys
+import threading
+from dataclasses import dataclass, field
+
+from memsafe._core import shares
+from memsafe._core.events import Limits
+from memsafe._core.shares import Claim
+from memsafe._system import forks, memory_limits
+from memsafe._system.current import host
+from memsafe._system.processes import open_file_count
+
+
+@dataclass(eq=False)
+class Account:
+    claim: Claim = field(default_factory=Claim)
+    wake: threading.Event = field(default_factory=threading.Event)
+    asked_for_memory: bool | None = None
+    """Set by a pool that needs room, and cleared by this one once it has done what it can."""
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._accounts: list[Account] = []
+        self._most_free_bytes: dict[str, int] = {}
+        self._descriptors = sys.maxsize
+
+    def open(self) -> Account:
+        forks.abandon_in_children(self)
+        if limit := host.open_files_limit():
+            ours = sum(account.claim.descriptors for account in self._accounts[:])
+            self._descriptors = int(shares.SHARE_OF_HEADROOM * (limit - max(0, (open_file_count() or 0) - ours)))
+        self._accounts.append(account := Account())
+        return account
+
+    def close(self, account: Account) -> None:
+        if account in self._accounts:
+            self._accounts.remove(account)
+
+    def abandon(self) -> None:
+        self._accounts = []
+
+    def read(self, own: Account | None) -> Limits:
+        limits, accounts = memory_limits(), self._accounts[:]
+        claims = [account.claim for account in accounts]
+        for limit in limits:
+            free_bytes = limit.headroom_bytes + shares.held_bytes(claims, limit)
+            self._most_free_bytes[limit.name] = max(free_bytes, self._most_free_bytes.get(limit.name, 0))
+        others = [account for account in accounts if account is not own]
+        return Limits(
+            limits=limits,
+            others=tuple(account.claim for account in others),
+            most_free_bytes=dict(self._most_free_bytes),
+            descriptors=self._descriptors if own else sys.maxsize,
+            others_are_releasing=any(account.asked_for_memory is not None for account in others),
+        )
+
+    def ask_others_to_release(self, own: Account, needs_memory: bool) -> None:
+        for account in self._accounts[:]:
+            if account is not own and account.claim.can_release:
+                account.asked_for_memory = bool(account.asked_for_memory or needs_memory)
+                account.wake.set()
+
+
+ledger = Ledger()

@@ -1,0 +1,29 @@
+"""An exception on its way from a worker, in the form that stock raises it again."""
+
+import pickle
+
+import cloudpickle
+
+from memsafe._parity import torch_private
+
+
+def wrap_error(where: str) -> bytes:
+    """The exception being handled, pickled so that opening it can fail safely."""
+    wrapper = torch_private.ExceptionWrapper(where=where)
+    if issubclass(wrapper.exc_type, MemoryError) and wrapper.exc_type.__module__.startswith("numpy"):
+        wrapper.exc_type = MemoryError  # NumPy's subclass cannot be made from a message.
+    try:
+        return pickle.dumps(wrapper)
+    except (pickle.PicklingError, AttributeError):  # A class defined in a function or a notebook.
+        return bytes(cloudpickle.dumps(wrapper))
+
+
+def unwrap_error(wrapped: bytes, advice: str = "") -> Exception:
+    try:
+        wrapper = pickle.loads(wrapped)
+        wrapper.exc_msg += advice
+        wrapper.reraise()
+    except Exception as error:
+        error.__context__ = None
+        return error.with_traceback(None)
+    raise AssertionError("reraise() did not raise")

@@ -1,0 +1,112 @@
+"""The dataset for workers that are not forked, pickled once so that a late worker sees it as the first ones did.
+
+`Process.start` would write the pickle down a pipe, and wait for a child that reads only after its slow imports. Here it
+lies in shared memory, so workers start side by side. Locks, queues and shared tensors can be pickled only for one
+process as it starts, so they are left out, and travel as `handles` among its arguments.
+"""
+
+import ctypes
+import functools
+import io
+import pickle
+import socket
+import threading
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+
+from memsafe._parity.spec import WorkerSpec
+from memsafe._shared_list import SharedList
+from memsafe._system.current import host
+from memsafe._system.segments import Passed, Segment
+from memsafe._transport import pickling
+
+# As a fresh import would make them.
+_FRESH_LOCKS: dict[type, Any] = {
+    type(threading.Lock()): lambda _: (_new_lock, ()),
+    type(threading.RLock()): lambda _: (threading.RLock, ()),
+}
+
+
+class PickledSpec:
+    def __init__(self, spec: WorkerSpec, *, by_value: bool, with_fresh_locks: bool = False) -> None:
+        self.handles: list[Any] = []
+        self._numbers: dict[int, tuple[int, object]] = {}
+        file = io.BytesIO()
+        members = {"dataset": spec.dataset, "collate_fn": spec.collate_fn, "worker_init_fn": spec.worker_init_fn}
+        reducers = _FRESH_LOCKS if with_fresh_locks else {}
+        try:
+            self.by_value = pickling.dump(
+                spec, file, members, by_value=by_value, reducers=reducers, reducer_override=self._set_aside
+            )
+        except pickling.CannotPickle as failure:
+            raise _in_words(failure.path, failure.error) from failure.error
+        self.segment = Segment.holding(file.getbuffer())
+
+    def _set_aside(self, value: Any) -> Any:
+        is_on_device = isinstance(value, torch.Tensor) and not (value.is_cpu or value.is_meta)
+        kind: Any = type(value)
+        if not (is_on_device or _is_handle(kind)):
+            return NotImplemented
+        if id(value) not in self._numbers:
+            self._numbers[id(value)] = len(self.handles), value
+            self.handles.append(_SharedCopy(value) if _lacks_room_in_shm(value) else value)
+        return _handle, (self._numbers[id(value)][0],)
+
+
+def load(segment: Segment, handles: list[Any]) -> WorkerSpec:
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            return handles.__getitem__ if (module, name) == (__name__, "_handle") else super().find_class(module, name)
+
+    spec: WorkerSpec = Unpickler(segment.memory).load()
+    return spec
+
+
+def _handle(number: int) -> Any:
+    """A name for pickles to refer to. `load` answers in its place."""
+
+
+def _new_lock() -> Any:
+    return threading.Lock()
+
+
+@functools.cache
+def _is_handle(kind: type) -> bool:
+    if issubclass(kind, torch.UntypedStorage | SharedList | socket.socket | torch.cuda.Event):
+        return True
+    if issubclass(kind, ctypes.Array | ctypes.Structure | ctypes.c_int.__base__):
+        return kind in ForkingPickler(io.BytesIO()).dispatch_table
+    return any(base.__module__.startswith("multiprocessing.") for base in kind.__mro__)
+
+
+def _lacks_room_in_shm(value: object) -> bool:
+    if not isinstance(value, torch.UntypedStorage) or value.device.type != "cpu" or value.is_shared():
+        return False
+    if (free_bytes := host.shm().free_bytes) is not None and 2 * value.nbytes() > free_bytes:
+        return True
+    value.share_memory_()  # As stock would. Doing it now shows the next storage how much room is left.
+    return False
+
+
+class _SharedCopy:
+    """Stock moves a dataset's tensors to /dev/shm. Those that do not fit there get one shared copy elsewhere."""
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self._segment = Segment.holding(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy().data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _storage_on, (Passed(self._segment),)
+
+
+def _storage_on(segment: Segment) -> torch.UntypedStorage:
+    return torch.frombuffer(memoryview(segment.memory), dtype=torch.uint8).untyped_storage()
+
+
+def _in_words(path: str, error: Exception) -> Exception:
+    kind = type(error) if type(error) in (pickle.PicklingError, RuntimeError, AttributeError) else TypeError
+    return kind(
+        f"cannot pickle `{path}` to send it to a worker process: {error}. Open or create it on first "
+        "use in the worker, leave it out in `__getstate__`, or use num_workers=0."
+    )

@@ -1,0 +1,38 @@
+"""A page that a pool shares with its workers, in which each says where it is.
+
+So the pool knows the sample with no message and no thread in the worker, even if that holds the GIL or has crashed.
+"""
+
+from typing import Any
+
+from memsafe._parity.progress import CELLS, Progress
+from memsafe._system.segments import Passed, Segment
+
+_CELL_BYTES = 8
+
+
+class ProgressPage:
+    def __init__(self, slots: int) -> None:
+        self._segment = Segment.create(slots * CELLS * _CELL_BYTES)
+        self._free = list(reversed(range(slots)))
+
+    def take_slot(self) -> int:
+        slot = self._free.pop()
+        self.progress(slot).reset()
+        return slot
+
+    def free_slot(self, slot: int) -> None:
+        self._free.append(slot)
+
+    def progress(self, slot: int) -> Progress:
+        return Progress(memoryview(self._segment.memory).cast("q")[slot * CELLS : (slot + 1) * CELLS])
+
+    def close(self) -> None:
+        self._segment.close()
+
+    @property
+    def is_full(self) -> bool:
+        return not self._free
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_segment": Passed(self._segment)}

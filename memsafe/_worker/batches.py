@@ -1,0 +1,209 @@
+"""Answers one request in a worker: makes the batch, packs it, and measures what that cost."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from memsafe._base.out_of_memory import is_out_of_memory
+from memsafe._base.text import MIB, format_bytes
+from memsafe._core.estimate import Report
+from memsafe._parity import audits, collation
+from memsafe._parity.fetch import OnSample
+from memsafe._parity.lane_runner import LaneRunner
+from memsafe._parity.leaves import data_bytes
+from memsafe._parity.progress import Progress
+from memsafe._parity.spec import WorkerSpec
+from memsafe._system import processes
+from memsafe._system.channel import ref
+from memsafe._system.segments import DESCRIPTORS_PER_SEGMENT
+from memsafe._transport import protocol
+from memsafe._transport.errors import wrap_error
+from memsafe._transport.packing import Packer
+from memsafe._transport.protocol import FetchRequest
+from memsafe._worker.growth import Growth
+from memsafe._worker.read_ahead import ReadAhead
+from memsafe._worker.self_monitor import SelfMonitor
+
+_EARLY_SAMPLES = 2
+_LEAST_NAMED_GROWTH_BYTES = 8 * MIB
+
+Send = Callable[[tuple[Any, ...]], None]
+
+
+class BatchMaker:
+    def __init__(self, spec: WorkerSpec, packer: Packer, monitor: SelfMonitor, progress: Progress, send: Send) -> None:
+        self._spec, self._packer, self._monitor, self._progress, self._send = spec, packer, monitor, progress, send
+        self._runner = LaneRunner(
+            spec,
+            collation.Stacker(packer.empty),
+            progress,
+            on_replayed=self._start_batch,
+            on_first_row=lambda changes: send(protocol.Advanced(state_changes=changes)),
+        )
+        self.read_ahead = ReadAhead(self._runner, monitor, progress, send) if spec.fetch_concurrency else None
+        self._slab_name: str | None = None
+        self._setup_error: Exception | None = None
+        self._growth: Growth | None = None
+        self._named_bytes, self._what_grew = _LEAST_NAMED_GROWTH_BYTES // 2, ""
+
+    def make(self, request: FetchRequest, upcoming: Iterable[FetchRequest]) -> protocol.Reply:
+        packer, monitor, progress = self._packer, self._monitor, self._progress
+        monitor.start(request.ceiling_bytes)
+        self._slab_name = request.slab_name
+        packer.begin(request.slab_name)
+        progress.begin(0)
+        outcome: tuple[Any, ...]
+        audit_sample, size_bytes = None, 0
+        try:
+            batch, bad_samples, audit = self._fetch(request, upcoming)
+            packed = packer.pack(batch)
+            del batch
+            outcome, size_bytes = protocol.Ok(packed=tuple(packed), bad_samples=bad_samples), packed.size_bytes
+            audit_sample = audit and audit.evidence(request.index, packer.digest(packed))
+        except Exception as error:
+            outcome = self._failure(request, error)
+            packer.forget([slab.name for slab in packer.created])
+            packer.begin(None)
+        progress.begin(0)
+        timing = monitor.lap()
+        monitor.batches += 1
+        report, paused = self._check(request, size_bytes)
+        if paused and self.read_ahead:
+            self.read_ahead.cancel()
+        return protocol.Reply(
+            task=request.task,
+            outcome=protocol.encode(outcome),
+            new_slabs=[ref(slab) for slab in packer.created],
+            state_changes=None if request.batch_seed else self._runner.changes(),
+            timing=timing,
+            report=report,
+            paused=paused,
+            audit_sample=audit_sample,
+        )
+
+    def close(self) -> None:
+        """So that an unfinished `__iter__` runs its `finally` blocks."""
+        del self._runner
+
+    def report(self) -> Report:
+        """What grew is looked for each time that the growth has doubled, which bounds the cost."""
+        report = self._monitor.report()
+        if self._growth and report.batches > 1 and report.allocated_bytes >= 2 * self._named_bytes:
+            self._named_bytes, self._what_grew = report.allocated_bytes, self._growth.describe()
+        return report._replace(what_grew=self._what_grew)
+
+    def _fetch(self, request: FetchRequest, upcoming: Iterable[FetchRequest]) -> tuple[Any, Any, Any]:
+        runner, spec, is_first = self._runner, self._spec, not self._monitor.batches
+        if self._setup_error:
+            raise self._setup_error
+        try:
+            if is_first and request.state:
+                torch.manual_seed(spec.base_seed + request.lane)  # Accelerators' generators too, as in stock.
+            if self.read_ahead:
+                self.read_ahead.prepare(request, self._prepare)
+            else:
+                self._prepare(request)
+        except Exception as error:
+            self._setup_error = error
+            raise
+        if is_first:
+            self._growth = Growth(spec.dataset, spec.collate_fn)
+        audit = audits.BatchAudit(spec.dataset, spec.collate_fn, runner.held) if request.audit else None
+        open_files = processes.open_file_count() if is_first and request.batch_seed else None
+        on_sample = self._observer(request)
+        if request.isolate:
+            runner.isolate(request.index, on_sample, request.substitution)
+        if self.read_ahead:
+            batch, bad_samples = self.read_ahead.fetch(request, upcoming, on_sample)
+        else:
+            batch, bad_samples = runner.fetch(request.index, on_sample, request.substitution)
+        own_files = DESCRIPTORS_PER_SEGMENT * len(self._packer.created)
+        if open_files and (processes.open_file_count() or 0) > open_files + own_files:
+            self._send(protocol.OpenedFiles())
+        return batch, bad_samples, audit
+
+    def _prepare(self, request: FetchRequest) -> None:
+        if request.batch_seed:
+            self._runner.prepare_by_position(request.lane, *request.batch_seed)
+        else:
+            self._runner.prepare(request.lane, request.state, request.epoch, request.datapipe_seed)
+
+    def _observer(self, request: FetchRequest) -> OnSample | None:
+        if request.sample_limit_bytes:
+            return _SampleScale(request.sample_limit_bytes)
+        length = 0 if request.ceiling_bytes or not hasattr(request.index, "__len__") else len(request.index)
+        return (
+            _EarlyEstimator(self._monitor, length, self._send)
+            if self._spec.batched and length > _EARLY_SAMPLES
+            else None
+        )
+
+    def _failure(self, request: FetchRequest, error: Exception) -> tuple[Any, ...]:
+        if isinstance(error, StopIteration) and self._spec.iterable:
+            return protocol.Exhausted()
+        wrapped = wrap_error(f"in DataLoader worker process {request.lane}")
+        if is_out_of_memory(error):
+            return protocol.OutOfMemory(error=wrapped, sample=self._progress.sample_to_blame)
+        return protocol.Raised(error=wrapped, in_setup=error is self._setup_error)
+
+    def _start_batch(self) -> None:
+        """A batch that was only replayed leaves its room to the next."""
+        self._packer.forget([slab.name for slab in self._packer.created])
+        self._packer.begin(self._slab_name)
+        self._progress.begin(0)
+
+    def _check(self, request: FetchRequest, size_bytes: int) -> tuple[Report | None, bool]:
+        """A report if one is due, and whether the next batch could break the plan."""
+        outsized = size_bytes > request.batch_bytes
+        if not outsized and not self._monitor.is_due(request.ceiling_bytes):
+            return None, False
+        before, report = self._monitor.last, self.report()
+        rise_bytes = max(0, report.usage.private_bytes - before.usage.private_bytes)
+        gain_bytes = rise_bytes // (report.batches - before.batches)
+        return (
+            report,
+            outsized or report.usage.private_bytes + report.working_bytes + gain_bytes > request.ceiling_bytes,
+        )
+
+
+class _EarlyEstimator:
+    """Tells the pool what the first samples cost, so that other workers need not wait for the whole first batch."""
+
+    def __init__(self, monitor: SelfMonitor, length: int, send: Send) -> None:
+        self._monitor, self._length, self._send = monitor, length, send
+        self._growths_bytes: list[int] = []
+
+    def __call__(self, sample: Any) -> None:
+        if len(self._growths_bytes) >= _EARLY_SAMPLES:
+            return
+        seconds, waited_seconds = self._monitor.lap() or (0.0, 0.0)
+        self._growths_bytes.append(self._monitor.possible_growth_bytes)
+        if len(self._growths_bytes) == _EARLY_SAMPLES:
+            first_bytes, both_bytes = self._growths_bytes
+            batch_bytes = self._length * data_bytes(sample)
+            working_bytes = first_bytes + max(batch_bytes, self._length * (both_bytes - first_bytes))
+            self._send(
+                protocol.EarlyEstimate(
+                    working_bytes=working_bytes, batch_bytes=batch_bytes, seconds=seconds, waited_seconds=waited_seconds
+                )
+            )
+
+
+class _SampleScale:
+    """Fails a sample that alone takes more than a limit: while it is read, or together with its copy in the batch."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self._limit_bytes = limit_bytes
+        self._start()
+
+    def __call__(self, sample: Any) -> None:
+        kept_bytes = processes.rough_own_usage().private_bytes - self._before_bytes
+        needed_bytes = max(kept_bytes + processes.bytes_below_peak() - self._below_bytes, 0) + data_bytes(sample)
+        if needed_bytes > self._limit_bytes:
+            raise MemoryError(f"this sample alone needs {format_bytes(needed_bytes)}")
+        self._start()
+
+    def _start(self) -> None:
+        processes.forget_peak()
+        self._before_bytes, self._below_bytes = processes.rough_own_usage().private_bytes, processes.bytes_below_peak()

@@ -1,0 +1,156 @@
+"""The worker process: takes requests, makes batches, and ends when its socket closes or its parent dies."""
+
+import contextlib
+import gc
+import os
+import signal
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from memsafe._base.out_of_memory import is_out_of_memory
+from memsafe._parity import collation, torch_private
+from memsafe._parity.progress import Progress
+from memsafe._parity.spec import WorkerSpec
+from memsafe._system import file_offsets, forks, processes
+from memsafe._system.channel import Channel
+from memsafe._system.segments import Segment
+from memsafe._transport import pickled_spec, protocol
+from memsafe._transport.errors import wrap_error
+from memsafe._transport.packing import Packer
+from memsafe._transport.progress_page import ProgressPage
+from memsafe._transport.protocol import FetchRequest
+from memsafe._worker import main_guard
+from memsafe._worker.batches import BatchMaker
+from memsafe._worker.self_monitor import SelfMonitor
+from memsafe._worker.watchdog import Watchdog
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """A worker's arguments. One that is not forked has no `spec`: it is sent a pickle, which refers to `handles`."""
+
+    page: ProgressPage
+    stall_seconds: float
+    outlives_sigterm: bool
+    spec: WorkerSpec | None = None
+    handles: Sequence[Any] = ()
+    open_files: Sequence[file_offsets.OpenFile] = ()
+
+
+def main(connection: socket.socket, slot: int, setup: Setup) -> None:
+    # The collector would otherwise write to, and so copy, every object inherited from the parent.
+    gc.freeze()
+    progress = setup.page.progress(slot)
+    try:
+        _set_up_process(setup)
+        with contextlib.closing(Channel(connection, blocking=True)) as channel:
+            _Server(channel, progress, setup).serve()
+    except (EOFError, ConnectionError):
+        pass
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        progress.record_out_of_memory()  # There may be no room even to say so in a message.
+        os._exit(1)
+
+
+def _set_up_process(setup: Setup) -> None:
+    main_guard.take_usual_name()
+    file_offsets.unshare(list(setup.open_files))
+    torch_private.set_worker_signal_handlers()
+    # These reach the whole process group, and it is the parent that decides what follows.
+    for number in (signal.SIGINT, signal.SIGTERM) if setup.outlives_sigterm else (signal.SIGINT,):
+        signal.signal(number, lambda *_: None)
+    processes.volunteer_for_oom_kill()
+    processes.keep_freed_heap()
+    torch.set_num_threads(1)
+    if torch_private.collate_fn_map.get(torch.Tensor) is torch_private.stock_collate_tensors:
+        # For collate functions that call the default one, which would allocate in /dev/shm.
+        torch_private.collate_fn_map[torch.Tensor] = collation.stack_privately
+    torch_private.keep_new_storages_private()
+
+
+class _Server:
+    def __init__(self, channel: Channel, progress: Progress, setup: Setup) -> None:
+        self._channel, self._progress, self._setup = channel, progress, setup
+        self._sending = threading.Lock()
+        self._requests: deque[FetchRequest] = deque()
+        self._is_paused = False
+        self._packer, self._monitor = Packer(), SelfMonitor()
+        self._watchdog = Watchdog(setup.stall_seconds, lambda stack: self._send(protocol.Stack(text=stack)))
+        forks.abandon_in_children(self)
+
+    def abandon(self) -> None:
+        self._channel.close()
+
+    def serve(self) -> None:
+        if self._setup.spec:
+            self._adopt(self._setup.spec, None)
+        try:
+            while True:
+                if not self._requests or (self._maker.read_ahead and self._channel.has_data()):
+                    self._receive()
+                else:
+                    self._answer()
+        finally:
+            if maker := vars(self).get("_maker"):
+                maker.close()
+
+    def _receive(self) -> None:
+        for message in map(protocol.decode, self._channel.receive()):
+            match message:
+                case FetchRequest():
+                    if message.new_slab:
+                        with contextlib.suppress(FileNotFoundError):  # On Windows, a void request's may have gone.
+                            slab = self._packer.slabs[message.new_slab[0]] = self._channel.attach(message.new_slab)
+                            slab.stop_sharing()
+                    if not self._is_paused:
+                        self._requests.append(message)
+                case protocol.Resume():
+                    self._is_paused = False
+                case protocol.Load():
+                    self._load(self._channel.attach(message.segment))
+                case protocol.Forget():
+                    self._packer.forget(message.slab_names)
+                    processes.forget_peak()
+                case protocol.Trim():
+                    self._send(protocol.Measured(report=self._maker.report()))
+
+    def _answer(self) -> None:
+        self._watchdog.busy_since = time.monotonic()
+        reply = self._maker.make(self._requests.popleft(), self._requests)
+        self._watchdog.busy_since = None
+        if reply.paused:
+            self._is_paused = True
+            self._requests.clear()
+        self._send(reply, self._packer.created)
+        for slab in self._packer.created:
+            slab.stop_sharing()
+
+    def _send(self, message: tuple[Any, ...], segments: Sequence[Segment] = ()) -> None:
+        with self._sending:
+            self._channel.send(protocol.encode(message), segments)
+
+    def _load(self, segment: Segment) -> None:
+        try:
+            spec = pickled_spec.load(segment, list(self._setup.handles))
+        except Exception as error:
+            wrapped = wrap_error("while a DataLoader worker loaded the dataset")
+            self._send(protocol.CannotLoad(error=wrapped, out_of_memory=is_out_of_memory(error)))
+            raise EOFError from None
+        segment.close()
+        self._adopt(spec, self._monitor.report())
+
+    def _adopt(self, spec: WorkerSpec, report: Any) -> None:
+        self._maker = BatchMaker(spec, self._packer, self._monitor, self._progress, self._send)
+        if self._maker.read_ahead:
+            self._watchdog.stuck_thread = self._maker.read_ahead.stuck_thread
+        self._modes = spec.modes.applied()  # For the rest of this process's life.
+        self._send(protocol.Ready(report=report, stack_path=self._watchdog.stack_path))

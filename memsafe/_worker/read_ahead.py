@@ -1,0 +1,151 @@
+"""`fetch_concurrency` in a worker: starts the reads of its queued requests, as many as its memory allows."""
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from memsafe._base.text import KIB
+from memsafe._parity import torch_private
+from memsafe._parity.concurrent_reads import ConcurrentReads, DrawOrderError, Read
+from memsafe._parity.fetch import OnSample
+from memsafe._parity.lane_runner import LaneRunner
+from memsafe._parity.leaves import data_bytes
+from memsafe._parity.progress import Progress
+from memsafe._system import processes
+from memsafe._transport import protocol
+from memsafe._transport.protocol import FetchRequest
+from memsafe._worker.self_monitor import SelfMonitor
+
+MAX_AUTO_READS = 128
+_THREAD_BYTES = 256 * KIB
+
+
+class ReadAhead:
+    def __init__(
+        self, runner: LaneRunner, monitor: SelfMonitor, progress: Progress, send: Callable[[Any], None]
+    ) -> None:
+        self._runner, self._monitor, self._progress, self._send = runner, monitor, progress, send
+        self._is_auto = runner.spec.fetch_concurrency == "auto"
+        self._max_reads = MAX_AUTO_READS if self._is_auto else int(runner.spec.fetch_concurrency or 1)
+        self._reads: ConcurrentReads | None = None
+        self._started: dict[int, dict[int, Read]] = {}
+        """By task, then by offset."""
+        self._read_bytes = 0
+        """What one read takes, once the first has shown it."""
+        self._has_given_up = self._has_named_early_draw = False
+        self._info = _InfoByThread()
+
+    def prepare(self, request: FetchRequest, prepare: Callable[[FetchRequest], None]) -> None:
+        if self._reads and request.state is not None:  # Another lane's `worker_init_fn` may change the dataset.
+            self._close()
+        if self._reads and request.batch_seed:
+            with self._reads.reseeding():
+                prepare(request)
+        else:
+            prepare(request)
+
+    def fetch(self, request: FetchRequest, upcoming: Iterable[FetchRequest], on_sample: OnSample | None) -> Any:
+        runner = self._runner
+        if request.isolate or self._has_given_up or (self._reads and self._reads.can_bypass and not self._started):
+            if request.isolate:
+                self._close()
+            self._progress.set_concurrent(False)
+            return runner.fetch(request.index, on_sample, request.substitution)
+        reads = self._reads = self._reads or ConcurrentReads(runner.spec.dataset, auto=self._is_auto)
+        before = runner.snapshot()
+        if request.batch_seed:
+            self._info.usual = torch_private.swap_worker_info(self._info)
+        self._set_width(reads, request)
+        followers = itertools.takewhile(lambda each: each.state is None and not each.isolate, upcoming)
+        for each in (request, *followers) if reads.useful_width > 1 else (request,):
+            if each.task not in self._started:
+                self._started[each.task] = self._submit(reads, each)
+        started = self._started.pop(request.task)
+
+        def first_read(offset: int) -> Any:
+            if self._read_bytes:
+                return started.pop(offset).result()
+            processes.forget_peak()
+            before_bytes = processes.rough_own_usage().private_bytes
+            sample = started.pop(offset).result()
+            peak_bytes = processes.rough_own_usage().private_bytes + processes.bytes_below_peak()
+            self._read_bytes = _THREAD_BYTES + max(data_bytes(sample), peak_bytes - before_bytes)
+            self._set_width(reads, request)
+            return sample
+
+        self._progress.set_concurrent(True)
+        try:
+            made = runner.fetch(request.index, on_sample, request.substitution, first_read, reads)
+            reads.check()
+        except DrawOrderError as error:
+            self._give_up(error)
+            runner.rewind(before)
+            return runner.fetch(request.index, None, request.substitution)
+        except Exception:
+            self.cancel()
+            raise
+        if reads.early_draw and not self._has_named_early_draw:
+            self._has_named_early_draw = True
+            text = (
+                f"fetch_concurrency cannot overlap the reads, since each sample draws a random number first, at "
+                f"{reads.early_draw}. The batches are unchanged. To fix it, read first and draw afterwards."
+            )
+            self._send(protocol.Notice(topic="concurrency", text=text))
+        return made
+
+    def cancel(self) -> None:
+        self._started.clear()
+        if self._reads:
+            self._reads.cancel()
+
+    def stuck_thread(self) -> int | None:
+        return self._reads.turn_holder if self._reads else None
+
+    def _set_width(self, reads: ConcurrentReads, request: FetchRequest) -> None:
+        """What the worker took at its last peak is in the plan already."""
+        room_bytes = 2 * request.spare_bytes + self._monitor.last.working_bytes
+        reads.width = max(1, min(self._max_reads, room_bytes // self._read_bytes)) if self._read_bytes else 1
+
+    def _submit(self, reads: ConcurrentReads, request: FetchRequest) -> dict[int, Read]:
+        known_bad = request.substitution.known_bad if request.substitution else {}
+        calls = self._runner.calls(request.index, known_bad)
+        if request.batch_seed:
+            info = self._runner.info_by_position(*request.batch_seed)
+            calls = {offset: functools.partial(self._info.calling, info, call) for offset, call in calls.items()}
+        return {offset: reads.submit(call) for offset, call in calls.items()}
+
+    def _give_up(self, error: DrawOrderError) -> None:
+        self._close()
+        self._has_given_up = True
+        text = (
+            f"reading one sample at a time in spite of fetch_concurrency, because {error}. The batches are unchanged. "
+            "To fix it, draw through the functions of `torch`, `numpy.random` or `random`, after the read."
+        )
+        self._send(protocol.Notice(topic="concurrency", text=text))
+
+    def _close(self) -> None:
+        self.cancel()
+        self._progress.set_concurrent(False)
+        reads, self._reads = self._reads, None
+        if reads:
+            reads.close()
+
+
+class _InfoByThread:
+    """What `get_worker_info()` gives while batches that are seeded by position overlap, each with its own seed."""
+
+    def __init__(self) -> None:
+        self.usual: Any = None
+        self._local = threading.local()
+
+    def calling(self, info: Any, call: Callable[[], Any]) -> Any:
+        self._local.info = info
+        try:
+            return call()
+        finally:
+            self._local.info = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(getattr(self._local, "info", None) or self.usual, name)

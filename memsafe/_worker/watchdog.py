@@ -1,0 +1,61 @@
+"""A worker's second thread: it ends the worker when its parent has gone, and shows where a long batch has got to."""
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+
+from memsafe._base.notices import PACKAGE_FOLDER
+from memsafe._base.text import KIB
+from memsafe._system import processes
+from memsafe._system.stack_dumps import StackDump
+
+_WATCH_SECONDS = 0.5
+_STACK_BYTES = 512 * KIB  # A default stack would commit 8 MiB.
+
+
+class Watchdog:
+    def __init__(self, stall_seconds: float, send_stack: Callable[[str], None]) -> None:
+        self._stall_seconds, self._send_stack = stall_seconds, send_stack
+        self.busy_since: float | None = None
+        self.stuck_thread: Callable[[], int | None] = lambda: None
+        """Gives the thread whose stack is worth showing, if that is not the main one."""
+        self._main_thread = threading.get_ident()
+        self._dump: StackDump | None = None
+        if parent := multiprocessing.parent_process():
+            processes.die_when_closed(parent.sentinel)
+        usual_bytes = threading.stack_size(_STACK_BYTES)
+        with contextlib.suppress(RuntimeError):  # With no room for a thread, the closing socket must do.
+            threading.Thread(target=self._watch, args=(os.getppid(),), daemon=True).start()
+            self._dump = StackDump()
+        threading.stack_size(usual_bytes)
+
+    @property
+    def stack_path(self) -> str:
+        return self._dump.path if self._dump else ""
+
+    def _watch(self, first_parent_pid: int) -> None:
+        parent, shown = multiprocessing.parent_process(), None
+        pause_seconds = min(_WATCH_SECONDS, self._stall_seconds / 8)
+        while parent and parent.is_alive() and os.getppid() == first_parent_pid:
+            with contextlib.suppress(OSError, MemoryError):
+                parent.join(pause_seconds)
+                if self._dump:
+                    self._dump.postpone(0.75 * self._stall_seconds)
+                since = self.busy_since
+                is_long = since and time.monotonic() - since > self._stall_seconds / 2
+                if is_long and (since, stack := self._stack()) != shown:
+                    shown = since, stack
+                    self._send_stack(stack)
+        os._exit(1)
+
+    def _stack(self) -> str:
+        frames = traceback.extract_stack(sys._current_frames().get(self.stuck_thread() or self._main_thread))
+        ours = max(
+            (number for number, frame in enumerate(frames) if frame.filename.startswith(PACKAGE_FOLDER)), default=-1
+        )
+        return "".join(traceback.format_list(frames[ours + 1 :] or frames[-1:]))
