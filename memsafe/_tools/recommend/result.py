@@ -29,6 +29,22 @@ class Trial(Tabular):
         return [(label, f"{_format_rate(self.samples_per_second)}, peak {format_bytes(self.peak_bytes)}")]
 
 
+@dataclass(frozen=True)
+class ConcurrentReads(Tabular):
+    """A trial of memsafe's loader with `fetch_concurrency`, which needs a thread-safe dataset."""
+
+    kwargs: dict[str, Any]
+    """For `memsafe.DataLoader` alone."""
+    samples_per_second: float | None
+    problem: str | None
+
+    def _rows(self) -> Sequence[tuple[str, str]]:
+        if self.samples_per_second is None:
+            return [("concurrent", f"fetch_concurrency could not be measured: {self.problem}")]
+        rate = _format_rate(self.samples_per_second)
+        return [("concurrent", f"{rate}, only if the dataset is thread-safe: memsafe.{_as_code(self.kwargs)}")]
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Recommendation(Tabular):
     """Loader settings for one dataset on this machine, and the measurements behind them."""
@@ -49,6 +65,8 @@ class Recommendation(Tabular):
     advice: str
     notes: tuple[str, ...]
     trials: tuple[Trial, ...]
+    concurrent: ConcurrentReads | None = None
+    """Tried where samples mostly wait."""
 
     @property
     def code(self) -> str:
@@ -74,6 +92,7 @@ class Recommendation(Tabular):
             ("sizes", sizes + f", {format_bytes(self.worker_bytes)} a worker" * bool(self.worker_bytes)),
             ("peak", peak),
             *trials,
+            *(self.concurrent._rows() if self.concurrent else ()),
             ("bottleneck", f"{self.bottleneck}: {self.advice}"),
             *(("note", note) for note in self.notes),
         ]

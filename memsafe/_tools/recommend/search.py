@@ -74,8 +74,10 @@ class Search:
 
     def samples_per_second(self, num_workers: int) -> float:
         """Over an epoch with no training step, start-up included."""
+        return self.epoch_rate(self.readings[num_workers])
+
+    def epoch_rate(self, runs: list[Reading]) -> float:
         samples = self._epoch_samples()
-        runs = self.readings[num_workers]
         return samples / statistics.median_low(each.start_seconds + samples * each.sample_seconds for each in runs)
 
     def loop_seconds(self, num_workers: int) -> float:

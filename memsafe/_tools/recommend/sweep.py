@@ -9,6 +9,7 @@ from memsafe._base.text import count, format_bytes
 from memsafe._system import cpus_per_rank
 from memsafe._system.processes import describe_exit
 from memsafe._tools.recommend.progress import Progress
+from memsafe._tools.recommend.result import ConcurrentReads
 from memsafe._tools.recommend.search import Search, make_ladder
 from memsafe._tools.recommend.trial import FIRST_BATCH, Reading, TrialSettings, run_trial
 from memsafe._tools.shared.child import Died, Failure, GuardedChild, OutOfTime
@@ -20,6 +21,7 @@ from memsafe._tools.shared.sample_costs import measure_costs
 
 # As shares of the time limit.
 _SAMPLING_SHARE, _TRIAL_SHARE, _BATCH_SHARE, _STALL_SHARE = 0.04, 0.05, 0.04, 0.4
+_CONCURRENT_SHARE = 0.2
 _OUT_OF_TIME = "no time was left"
 _WORKERS_GAVE_OUT = re.compile(
     r"DataLoader worker \(pid|shared memory|No space left|Too many open files|ancdata|DataLoader timed out"
@@ -55,6 +57,7 @@ class Sweep:
         """To start and to stop one, going by the last trial that had more of them than CPUs."""
         self.cut_short = False
         """Whether time ran out with a setting still to try."""
+        self._may_overlap_reads = costs.mostly_waits and not (setup.iterable or costs.reads_many or fixed == 0)
 
     def run(self, progress: Progress) -> None:
         search = self.search
@@ -62,7 +65,7 @@ class Sweep:
             if not self._admit(num_workers):
                 continue
             seconds = self._trial_seconds(num_workers)
-            if seconds > self._child.seconds_left:
+            if seconds > self._seconds_left:
                 if num_workers in search.readings:
                     break
                 self._give_up_on(num_workers)
@@ -71,6 +74,29 @@ class Sweep:
             self._try(num_workers)
         if not search.readings:
             raise self._nothing_worked()
+
+    def try_concurrent_reads(self, progress: Progress) -> ConcurrentReads | None:
+        """Only memsafe's loader has them, so they are no rival to the settings for stock."""
+        if not self._may_overlap_reads or self.search.keeps_up(self.search.best()):
+            return None
+        progress.show("trying fetch_concurrency")
+        given, cpus, option = self.setup.given, self.search.cpus, {"fetch_concurrency": "auto"}
+        num_workers = given.get("num_workers", min(cpus, self.costs.epoch_batches or cpus))
+        trial = replace(
+            self._settings(num_workers, given.get("prefetch_factor", 2), self._child.seconds_left * 0.6),
+            seconds=self._time_limit * _CONCURRENT_SHARE / 2,  # It starts with one read at a time.
+            memsafe_options=option | {"memory_budget": self.allowance.budget_bytes},
+        )
+        answer: Reading | Failure = self._child.run(functools.partial(run_trial, trial))
+        kwargs = self.setup.kwargs(self.costs.batch_size, num_workers, trial.prefetch_factor, self.model.pin_memory)
+        if isinstance(answer, Reading):
+            return ConcurrentReads(kwargs | option, self.search.epoch_rate([answer]), None)
+        return ConcurrentReads(kwargs | option, None, _problem(answer))
+
+    @property
+    def _seconds_left(self) -> float:
+        """For stock's trials."""
+        return self._child.seconds_left - self._time_limit * _CONCURRENT_SHARE * self._may_overlap_reads
 
     def need(self, num_workers: int) -> Need:
         return self.model.need(num_workers, self.prefetch_factors[num_workers], self.observed(num_workers))
@@ -100,16 +126,20 @@ class Sweep:
         launch_seconds = max(search.launch_seconds(num_workers), num_workers * self._seconds_per_worker)
         return launch_seconds + max(2 * round_seconds, self._time_limit * _TRIAL_SHARE)
 
-    def _try(self, num_workers: int) -> None:
-        trial = TrialSettings(
+    def _settings(self, num_workers: int, prefetch_factor: int, most_seconds: float) -> TrialSettings:
+        return TrialSettings(
             num_workers,
-            self.prefetch_factors[num_workers],
+            prefetch_factor,
             self.trial_batch_size,
-            self.trial_batch_size < self.costs.batch_size,
-            self._time_limit * _TRIAL_SHARE,
-            most_seconds=self._child.seconds_left * (0.75 if num_workers else 0.25),
+            cut_short=self.trial_batch_size < self.costs.batch_size,
+            seconds=self._time_limit * _TRIAL_SHARE,
+            most_seconds=most_seconds,
             unbatched=self.turned_batching_off,
         )
+
+    def _try(self, num_workers: int) -> None:
+        most_seconds = self._seconds_left * (0.75 if num_workers else 0.25)
+        trial = self._settings(num_workers, self.prefetch_factors[num_workers], most_seconds)
         answer: Reading | Failure = self._child.run(functools.partial(run_trial, trial))
         if isinstance(answer, Reading):
             self.search.readings.setdefault(num_workers, []).append(answer)
@@ -122,14 +152,10 @@ class Sweep:
             if num_workers not in self.search.readings:
                 self._give_up_on(num_workers)
         elif isinstance(answer, OutOfMemory):
-            self.shortages[num_workers] = Shortage("ran short of memory", "free some memory")
-            self._rule_out(num_workers, "ran short of memory")
-        elif isinstance(answer, Died) and num_workers:
-            self._rule_out(num_workers, f"the process {describe_exit(answer.exit_code)}")
-        elif isinstance(answer, Raised) and self._is_due_to_setting(answer, num_workers):
-            # A worker's traceback is in the message.
-            words = answer.message.rpartition(f"\n{answer.type_name}: ")[2].partition("\n")[0]
-            self._rule_out(num_workers, f"{answer.type_name}: {words}"[:160])
+            self.shortages[num_workers] = Shortage(_problem(answer), "free some memory")
+            self._rule_out(num_workers, _problem(answer))
+        elif num_workers if isinstance(answer, Died) else self._is_due_to_setting(answer, num_workers):
+            self._rule_out(num_workers, _problem(answer))
         else:
             raise error_for(answer, self._child.tool, self._time_limit)
 
@@ -172,3 +198,12 @@ class Sweep:
                 f"num_workers={num_workers} could not be measured within time_limit={self._time_limit:g} s. Raise it."
             )
         return RuntimeError(f"no setting could be measured. With num_workers={num_workers}: {problem}")
+
+
+def _problem(failure: Failure) -> str:
+    if isinstance(failure, Raised):  # A worker's traceback is in the message.
+        words = failure.message.rpartition(f"\n{failure.type_name}: ")[2].partition("\n")[0]
+        return f"{failure.type_name}: {words}"[:160]
+    if isinstance(failure, Died):
+        return f"the process {describe_exit(failure.exit_code)}"
+    return _OUT_OF_TIME if isinstance(failure, OutOfTime) else "ran short of memory"

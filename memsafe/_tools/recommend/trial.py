@@ -42,6 +42,8 @@ class TrialSettings:
     """When to settle for however few batches have come."""
     unbatched: bool
     """Whether the dataset's items have proved to be batches."""
+    memsafe_options: dict[str, Any] = field(default_factory=dict)
+    """With any, the loader is memsafe's."""
 
 
 @dataclass(frozen=True)
@@ -156,6 +158,10 @@ def _loader(setup: LoaderSetup, trial: TrialSettings, by_value: bool) -> DataLoa
         kwargs["batch_size"] = trial.batch_size
     if trial.num_workers:
         kwargs["persistent_workers"] = True  # They must still be there to be weighed if the epoch ends.
+    if trial.memsafe_options:
+        from memsafe._loader import SafeDataLoader  # Only now: stock's forked workers would inherit its imports.
+
+        return SafeDataLoader(setup.dataset, **kwargs, **trial.memsafe_options)
     loader = DataLoader(setup.dataset, **kwargs)
     if by_value and trial.num_workers:
         for name in ("dataset", "collate_fn", "worker_init_fn"):

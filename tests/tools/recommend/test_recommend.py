@@ -45,7 +45,7 @@ def test_kwargs_and_code_build_either_loader(result):
         assert len(list(loader_class(dataset, **result.kwargs))) == 8
         pasted = eval(result.code, {"DataLoader": loader_class, "dataset": dataset})
         assert (pasted.batch_size, pasted.num_workers) == (8, result.kwargs["num_workers"])
-    assert result.kwargs["shuffle"]
+    assert result.kwargs["shuffle"] and result.concurrent is None
 
 
 def test_sizes_are_reported_in_bytes(result):
@@ -103,6 +103,29 @@ def test_an_open_file_keeps_its_position(tmp_path):
 def test_slow_storage_gets_more_workers_and_is_named(one_cpu):
     found = recommend(Rows(100_000, fetch=lambda _: time.sleep(0.02)), 4, time_limit=10)
     assert found.kwargs["num_workers"] >= 4 and found.bottleneck == "storage"
+
+
+@forked
+def test_samples_that_wait_are_also_tried_with_concurrent_reads():
+    dataset = Rows(100_000, fetch=lambda _: time.sleep(0.02))
+    found = recommend(dataset, 8, num_workers=1, time_limit=10)
+    assert found.concurrent.samples_per_second > 1.5 * found.samples_per_second and "thread-safe" in str(found)
+    assert found.concurrent.kwargs == found.kwargs | {"fetch_concurrency": "auto"}
+    assert len(next(iter(memsafe.DataLoader(dataset, **found.concurrent.kwargs)))) == 8
+    assert DataLoader(dataset, **found.kwargs).num_workers == 1
+
+
+@forked
+def test_a_dataset_that_is_not_thread_safe_keeps_its_recommendation():
+    reading = []
+
+    def read_alone(index):
+        reading.append(index)
+        time.sleep(0.01)
+        assert [reading.pop()] == [index] and not reading, "two reads at once"
+
+    found = recommend(Rows(100_000, fetch=read_alone), 8, num_workers=1, time_limit=10)
+    assert found.trials[0].problem is None and "two reads at once" in found.concurrent.problem
 
 
 def test_a_slow_step_needs_no_workers():
