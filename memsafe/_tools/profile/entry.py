@@ -93,9 +93,9 @@ def profile(loader: DataLoader[Any], time_limit: float = 10.0) -> LoaderProfile:
 def _seconds_per_batch(loader: DataLoader[Any]) -> tuple[float, float | None]:
     """What the loop has spent on its own work, and on waiting if that is known."""
     stats = loader.stats() if isinstance(loader, SafeDataLoader) else None
-    if not stats or not stats.batches or not (loop_seconds := getattr(stats, "loop_seconds", 0.0)):
+    if not stats or not stats.batches or not stats.loop_seconds:
         return 0.0, None
-    return max(0.0, loop_seconds - stats.wait_seconds) / stats.batches, stats.wait_seconds / stats.batches
+    return max(0.0, stats.loop_seconds - stats.wait_seconds) / stats.batches, stats.wait_seconds / stats.batches
 
 
 def _loop(loader: DataLoader[Any], timings: tasks.Timings, process_start_seconds: float, step_seconds: float) -> Loop:

@@ -6,7 +6,7 @@ import memsafe
 from memsafe import tensor_budget
 from memsafe._base.text import MIB
 from memsafe._core.model import Footprint
-from memsafe._core.planner import Shape
+from memsafe._core.planner import PoolSize
 
 
 class Images(Dataset):
@@ -30,7 +30,9 @@ class Stream(IterableDataset):
 def test_batches_and_pinned_copies_are_the_planners():
     budget = tensor_budget(Images(), batch_size=6, num_workers=3, prefetch_factor=4, pin_memory=True)
     batches_bytes = budget.breakdown["prefetched_batches"] + budget.breakdown["pinned_copies"]
-    assert batches_bytes == Shape(3, 3, 12, pinned=True).need_bytes(Footprint(batch_bytes=6 * MIB)) == (84 + 32) * MIB
+    assert (
+        batches_bytes == PoolSize(3, 3, 12, pinned=True).need_bytes(Footprint(batch_bytes=6 * MIB)) == (84 + 32) * MIB
+    )
     assert budget.breakdown["workers"] >= 3 * 6 * MIB
     assert budget.total_bytes == sum(budget.breakdown.values())
 

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 import memsafe
-from memsafe._tools.profile import profile
+from memsafe import profile
 from tests.oracle import HAS_FORK
 from tests.tools.recommend.datasets import Rows, Stream, Touchy
 
@@ -65,6 +65,13 @@ def test_the_loops_wait_decides_whether_anything_should_change(wait_seconds, is_
     assert found.wait_share == pytest.approx(wait_seconds / 10) and ("not the bottleneck" in str(found)) == is_harmless
     with pytest.raises(dataclasses.FrozenInstanceError):
         found.speedup = 0
+
+
+def test_a_loop_that_does_nothing_but_wait_is_told_so():
+    loader = memsafe.DataLoader(Rows(16, fetch=lambda _: time.sleep(0.005)), 4)
+    assert len(list(loader)) == 4
+    found = profile(loader, TIME_LIMIT)
+    assert 0.5 < found.wait_share <= 1 and found.change != "none" and "of the loop" in str(found)
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])
