@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from memsafe._parity import collation
+from memsafe._parity.indices import Rows
 
 _INTEGERS = frozenset({int, np.int64, np.int32})
 
@@ -69,7 +70,7 @@ def _rows(index: Any) -> Any:
     if type(index) in (list, tuple):
         if not _INTEGERS.issuperset(map(type, index)):
             raise TypeError
-    elif type(index) not in (np.ndarray, torch.Tensor, range):
+    elif type(index) not in (Rows, np.ndarray, torch.Tensor, range):
         raise TypeError
     rows = np.asarray(index)
     if rows.ndim != 1 or rows.dtype.kind != "i":

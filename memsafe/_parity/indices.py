@@ -17,7 +17,7 @@ def iterate(sampler: Iterable[Any], *, as_arrays: bool = False) -> Iterator[Any]
         return _singly(sampler)
     if type(sampler) is BatchSampler:
         if as_arrays and _is_stock_shuffle(sampler.sampler):
-            return (batch.view(_Rows) for batch in _batched(sampler))
+            return (batch.view(Rows) for batch in _batched(sampler))
         if _is_stock_shuffle(sampler.sampler):
             return (batch.tolist() for batch in _batched(sampler))
     return iter(sampler)
@@ -37,7 +37,7 @@ def detached(index: Any) -> Any:
 
 
 def as_list(index: Any) -> Any:
-    return index.tolist() if type(index) is _Rows else index
+    return index.tolist() if type(index) is Rows else index
 
 
 def as_plain(index: Any) -> int | list[int] | None:
@@ -48,7 +48,7 @@ def as_plain(index: Any) -> int | list[int] | None:
     return index if type(index) is int else None
 
 
-class _Rows(np.ndarray[Any, Any]):
+class Rows(np.ndarray[Any, Any]):
     """An array that stands for the list that the sampler would have given."""
 
 

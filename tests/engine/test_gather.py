@@ -81,3 +81,10 @@ def test_an_index_that_is_no_plain_integer_takes_stocks_path(index, through_subs
             return type(error), str(error)
 
     assert outcome(SafeDataLoader) == outcome(Stock)
+
+
+@pytest.mark.parametrize("workers", [0, 2, "auto"])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_no_row_is_read_singly(workers, shuffle, monkeypatch):
+    monkeypatch.setattr(TensorDataset, "__getitem__", lambda *_: pytest.fail("a row was read"))
+    assert len(list(SafeDataLoader(PLAIN, 5, shuffle, num_workers=workers))) == 3
