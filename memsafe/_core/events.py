@@ -164,11 +164,23 @@ class Measured:
 
 
 @dataclass(slots=True, kw_only=True)
+class InlineRun:
+    """Batches that were made in the caller's process without being tasks."""
+
+    now: float
+    timing: tuple[float, float]
+    step_seconds: float
+    """Zero if the loop has not been seen to take one."""
+    position: int
+
+
+@dataclass(slots=True, kw_only=True)
 class InlineMeasured:
     """The size of the caller's process around a run of batches that were made in it."""
 
     before_bytes: int
     after_bytes: int
+    run: InlineRun | None = None
 
 
 @dataclass(slots=True, kw_only=True)

@@ -19,8 +19,8 @@ _WINDOW_BATCHES, _SETTLING_BATCHES = 32, 5
 _MAX_GROWTH_FACTOR = 32
 _WORTHWHILE_GAIN = 1.1
 _TUNING_SECONDS, _EAGER_STEPS = 0.05, 16
-_QUICK_BATCH_SECONDS = 0.002
-_SHORT_EPOCH_STARTS = 100
+QUICK_BATCH_SECONDS = 0.002
+_FIRST_WORKER_STARTS, _SHORT_EPOCH_STARTS = 2, 4
 
 
 class Tuner:
@@ -79,6 +79,10 @@ class Tuner:
         return bool(known) and (batches or 0) * self.batch_seconds < _SHORT_EPOCH_STARTS * self.start_seconds
 
     @property
+    def has_settled(self) -> bool:
+        return len(self._batches) >= _SETTLING_BATCHES
+
+    @property
     def batch_seconds(self) -> float:
         return statistics.median_low(seconds for seconds, _ in self._batches) if self._batches else 0.0
 
@@ -87,15 +91,14 @@ class Tuner:
         if not self._batches or not self._steps:
             return self.workers or int(not self.may_inline)
         batch_seconds, step_seconds = self.batch_seconds, statistics.median_low(self._steps)
-        self.is_quick = batch_seconds < _QUICK_BATCH_SECONDS
+        self.is_quick = batch_seconds < QUICK_BATCH_SECONDS
         computes = self._to_fill_cpus() < 2 * self._cpus
         cheap_seconds = _CHEAP_SECONDS * (2 if computes and self._cpus <= _FEW_CPUS else 1)
         # A worker's figure includes packing and cold caches, so a batch that may be cheap is tried in place.
         doubt = 1.0 if self._too_dear_inline or not computes else _WORKER_SLOWDOWN
         if self.workers == 0:
-            settled = len(self._batches) >= _SETTLING_BATCHES
-            self._too_dear_inline = settled and batch_seconds >= cheap_seconds
-            doubt = 1 if settled else 4 * _WORKER_SLOWDOWN
+            self._too_dear_inline = self.has_settled and batch_seconds >= cheap_seconds
+            doubt = 1 if self.has_settled else 4 * _WORKER_SLOWDOWN
         if self.may_inline and batch_seconds < max(cheap_seconds * doubt, _NEGLIGIBLE_SHARE_OF_STEP * step_seconds):
             return 0
         self._judge_growth(batch_seconds)
@@ -105,15 +108,19 @@ class Tuner:
             settled = self._batches_since_change >= _WINDOW_BATCHES
             return wanted if settled or wanted > self.workers else max(1, self.workers)
         # The first batches are slow for reasons that pass, which matters when batches are quick.
-        if len(self._batches) < _SETTLING_BATCHES and len(self._batches) * batch_seconds < self.start_seconds / 2:
+        if not self.has_settled and len(self._batches) * batch_seconds < self.start_seconds / 2:
             return self.workers
         left = _UNKNOWN_BATCHES_LEFT if batches_left is None else batches_left
 
         def seconds_to_finish(workers: int) -> float:
             new = workers - started
             starting_seconds = self.start_seconds * (new if self._forks else math.ceil(new / self._cpus))
-            each_seconds = max(step_seconds, batch_seconds / workers) if workers else step_seconds + batch_seconds
-            return starting_seconds + left * each_seconds
+            if not workers:
+                return left * (step_seconds + batch_seconds)
+            # The first worker brings the template and the slabs with it, and all must be ended again.
+            starting_seconds += _FIRST_WORKER_STARTS * self.start_seconds * (self._forks and not started)
+            at_once = min(workers, self._cpus) if computes else workers
+            return starting_seconds + left * (max(step_seconds, batch_seconds / at_once) + _HANDOVER_SECONDS)
 
         most = min(wanted, max(1, started) * _MAX_GROWTH_FACTOR)
         best = min(range(max(started, int(not self.may_inline)), most + 1), key=seconds_to_finish)

@@ -1,5 +1,7 @@
 """Applies the tuner's choice for `num_workers="auto"` to a pool."""
 
+from typing import Any
+
 from memsafe._base.text import MIB
 from memsafe._core.events import InlineMeasured
 from memsafe._core.state import PoolState
@@ -10,10 +12,24 @@ _QUICK_PREFETCH_FACTOR = 8
 _MAX_INLINE_GROWTH_BYTES = 256 * MIB
 
 
-def tune(state: PoolState, tuner: Tuner) -> None:
+def loads_inline(state: PoolState) -> bool:
+    """Whether the caller may make its batches itself, and tell the core only what they cost."""
+    return bool(state.tuner and state.tuner.may_inline) and not state.memory.request.num_workers
+
+
+def last_jobs_if_queued(state: PoolState) -> list[Any]:
+    """The jobs of the queued tasks, if no task that has been started comes after them."""
+    pending, queued = state.tasks.pending, state.tasks.queued
+    return [task.job for task in queued] if queued and pending[-len(queued)] is queued[0] else []
+
+
+def tune(state: PoolState, tuner: Tuner, position: int | None = None) -> None:
+    """`position` is that of the last batch that was started, if that was no task."""
     memory, tasks, active = state.memory, state.tasks, state.workers.active
-    drawn = tasks.added - state.first_task_of_epoch
-    left = state.batches_to_come and max(0, state.batches_to_come - drawn) + len(tasks.queued)
+    if position is None:
+        last = tasks.queued[0] if tasks.queued else tasks.pending[-1] if tasks.pending else None
+        position = getattr(last.job, "position", last.id - state.first_task_of_epoch) if last else 0
+    left = state.batches_to_come and max(0, state.batches_to_come - position)
     wanted = min(tuner.propose(left, len(active)), state.process_cap)
     if not wanted and not tuner.may_inline:
         wanted = min(1, state.process_cap)
@@ -33,4 +49,8 @@ def watch_inline_growth(state: PoolState, tuner: Tuner, event: InlineMeasured) -
     allowed_bytes = min(_MAX_INLINE_GROWTH_BYTES, state.memory.decision.tightest.allowance_bytes // 2)
     if tuner.record_inline_growth(event.before_bytes, event.after_bytes) > allowed_bytes:
         tuner.forbid_inline(for_good=True)
-        tune(state, tuner)
+        tune(state, tuner, event.run.position if event.run else None)
+    elif run := event.run:
+        tuner.record_batch(*run.timing, inline=True)
+        if run.step_seconds and tuner.record_step(run.step_seconds, run.now):
+            tune(state, tuner, run.position)

@@ -1,9 +1,11 @@
 """Makes a worker's batches in the caller's own process, and leaves the caller's state as it was."""
 
+import contextlib
 import functools
 import threading
 import time
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch.utils.data import ConcatDataset, Subset
 from memsafe._core import events
 from memsafe._core.commands import Submit
 from memsafe._core.events import Outcome
+from memsafe._core.tuner import QUICK_BATCH_SECONDS
 from memsafe._core.workers import INLINE
 from memsafe._executors.base import Result
 from memsafe._parity import collation, randomness, torch_private
@@ -19,6 +22,7 @@ from memsafe._parity.jobs import Job
 from memsafe._parity.lane_runner import LaneRunner
 from memsafe._parity.leaves import data_bytes
 from memsafe._parity.spec import WorkerSpec
+from memsafe._parity.substitutes import Substitution
 from memsafe._system import processes
 from memsafe._transport.errors import unwrap_error, wrap_error
 from memsafe._transport.packing import Packer, unpack
@@ -29,8 +33,31 @@ _QUIET_PACKAGES = frozenset(
 )
 
 
+@dataclass
+class Cost:
+    before_bytes: int
+    after_bytes: int = 0
+    timing: tuple[float, float] = (0.0, 0.0)
+    """For each batch: seconds in all, less any wait for a CPU, and seconds spent waiting for something else."""
+
+    @property
+    def is_quick(self) -> bool:
+        return self.timing[0] < QUICK_BATCH_SECONDS
+
+
+@contextlib.contextmanager
+def measured(batches: int) -> Iterator[Cost]:
+    cost, queued_seconds = Cost(processes.rough_own_usage().private_bytes), processes.queued_seconds()
+    started_at, cpu_seconds = time.perf_counter(), time.thread_time()
+    yield cost
+    seconds, cpu_seconds = time.perf_counter() - started_at, time.thread_time() - cpu_seconds
+    seconds = max(1e-9, cpu_seconds, seconds - (processes.queued_seconds() - queued_seconds))
+    cost.timing = seconds / batches, max(0.0, seconds - cpu_seconds - processes.CPU_TICK_SECONDS) / batches
+    cost.after_bytes = processes.rough_own_usage().private_bytes
+
+
 class InlineExecutor:
-    """It works only inside `poll`, and so only in the loop's thread."""
+    """It works only when asked, and so only in the loop's thread."""
 
     def __init__(self, spec: WorkerSpec, by_position: bool, buffers: collation.Buffers) -> None:
         self._spec, self._by_position, self._buffers = spec, by_position, buffers
@@ -54,22 +81,14 @@ class InlineExecutor:
         requests, self._requests = self._requests, []
         if may_refuse and (objections := self.objections()):
             return objections
-        before_bytes = processes.rough_own_usage().private_bytes
-        started_at, cpu_seconds, queued_seconds = time.perf_counter(), time.thread_time(), processes.queued_seconds()
-        threads, info = torch.get_num_threads(), torch_private.swap_worker_info(None)
-        torch.set_num_threads(1)  # As in a worker: the thread count can change a float sum.
-        try:
-            with randomness.preserved(), self._runner.held_preserved(), self._spec.modes.applied():
-                finished: list[Any] = [self._make(request) for request in requests]
-        finally:
-            torch_private.swap_worker_info(info)
-            torch.set_num_threads(threads)
-        seconds = max(1e-9, time.perf_counter() - started_at - (processes.queued_seconds() - queued_seconds))
-        waited_seconds = max(0.0, seconds - (time.thread_time() - cpu_seconds) - processes.CPU_TICK_SECONDS)
-        finished[0].timing = seconds / len(requests), waited_seconds / len(requests)
-        finished[0].size_bytes = data_bytes(finished[0].result.peek())
-        after_bytes = processes.rough_own_usage().private_bytes
-        return [*finished, events.InlineMeasured(before_bytes=before_bytes, after_bytes=after_bytes)]
+        with measured(len(requests)) as cost, self._as_worker():
+            finished: list[Any] = [self._answer(request) for request in requests]
+        finished[0].timing, finished[0].size_bytes = cost.timing, data_bytes(finished[0].result.peek())
+        return [*finished, events.InlineMeasured(before_bytes=cost.before_bytes, after_bytes=cost.after_bytes)]
+
+    def make_by_position(self, jobs: Sequence[Job]) -> list[Result]:
+        with self._as_worker():
+            return [self._make(job, None, job.substitution) for job in jobs]
 
     def close(self, grace_seconds: float) -> None:
         self._requests = []
@@ -83,22 +102,38 @@ class InlineExecutor:
     def _packer(self) -> Packer:
         return Packer()
 
-    def _make(self, request: Submit) -> events.Finished:
-        runner, outcome = self._runner, Outcome.OK
+    @contextlib.contextmanager
+    def _as_worker(self) -> Iterator[None]:
+        threads, info = torch.get_num_threads(), torch_private.swap_worker_info(None)
+        if threads > 1:  # The thread count can change a float sum.
+            torch.set_num_threads(1)
+        try:
+            with randomness.preserved(), self._runner.held_preserved(), self._spec.modes.applied():
+                yield
+        finally:
+            torch_private.swap_worker_info(info)
+            if threads > 1:
+                torch.set_num_threads(threads)
+
+    def _answer(self, request: Submit) -> events.Finished:
         job: Job = request.job  # type: ignore[assignment]
+        result = self._make(job, request.state, job.substitution and job.substitution.also_bad(request.bad_samples))
+        changes = None if self._by_position else self._runner.changes()
+        return events.Finished(
+            worker=INLINE, task=request.task, outcome=Outcome.OK, result=result, state_changes=changes
+        )
+
+    def _make(self, job: Job, state: Any, substitution: Substitution | None) -> Result:
+        runner = self._runner
         try:
             if self._by_position:
                 runner.prepare_by_position(0, job.epoch.base_seed, job.position)
             else:
-                runner.prepare(job.lane, request.state, 0, None)  # type: ignore[arg-type]
-            substitution = job.substitution and job.substitution.also_bad(request.bad_samples)
+                runner.prepare(job.lane, state, 0, None)
             batch, bad_samples = runner.fetch(job.index, None, substitution)
-            result = Result(batch if self._stacks_everything else self._copy(batch), None, bad_samples)
+            return Result(batch if self._stacks_everything else self._copy(batch), None, bad_samples)
         except Exception:
-            wrapped = wrap_error(f"in DataLoader worker process {job.lane}")
-            outcome, result = Outcome.RAISED, Result(error=functools.partial(unwrap_error, wrapped))
-        changes = None if self._by_position else runner.changes()
-        return events.Finished(worker=INLINE, task=request.task, outcome=outcome, result=result, state_changes=changes)
+            return Result(error=functools.partial(unwrap_error, wrap_error(f"in DataLoader worker process {job.lane}")))
 
     def _copy(self, batch: Any) -> Any:
         """As from a worker, the batch shares nothing with the dataset."""

@@ -21,6 +21,7 @@ from memsafe._parity.schedule import Draw, Lane, Schedule
 from memsafe._parity.spec import WorkerSpec
 from memsafe._parity.stale_attributes import Fingerprint
 from memsafe._parity.substitutes import NoSubstituteError
+from memsafe._runtime.auto_pool import AutoPool
 from memsafe._runtime.direct import DirectStages
 from memsafe._runtime.driver import Delivery, Pool
 from memsafe._runtime.gathering import GatheringPool
@@ -120,7 +121,7 @@ class PooledIterator(BaseIterator):
                 stages = DirectStages(for_gather(config), state.estimate, self._reporter, self._device)
                 self._pool = GatheringPool(self._gather, self._spec, None if is_plain else stages)
             else:
-                self._pool = Pool(
+                self._pool = (AutoPool if config.by_position else Pool)(
                     spec=self._spec,
                     context=self._context,
                     config=config,

@@ -23,6 +23,7 @@ from memsafe._parity import torch_private
 ALIGNMENT_BYTES = 64  # As torch's allocator has it. Some kernels round differently on memory that is less aligned.
 _RECYCLED_FROM_BYTES = 256 * KIB
 _MAX_IDLE_BUFFERS = 8
+_LARGEST_HEAP_BLOCK_BYTES = 31 * MIB
 _CPU = torch.device("cpu")
 _JOINED_UP_TO_BYTES = 8 * KIB  # Up to here, copying an array twice costs less than making a tensor of it.
 # By a scalar's type: its code in `struct`, its dtype in a batch, and stock's function for it.
@@ -251,6 +252,9 @@ class Buffers:
             self._idle.appendleft(buffer)
         self._idle.clear()  # Sizes have changed, and the old buffers must not add to the peak.
         self._taken_bytes = max(self._taken_bytes, size_bytes)
+        # glibc keeps freed heap up to twice the largest block that it has seen freed, and ours never are. Without this
+        # it would hand each batch's samples back to the OS, and fault the same pages in again for the next.
+        np.empty(min(4 * size_bytes, _LARGEST_HEAP_BLOCK_BYTES), np.uint8)
         memory = np.empty(size_bytes + ALIGNMENT_BYTES, np.uint8)
         start = -memory.ctypes.data % ALIGNMENT_BYTES
         return memory[start : start + size_bytes]
