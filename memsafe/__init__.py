@@ -8,6 +8,7 @@ if _TYPE_CHECKING:
     from memsafe._base.notices import MemsafeWarning
     from memsafe._integrations import install, uninstall, wrap
     from memsafe._loader import DataLoader, SafeDataLoader
+    from memsafe._loader.history import loader_stats
     from memsafe._shared_list import SharedList
     from memsafe._system import snapshot
     from memsafe._tools.estimate import find_batch_size, tensor_budget
@@ -29,6 +30,7 @@ __all__ = [
     "explain",
     "find_batch_size",
     "install",
+    "loader_stats",
     "profile",
     "recommend",
     "snapshot",
@@ -49,6 +51,7 @@ _HOMES = {
     "explain": "_tools.explainer",
     "find_batch_size": "_tools.estimate",
     "install": "_integrations",
+    "loader_stats": "_loader.history",
     "profile": "_tools.profile",
     "recommend": "_tools.recommend",
     "snapshot": "_system",

@@ -1,16 +1,17 @@
 """`memsafe run`: a script in a Python of its own, as `python` would run it, with memsafe installed."""
 
 import argparse
+import contextlib
 import json
 import os
 import re
 import shutil
 import sys
 from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 
-from memsafe._base.sizes import parse_size_bytes
-from memsafe._base.text import GIB
+from memsafe._base.option_checks import check_option
 from memsafe._cli.output import UsageError
 from memsafe._system import supervision
 from memsafe._tools.ending import explain_exit
@@ -18,12 +19,22 @@ from memsafe._tools.guard import check_main_guard
 
 # Not imported: its package would bring torch into this process.
 _STARTUP_FOLDER = Path(__file__).resolve().parent.parent / "_integrations" / "startup"
+_LAUNCHERS = {"torchrun": "torch.distributed.run", "accelerate": "accelerate.commands.accelerate_cli"}
+_OPTIONS = (
+    "memory_budget", "exact", "on_error", "sample_timeout", "max_bad_samples", "fetch_concurrency", "num_workers"
+)  # fmt: skip
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "memsafe run [--memory-budget SIZE] [--exact] [-u] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.usage = "memsafe run [FLAGS] (SCRIPT | -m MODULE | torchrun | accelerate launch) [ARGS ...]"
     parser.add_argument("--memory-budget", metavar="SIZE", help="the most that each loader may hold, such as 2GiB")
     parser.add_argument("--exact", action="store_true", help="raise an error rather than replace or merge workers")
+    parser.add_argument("--on-error", metavar="{raise,replace}", help="what to do about a bad sample")
+    parser.add_argument("--sample-timeout", type=_number, metavar="SECONDS", help="stop a read that takes longer")
+    parser.add_argument("--max-bad-samples", type=_number, metavar="N", help="how many each loader may replace")
+    parser.add_argument("--fetch-concurrency", type=_number, metavar="{N,auto}", help="reads at once in each worker")
+    parser.add_argument("--num-workers", metavar="auto", help="tune the workers while the loop runs")
+    parser.add_argument("--profile", action="store_true", help="at the end, say where each loader's time goes")
     parser.add_argument("-u", dest="unbuffered", action="store_true", help="do not buffer output, as `python -u` does")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]", help="what to run")
@@ -33,10 +44,15 @@ def execute(arguments: argparse.Namespace) -> int:
     program = arguments.program[arguments.program[:1] == ["--"] :]
     if not program:
         raise UsageError("nothing to run. Give a script, as in `memsafe run train.py`, or `-m MODULE`.")
-    environment = _environment(arguments.memory_budget, arguments.exact)
-    lead = ["-m"] if arguments.is_module else ["--"] if program[0].startswith("-") else []
+    environment = _environment(arguments)
+    if arguments.is_module:
+        lead, source = ["-m"], _source_of_module(program[0])
+    elif launcher := _launcher_module(program[0]):
+        lead, program = ["-m"], [launcher, *program[1:]]
+        source = next((Path(word) for word in program if word.endswith(".py") and os.path.isfile(word)), None)
+    else:
+        lead, source = ["--"] * program[0].startswith("-"), _source_of_script(program[0])
     command = [sys.executable, *_interpreter_flags(), *["-u"] * arguments.unbuffered, *lead, *program]
-    source = _source_of_module(program[0]) if arguments.is_module else _source_of_script(program[0])
     if source and source.is_file() and os.environ.get("LOCAL_RANK", "0") == "0":
         _warn_of_missing_guards(source)
     kills_before = supervision.oom_kills()
@@ -45,16 +61,27 @@ def execute(arguments: argparse.Namespace) -> int:
     supervision.end_as(exit_code)
 
 
-def _environment(memory_budget: str | None, exact: bool) -> dict[str, str]:
-    if memory_budget is not None:
+def _number(word: str) -> float | str:
+    """Any other word is left for `check_option`, which knows what is expected."""
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(word)
+    return word
+
+
+def _environment(arguments: argparse.Namespace) -> dict[str, str]:
+    options = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
+    for name, value in options.items():
         try:
-            parse_size_bytes(memory_budget, GIB, "--memory-budget")
-        except ValueError as error:
+            check_option(name, value, f"--{name.replace('_', '-')}")
+        except (TypeError, ValueError) as error:
             raise UsageError(f"{error}.") from error
+    if arguments.exact and arguments.on_error == "replace":
+        raise UsageError("--on-error replace changes batches, which --exact forbids. Pass only one of them.")
     return {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP_FOLDER), os.environ.get("PYTHONPATH")])),
-        "_MEMSAFE_RUN_OPTIONS": json.dumps({"memory_budget": memory_budget, "exact": exact}),
+        "_MEMSAFE_RUN_OPTIONS": json.dumps({**options, "profile": arguments.profile}),
     }
 
 
@@ -70,13 +97,20 @@ def _interpreter_flags() -> list[str]:
     return [flag for flag in flags if flag != "-"]
 
 
+def _launcher_module(name: str) -> str | None:
+    """It runs in this Python, which need not be that of the command on `PATH`. A script of its name comes first."""
+    if name not in _LAUNCHERS or os.path.isfile(name) or os.path.isfile(os.path.join(name, "__main__.py")):
+        return None
+    if not find_spec(package := _LAUNCHERS[name].partition(".")[0]):
+        raise UsageError(f"{package} is not installed for {sys.executable}. Install it there, beside memsafe.")
+    return _LAUNCHERS[name]
+
+
 def _source_of_script(name: str) -> Path:
     if os.path.exists(name):
         return Path(name)
     if Path(name).name.startswith("python"):
         hint = " Leave out `python`."
-    elif name == "torchrun":
-        hint = " For torchrun, use `memsafe run -m torch.distributed.run ARGS`."
     else:
         path = shutil.which(name)
         hint = f" If that command is written in Python, give its path: {path}" if path else ""

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from memsafe._loader import SafeDataLoader, service
+from memsafe._loader import SafeDataLoader, rebuild_detection, service
 from memsafe._loader.options import Options
 from memsafe._parity import torch_private
 
-_OUR_ATTRIBUTES = (*Options._fields, "plan", "_memory", "_options")
+_OUR_ATTRIBUTES = ("memory_budget", "exact", "plan", "_memory", "_options")
+SHADOWABLE_OPTIONS = tuple(name for name in Options._fields if name not in _OUR_ATTRIBUTES)
 
 
 def why_engine_cannot_serve(loader: DataLoader[Any]) -> str:
@@ -36,10 +37,24 @@ def why_it_cannot_be_wrapped(loader: DataLoader[Any]) -> str:
     return reason or why_engine_cannot_serve(loader)
 
 
-def _why_class_is_unfit(loader: DataLoader[Any]) -> str:
+def option_names_taken(loader: DataLoader[Any]) -> tuple[str, ...]:
+    """Those that mean something else to this loader, so that its twin must leave the attributes alone."""
+    if isinstance(loader, SafeDataLoader):
+        return tuple(rebuild_detection.shadowed_options(loader))
+    _, defined, used = _own_classes_and_names(loader)
+    return tuple(name for name in SHADOWABLE_OPTIONS if name in defined | used or name in vars(loader))
+
+
+def _own_classes_and_names(loader: DataLoader[Any]) -> tuple[list[type], set[str], set[str]]:
+    """The classes that it adds to stock's, the names that they define, and those that their methods use."""
     own_classes = [kind for kind in type(loader).__mro__ if kind not in DataLoader.__mro__]
     defined = {name for kind in own_classes for name in vars(kind)}
     used = {name for kind in own_classes for member in vars(kind).values() for name in _names_used_by(member)}
+    return own_classes, defined, used
+
+
+def _why_class_is_unfit(loader: DataLoader[Any]) -> str:
+    own_classes, defined, used = _own_classes_and_names(loader)
     if any(kind.__module__.startswith("torchdata.") for kind in own_classes):
         return (
             "it has an iterator of its own. Use memsafe.DataLoader in its place, which has `state_dict()` and "

@@ -8,50 +8,71 @@ checkpoints that then fail to load without memsafe.
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from memsafe._base import notices
+from memsafe._base.option_checks import check_option
 from memsafe._integrations import fitness
 from memsafe._integrations.wrapping import own_options
 from memsafe._loader import SafeDataLoader, service
-from memsafe._loader.options import Options
+from memsafe._loader.auto_workers import STREAM_KEEPS_WORKERS, AutoView
+from memsafe._loader.options import Options, left_out
 from memsafe._loader.state import LoaderState
 from memsafe._parity import torch_private
+from memsafe._parity.spec import AutoWorkers
 
 _ABSENT = object()
 _USE_OURS = "use memsafe.DataLoader in its place"
+_SAFE_LOADER_KEEPS_WORKERS = """a memsafe loader's checkpoints go by its own num_workers. Pass it "auto" itself"""
 _originals: list[tuple[type, str, object]] = []
 _options = Options()
+_auto = False
 _unprotected: set[type] = set()
+_noticed: set[str] = set()
+"""Kept here and not in each loader, since a framework may build one for each epoch."""
 
 
 def install(
-    *, memory_budget: int | str | None = None, exact: bool | None = None
+    *,
+    memory_budget: int | str | None = None,
+    exact: bool | None = None,
+    on_error: Literal["raise", "replace"] | None = None,
+    sample_timeout: float | None = None,
+    max_bad_samples: int | None = None,
+    fetch_concurrency: int | Literal["auto"] | None = None,
+    num_workers: Literal["auto"] | None = None,
 ) -> contextlib.AbstractContextManager[Any]:
     """From now on, memsafe makes the batches of every `torch.utils.data.DataLoader` in this process.
 
     Calling it again changes only the options that are given. `uninstall()` undoes it, and so does leaving
     `with install():`.
 
-    Args:
-        memory_budget: As for `SafeDataLoader`. Each loader that has no budget of its own has this much.
-        exact: As for `SafeDataLoader`. It is off at first.
+    The options are those of `SafeDataLoader`, for each loader that has not set its own. One that does not fit a
+    loader is left out there, with one warning. `num_workers="auto"` is for torch's loaders of map-style datasets.
     """
-    global _options
-    undo = _Undo(bool(_originals), _options)
-    _options = Options(
-        _options.memory_budget if memory_budget is None else memory_budget, _options.exact if exact is None else exact
-    ).checked()
+    global _options, _auto
+    check_option("num_workers", num_workers)
+    undo = _Undo(bool(_originals), _options, _auto)
+    _options = _options.updated(
+        memory_budget=memory_budget,
+        exact=exact,
+        on_error=on_error,
+        sample_timeout=sample_timeout,
+        max_bad_samples=max_bad_samples,
+        fetch_concurrency=fetch_concurrency,
+    )
+    _auto = _auto or num_workers == "auto"
     _patch()
     return undo
 
 
 def uninstall() -> None:
     """Undo `install()`. Iterators that are running, and persistent workers, go on as they are."""
-    global _options
-    _options = Options()
+    global _options, _auto
+    _options, _auto = Options(), False
+    _noticed.clear()
     _unprotected.clear()
     while _originals:
         owner, name, original = _originals.pop()
@@ -64,16 +85,16 @@ def uninstall() -> None:
 class _Undo(contextlib.AbstractContextManager[None]):
     """Leaving the block puts back what held before it."""
 
-    def __init__(self, was_installed: bool, options: Options) -> None:
-        self._was_installed, self._options = was_installed, options
+    def __init__(self, was_installed: bool, options: Options, auto: bool) -> None:
+        self._was_installed, self._options, self._auto = was_installed, options, auto
 
     def __exit__(self, *_: object) -> None:
-        global _options
+        global _options, _auto
         if self._was_installed:
             _patch()
         else:
             uninstall()
-        _options = self._options
+        _options, _auto = self._options, self._auto
 
     def __repr__(self) -> str:
         return "<memsafe is installed>"  # What a notebook shows under the call.
@@ -106,7 +127,7 @@ def _patch() -> None:
     _replace(DataLoader, "check_worker_number_rationality", lambda loader: None)  # The plan takes its place.
     _replace(DataLoader, "plan", _Computed(lambda loader: _memory_of(loader).reporter.plan))
     _replace(DataLoader, "stats", lambda loader: _memory_of(loader).reporter.stats())
-    _replace(SafeDataLoader, "_options", property(_options_of))
+    _replace(SafeDataLoader, "_options", property(lambda loader: _as_installed(loader)[1]))
     # The engine's iterators never run stock's methods, so one that does has gone round the engine.
     _warn_on_call("__init__", "it has an iterator of its own", _USE_OURS)
     _warn_on_call("_reset", "its persistent workers started before install()", "call install() before its first epoch")
@@ -117,8 +138,23 @@ def _replace(owner: type, name: str, value: object) -> None:
     setattr(owner, name, value)
 
 
-def _options_of(loader: DataLoader[Any]) -> Options:
-    return own_options(loader).over(_options)
+def _as_installed(loader: DataLoader[Any]) -> tuple[DataLoader[Any], Options]:
+    """What the engine is shown of a loader, and the options that fit it."""
+    shown: Any = loader
+    found = []
+    if _auto and not isinstance(loader.num_workers, AutoWorkers) and get_worker_info() is None:
+        if isinstance(loader.dataset, IterableDataset):
+            found.append(left_out('num_workers="auto"', loader, STREAM_KEEPS_WORKERS))
+        elif isinstance(loader, SafeDataLoader):
+            found.append(left_out('num_workers="auto"', loader, _SAFE_LOADER_KEEPS_WORKERS))
+        else:
+            shown = AutoView(loader)
+    options, misfits = own_options(loader).over(_options).fitted(shown)
+    for notice in found + misfits:
+        if notice not in _noticed and get_worker_info() is None:
+            _noticed.add(notice)
+            notices.warn(notice)
+    return shown, options
 
 
 def _memory_of(loader: DataLoader[Any]) -> LoaderState:
@@ -129,7 +165,8 @@ def _memory_of(loader: DataLoader[Any]) -> LoaderState:
     attachment = vars(loader).get("_memsafe")
     if not isinstance(attachment, _Attachment) or attachment.owner_id != id(loader):
         attachment = vars(loader)["_memsafe"] = _Attachment(loader)
-        service.make_first_plan(loader, attachment.memory, _options_of(loader))
+        shown, options = _as_installed(loader)
+        service.make_first_plan(shown, attachment.memory, options)
     return attachment.memory
 
 
@@ -137,7 +174,8 @@ def _get_iterator(loader: DataLoader[Any]) -> Any:
     if reason := fitness.why_engine_cannot_serve(loader):
         _warn_unprotected(loader, reason, _USE_OURS)
         return torch_private.stock_iterator(loader)
-    return service.make_iterator(loader, _memory_of(loader), _options_of(loader))
+    shown, options = _as_installed(loader)
+    return service.make_iterator(shown, _memory_of(loader), options)
 
 
 def _warn_on_call(name: str, reason: str, fix: str) -> None:

@@ -2,13 +2,16 @@
 
 import functools
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
+from memsafe._base import notices
+from memsafe._base.option_checks import check_option
 from memsafe._integrations import fitness
 from memsafe._loader import SafeDataLoader, rebuild_detection, service
-from memsafe._loader.options import Options
+from memsafe._loader.auto_workers import STREAM_KEEPS_WORKERS, AutoView, auto_settings
+from memsafe._loader.options import Options, left_out
 
 _T = TypeVar("_T")
 
@@ -20,25 +23,47 @@ class PreparedLoader(SafeDataLoader[Any]):
     state_dict = load_state_dict = property()
 
 
-def wrap(loader: DataLoader[_T], *, memory_budget: int | str | None = None, exact: bool = False) -> SafeDataLoader[_T]:
+def wrap(
+    loader: DataLoader[_T],
+    *,
+    memory_budget: int | str | None = None,
+    exact: bool = False,
+    on_error: Literal["raise", "replace"] | None = None,
+    sample_timeout: float | None = None,
+    max_bad_samples: int | None = None,
+    fetch_concurrency: int | Literal["auto"] | None = None,
+    num_workers: Literal["auto"] | None = None,
+) -> SafeDataLoader[_T]:
     """Give a loader with the same batches, class and attributes, whose batches memsafe makes.
 
     The loader that is passed is left as it is, unless Accelerate prepared it: Accelerate keeps hold of that one, so it
     is made safe in place. A loader that is safe already is returned, unless options are given.
 
+    The options are those of `SafeDataLoader`. One that does not fit this loader is left out, with a warning.
+
     Raises:
         TypeError: It is no `DataLoader`, or memsafe could not give its very batches. The message says why.
     """
-    options = Options(memory_budget, exact).checked()
+    check_option("exact", exact)
+    check_option("num_workers", num_workers)
+    given = {
+        "memory_budget": memory_budget,
+        "exact": exact or None,
+        "on_error": on_error,
+        "sample_timeout": sample_timeout,
+        "max_bad_samples": max_bad_samples,
+        "fetch_concurrency": fetch_concurrency,
+    }
+    auto = num_workers == "auto"
     if not isinstance(loader, DataLoader):
         raise TypeError(
             f"wrap() takes a torch DataLoader, not {type(loader).__name__}. For a dataset use memsafe.DataLoader; for "
             "an object that builds or holds a loader, call memsafe.install()."
         )
     if _is_accelerates_adapter(loader):
-        loader.base_dataloader = _twin(loader.base_dataloader, options, prepared=True)  # type: ignore[attr-defined]
+        loader.base_dataloader = _twin(loader.base_dataloader, given, auto, prepared=True)  # type: ignore[attr-defined]
         return loader  # type: ignore[return-value]
-    return _twin(loader, options, prepared=False)
+    return _twin(loader, given, auto, prepared=False)
 
 
 def own_options(loader: DataLoader[Any]) -> Options:
@@ -53,21 +78,30 @@ def _is_accelerates_adapter(loader: object) -> bool:
     return not issubclass(type(loader), DataLoader) and "base_dataloader" in vars(loader)
 
 
-def _twin(loader: DataLoader[_T], options: Options, *, prepared: bool) -> SafeDataLoader[_T]:
-    if isinstance(loader, SafeDataLoader) and options == Options():
+def _twin(loader: DataLoader[_T], given: dict[str, Any], auto: bool, *, prepared: bool) -> SafeDataLoader[_T]:
+    options = own_options(loader).updated(**given)
+    if isinstance(loader, SafeDataLoader) and not auto and all(value is None for value in given.values()):
         return loader
     if reason := fitness.why_it_cannot_be_wrapped(loader):
         raise _refusal(type(loader), reason)
-    options, theirs = options.over(own_options(loader)), vars(type(loader)).get("_wrapped_class", type(loader))
+    theirs = vars(type(loader)).get("_wrapped_class", type(loader))
     if prepared and theirs not in (DataLoader, PreparedLoader):
         raise _refusal(theirs, "Accelerate holds it, but did not build it. Call memsafe.install() instead")
-    twin = object.__new__(PreparedLoader) if prepared else _blank(theirs, options)
+    if auto and isinstance(loader.dataset, IterableDataset):
+        notices.warn(left_out('num_workers="auto"', loader, STREAM_KEEPS_WORKERS))
+        auto = False
+    options, misfits = options.fitted(AutoView(loader) if auto else loader)  # type: ignore[arg-type]
+    for notice in misfits:
+        notices.warn(notice)
+    shadowed = fitness.option_names_taken(loader)
+    twin = object.__new__(PreparedLoader) if prepared else _blank(theirs, options, shadowed)
     for name, value in vars(loader).items():
         # With `collate_fn=self.collate`, the twin's batches must follow the twin's attributes.
         is_own_method = isinstance(value, MethodType) and value.__self__ is loader
         vars(twin)[name] = MethodType(value.__func__, twin) if is_own_method else value
     vars(twin)["_iterator"] = None
-    rebuild_detection.set_options(twin, options)
+    settings = auto_settings(loader) if auto else {}
+    rebuild_detection.set_attributes(twin, rebuild_detection.as_attributes(options, shadowed) | settings)
     if memory := vars(twin).pop("_memory", None):
         twin._memory.checkpoint = memory.checkpoint
     twin.pin_memory = twin.pin_memory  # A carrier has done its job.
@@ -79,23 +113,25 @@ def _refusal(theirs: type, reason: str) -> TypeError:
     return TypeError(f"cannot wrap this {theirs.__name__}: {reason}.")
 
 
-def _blank(theirs: type, options: Options) -> SafeDataLoader[Any]:
-    blank: SafeDataLoader[Any] = object.__new__(_safe_class(theirs, options))
+def _blank(theirs: type, options: Options, shadowed: tuple[str, ...] | None = None) -> SafeDataLoader[Any]:
+    if shadowed is None:  # In a pickle from 0.2, any attribute of these names is the loader's own.
+        shadowed = fitness.SHADOWABLE_OPTIONS
+    blank: SafeDataLoader[Any] = object.__new__(_safe_class(theirs, options, shadowed))
     return blank
 
 
 @functools.cache
-def _safe_class(theirs: type, options: Options) -> type:
+def _safe_class(theirs: type, options: Options, shadowed: tuple[str, ...]) -> type:
     """The options are in the class, since a framework that rebuilds the loader passes only the arguments it knows."""
-    if theirs is DataLoader and options == Options():
+    if theirs is DataLoader and options == Options() and not shadowed:
         return SafeDataLoader
 
     def reduce(self: object, protocol: int) -> tuple[Any, ...]:
         # The class has no name to be found by.
         state = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
-        return _blank, (theirs, options), state
+        return _blank, (theirs, options, shadowed), state
 
-    members = {**options._asdict(), "__reduce_ex__": reduce, "_wrapped_class": theirs}
+    members = rebuild_detection.as_attributes(options, shadowed) | {"__reduce_ex__": reduce, "_wrapped_class": theirs}
     if theirs is DataLoader:
         return type(SafeDataLoader.__name__, (SafeDataLoader,), members)
     bases = (theirs,) if issubclass(theirs, SafeDataLoader) else (theirs, SafeDataLoader)

@@ -1,15 +1,12 @@
 """The arguments that stock does not have, and that `install` and `wrap` can give any loader."""
 
-import math
-import numbers
 from typing import Any, Literal, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from memsafe._base.sizes import parse_size_bytes
-from memsafe._base.text import GIB
+from memsafe._base.option_checks import check_option
 
-MAX_FETCH_CONCURRENCY = 1024
+_EXACT_FORBIDS_REPLACING = 'on_error="replace" changes batches, which exact=True forbids. Pass only one of them'
 
 
 class Options(NamedTuple):
@@ -21,24 +18,8 @@ class Options(NamedTuple):
     fetch_concurrency: int | Literal["auto"] | None = None
 
     def checked(self) -> "Options":
-        if not isinstance(self.exact, bool):
-            raise TypeError(f"exact must be True or False, not {self.exact!r}")
-        if self.memory_budget is not None:
-            parse_size_bytes(self.memory_budget, GIB, "memory_budget")
-        if self.on_error not in ("raise", "replace"):
-            why = ". Samples are never skipped, since a short batch would stall other ranks" * (self.on_error == "skip")
-            raise ValueError(f'on_error must be "raise" or "replace", not {self.on_error!r}{why}')
-        _check_number("sample_timeout", self.sample_timeout, numbers.Real, "a positive number of seconds")
-        if self.sample_timeout is not None and not 0 < self.sample_timeout < math.inf:
-            raise ValueError(f"sample_timeout must be a positive number of seconds, or None, not {self.sample_timeout}")
-        _check_number("max_bad_samples", self.max_bad_samples, numbers.Integral, "a number of samples")
-        if self.max_bad_samples is not None and self.max_bad_samples < 0:
-            raise ValueError(f"max_bad_samples cannot be negative, but is {self.max_bad_samples}")
-        if self.fetch_concurrency not in (None, "auto"):
-            expected = f'a whole number from 1 to {MAX_FETCH_CONCURRENCY}, or "auto"'
-            _check_number("fetch_concurrency", self.fetch_concurrency, numbers.Integral, expected)
-            if not 1 <= int(self.fetch_concurrency) <= MAX_FETCH_CONCURRENCY:
-                raise ValueError(f"fetch_concurrency must be {expected}, not {self.fetch_concurrency}")
+        for name, value in zip(self._fields, self, strict=True):
+            check_option(name, value)
         return self
 
     def over(self, fallback: "Options") -> "Options":
@@ -46,6 +27,19 @@ class Options(NamedTuple):
         return Options._make(
             theirs if ours == default else ours for ours, theirs, default in zip(self, fallback, Options(), strict=True)
         )
+
+    def updated(self, **given: Any) -> "Options":
+        """With the arguments of `install` or `wrap`, where None changes nothing."""
+        if given.get("exact") is True and given.get("on_error") == "replace":
+            raise ValueError(f"{_EXACT_FORBIDS_REPLACING}.")
+        return self._replace(**{name: value for name, value in given.items() if value is not None}).checked()
+
+    def fitted(self, loader: DataLoader[Any]) -> tuple["Options", list[str]]:
+        """Without those that cannot work with this loader, and a notice of each."""
+        if not (misfits := self.misfits(loader)):
+            return self, []
+        notices = [left_out(name, loader, reason) for name, reason in misfits.items()]
+        return self._replace(**{name: self._field_defaults[name] for name in misfits}), notices
 
     def misfits(self, loader: DataLoader[Any]) -> dict[str, str]:
         """The options that are set and cannot work with this loader, each with the reason and the fix."""
@@ -56,7 +50,7 @@ class Options(NamedTuple):
                 "inside its `__iter__`"
             )
         elif self.on_error == "replace" and self.exact:
-            found["on_error"] = 'on_error="replace" changes batches, which exact=True forbids. Pass only one of them'
+            found["on_error"] = _EXACT_FORBIDS_REPLACING
         if self.sample_timeout is not None and not loader.num_workers:
             found["sample_timeout"] = "sample_timeout needs a worker that it can stop. Set num_workers above 0"
         if self.reads_ahead and is_stream:
@@ -72,6 +66,5 @@ class Options(NamedTuple):
         return self.fetch_concurrency not in (None, 1)
 
 
-def _check_number(name: str, value: object, kind: type, expected: str) -> None:
-    if value is not None and (isinstance(value, bool) or not isinstance(value, kind)):
-        raise (ValueError if isinstance(value, str) else TypeError)(f"{name} must be {expected}, not {value!r}")
+def left_out(option: str, loader: DataLoader[Any], reason: str) -> str:
+    return f"{option} is left out for the loader of this {type(loader.dataset).__name__}: {reason}."

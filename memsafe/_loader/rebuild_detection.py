@@ -7,13 +7,17 @@ Lightning builds the same class again, from a record of the arguments and assign
 from the attributes.
 """
 
+import inspect
 import sys
+from collections.abc import Collection
 from typing import Any
 
 from memsafe._base import notices
 from memsafe._loader.options import Options
 
 LIGHTNINGS_ASSIGNMENTS = "__pl_attrs_record"
+SHADOWED_OPTIONS = "_shadowed_options"
+"""Where a wrapped loader has those of our options whose names it uses for attributes of its own."""
 _REBUILDERS = {"accelerate": "Accelerate", "opacus": "Opacus", "ray": "Ray"}
 
 
@@ -61,7 +65,19 @@ def options_handed_to(loader: Any) -> Options:
 
 
 def options_of(loader: Any) -> Options:
-    return Options(*(getattr(loader, name) for name in Options._fields))
+    shadowed = shadowed_options(loader)
+    return Options(*(shadowed[name] if name in shadowed else getattr(loader, name) for name in Options._fields))
+
+
+def shadowed_options(loader: Any) -> dict[str, Any]:
+    shadowed: dict[str, Any] = inspect.getattr_static(loader, SHADOWED_OPTIONS, {})
+    return shadowed
+
+
+def as_attributes(options: Options, shadowed: Collection[str]) -> dict[str, Any]:
+    attributes = options._asdict()
+    aside = {name: attributes.pop(name) for name in shadowed}
+    return attributes | {SHADOWED_OPTIONS: aside} if aside else attributes
 
 
 class OptionAssignments:
@@ -71,18 +87,18 @@ class OptionAssignments:
     """
 
     def __get__(self, loader: Any, owner: object = None) -> Any:
-        return self if loader is None else _assignments(options_of(loader))
+        return self if loader is None else _assignments(as_attributes(options_of(loader), shadowed_options(loader)))
 
 
-def _assignments(options: Options) -> list[Any]:
-    return [(option, setattr) for option in options._asdict().items()]
+def _assignments(attributes: dict[str, Any]) -> list[Any]:
+    return [(attribute, setattr) for attribute in attributes.items()]
 
 
-def set_options(loader: Any, options: Options) -> None:
+def set_attributes(loader: Any, attributes: dict[str, Any]) -> None:
     """For a copy of a loader. Lightning would build it with the original's."""
-    vars(loader).update(options._asdict())
+    vars(loader).update(attributes)
     if LIGHTNINGS_ASSIGNMENTS in vars(loader):
-        vars(loader)[LIGHTNINGS_ASSIGNMENTS] = vars(loader)[LIGHTNINGS_ASSIGNMENTS] + _assignments(options)
+        vars(loader)[LIGHTNINGS_ASSIGNMENTS] = vars(loader)[LIGHTNINGS_ASSIGNMENTS] + _assignments(attributes)
 
 
 def correct_lightnings_record(loader: Any) -> None:

@@ -12,6 +12,8 @@ from memsafe._base import notices
 from memsafe._base.text import GIB, count, format_bytes
 from memsafe._core.memory import MemoryController
 from memsafe._core.model import Plan, PoolConfig
+from memsafe._loader import history
+from memsafe._loader.auto_workers import AutoView, AutoViewIterator
 from memsafe._loader.config import budget_bytes, device_of, for_gather, read_config
 from memsafe._loader.direct_iterator import DirectIterator
 from memsafe._loader.iterators import explain
@@ -44,6 +46,7 @@ def make_first_plan(loader: DataLoader[Any], state: LoaderState, options: Option
         asked = int(loader.num_workers), loader.prefetch_factor, bool(loader.pin_memory), loader.persistent_workers
         reporter.start(Plan(*asked, ("stock's iterator is in use: this torch is not supported",)), loader.num_workers)
         return
+    options, _ = options.fitted(loader)
     config = _config(loader, state, options, starting=False)
     if config is None:
         return
@@ -65,11 +68,15 @@ def make_first_plan(loader: DataLoader[Any], state: LoaderState, options: Option
 def make_iterator(loader: DataLoader[Any], state: LoaderState, options: Options) -> Any:
     if not is_available():
         return torch_private.stock_iterator(loader)
-    refuse_misfits(loader, options.checked())  # They may have been changed since the loader was built.
+    options, misfits = options.checked().fitted(loader)  # Either may have been changed since the loader was built.
+    for notice in misfits:
+        state.reporter.warn_once(notice, notice)
+    history.record(loader, state, options)
     config = _config(loader, state, options, starting=True)
     try:
         if config and loader.num_workers:
-            return PooledIterator(loader, state, options, config)
+            kind = AutoViewIterator if isinstance(loader, AutoView) else PooledIterator
+            return kind(loader, state, options, config)
         if config is None:
             state.reporter.adopt(_NOTHING_TO_PLAN, 0)
         return DirectIterator(loader, state, options, config)

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from memsafe._base.text import Tabular, count, format_bytes
 from memsafe._core.model import BadSample, Plan
 from memsafe._parity.jobs import describe_index
 
-_MAX_CHANGES = 1000
+_MAX_CHANGES, _MAX_BAD_SAMPLES_ADDED_UP = 1000, 10_000
 _SUMMARY_PATIENCE_SECONDS = 60
 _ENDINGS = {
     "lower plan": " The batches are unchanged.",
@@ -28,6 +28,8 @@ class PlanChange:
     """How many batches had been handed over by then."""
     plan: Plan
     reason: str
+    is_restart: bool = False
+    """Whether a worker was replaced."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,20 @@ class Stats(Tabular):
             ("plan changes", str(len(self.plan_changes))),
             *((f"  at batch {change.batch}", change.reason) for change in self.plan_changes[-5:]),
         ]
+
+
+def add_up(parts: Sequence[Stats]) -> Stats:
+    """The figures of loaders that ran one after another."""
+    bad_samples = {sample.index: sample for part in parts for sample in part.bad_samples}
+    return Stats(
+        batches=sum(part.batches for part in parts),
+        wait_seconds=sum((part.wait_seconds for part in parts), 0.0),
+        peak_bytes=max((part.peak_bytes for part in parts), default=0),
+        restarts=sum(part.restarts for part in parts),
+        plan_changes=tuple(change for part in parts for change in part.plan_changes)[-_MAX_CHANGES:],
+        bad_samples=tuple(bad_samples.values())[:_MAX_BAD_SAMPLES_ADDED_UP],
+        loop_seconds=sum((part.loop_seconds for part in parts), 0.0),
+    )
 
 
 class Reporter:
@@ -98,7 +114,7 @@ class Reporter:
     def log(self, reason: str, is_restart: bool = False) -> None:
         self.restarts += is_restart
         if reason:
-            self._changes.append(PlanChange(self.batches, self.plan, reason))
+            self._changes.append(PlanChange(self.batches, self.plan, reason, is_restart))
             notices.logger.info("after %d batches: %s", self.batches, reason)
 
     def warn_once(self, topic: str, message: str) -> None:

@@ -101,11 +101,79 @@ def test_loaders_are_safe_in_spawned_workers_and_ranks_and_keep_to_the_options()
             child.start()
             child.join()
             from memsafe._integrations import installing
-            print(json.dumps(installing._options))
+            print(json.dumps(installing._options[:2]))
     """)
     exit_code, output, errors = finish(*RUN, "--memory-budget", "2GiB", "--exact", "train.py")
-    assert (exit_code, errors) == (0, "")
+    assert exit_code == 0 and [line.split(": ")[:2] for line in errors.splitlines()] == [
+        ["memsafe, SpawnProcess-2", "Witnessed (12 samples, batches of 1)"],
+        ["memsafe", "Witnessed (12 samples, batches of 4)"],
+    ]
     assert list(map(json.loads, output.splitlines())) == [1, [True], [True], ["2GiB", True]]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_each_process_but_a_worker_sums_up_its_loaders_however_it_ends():
+    write("""
+        import sys, torch
+        from torch.utils.data import DataLoader
+
+        class Nested(torch.utils.data.Dataset):
+            def __len__(self):
+                return 4
+
+            def __getitem__(self, index):
+                return sum(DataLoader(range(3)))
+
+        def rank(number):
+            list(DataLoader([number] * 5))
+
+        if __name__ == "__main__":
+            for epoch in range(200):
+                list(DataLoader(range(6), 2))
+            list(DataLoader(Nested(), num_workers=2, multiprocessing_context="fork"))
+            torch.multiprocessing.start_processes(rank, nprocs=2, start_method="fork")
+            print([name for name in sys.modules if name.startswith("memsafe._tools.profile")])
+            raise KeyError("row")
+    """)
+    exit_code, output, errors = finish(*RUN, "train.py")
+    assert (exit_code, output) == (1, "[]\n") and "KeyError: 'row'" in errors
+    *ranks, rebuilt, nested = [line for line in errors.splitlines() if line.startswith("memsafe")]
+    assert len({line.partition(":")[0] for line in ranks}) == len(ranks) == 2
+    assert all("list (5 samples, batches of 1): 5 batches, waited" in line for line in ranks)
+    assert rebuilt.startswith("memsafe: range (6 samples, batches of 2): 600 batches from 200 loaders, waited")
+    assert nested.startswith("memsafe: Nested") and "iB, 0 workers replaced, 0 bad samples" in nested
+
+
+def test_profile_names_the_slow_line_of_a_loader_that_has_gone_and_the_flags_reach_it():
+    write("""
+        import os, time, torch
+
+        class Slow(torch.utils.data.Dataset):
+            def __len__(self):
+                return 24
+
+            def __getitem__(self, index):
+                time.sleep(0.01)
+                return index
+
+        class Files(Slow):
+            def __getitem__(self, index):
+                return os.path.getsize("data")
+
+        def main():
+            open("data", "w").close()
+            for dataset in (Slow(), Files()):
+                loader = torch.utils.data.DataLoader(dataset, 4)
+                print(len(list(loader)), loader.num_workers, loader.plan.num_workers > 0)
+            os.remove("data")
+
+        if __name__ == "__main__":
+            main()
+    """)
+    exit_code, output, errors = finish(*RUN, "--profile", "--num-workers=auto", "--fetch-concurrency=2", "train.py")
+    assert (exit_code, output) == (0, "6 0 True\n" * 2) and "left out" not in errors
+    assert "memsafe: profile of Slow (24 samples, batches of 4)" in errors and "unknown" not in errors
+    assert "train.py:9  time.sleep(0.01)" in errors and "it could not be measured: FileNotFoundError" in errors
 
 
 @pytest.mark.parametrize("program", [["jobs/train.py"], ["-m", "jobs.train"]])
@@ -231,6 +299,12 @@ def test_nothing_outlives_it(how):
         ([*RUN, "absent.py"], "no script 'absent.py'"),
         ([*RUN, "python", "train.py"], "Leave out `python`"),
         ([*RUN, "--memory-budget", "lots", "train.py"], "--memory-budget must be"),
+        ([*RUN, "--on-error", "skip", "train.py"], "never skipped"),
+        ([*RUN, "--sample-timeout", "nan", "train.py"], "--sample-timeout must be"),
+        ([*RUN, "--max-bad-samples", "0.5", "train.py"], "--max-bad-samples must be"),
+        ([*RUN, "--fetch-concurrency", "0", "train.py"], "--fetch-concurrency must be"),
+        ([*RUN, "--num-workers", "4", "train.py"], '--num-workers can only be "auto"'),
+        ([*RUN, "--exact", "--on-error", "replace", "train.py"], "only one of them"),
     ],
 )
 def test_bad_usage_is_refused_and_runs_nothing(command, said):

@@ -64,7 +64,12 @@ def _memsafe() -> Any:
 
 def _install() -> None:
     try:
-        _memsafe().install(**json.loads(_OPTIONS))
+        options = json.loads(_OPTIONS)
+        profiles = options.pop("profile", False)
+        _memsafe().install(**options)
+        from memsafe._integrations import summary
+
+        summary.print_at_exit(profiles=profiles)
     except Exception as error:  # The script may have started another environment's Python, which must still work.
         print(f"memsafe run: loaders are not protected in {sys.executable}: {error!r}", file=sys.stderr)
 

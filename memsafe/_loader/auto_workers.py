@@ -1,0 +1,35 @@
+"""`num_workers="auto"` for a loader that was built with a number."""
+
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from memsafe._loader.pooled_iterator import PooledIterator
+from memsafe._parity.spec import AutoWorkers
+
+STREAM_KEEPS_WORKERS = "a stream's workers decide its shards, so it keeps those that it was given"
+_STOCK_PREFETCH_FACTOR = 2
+
+
+def auto_settings(loader: DataLoader[Any]) -> dict[str, int]:
+    """The attributes that differ under "auto"."""
+    return {
+        "num_workers": AutoWorkers(max(1, loader.num_workers)),
+        "prefetch_factor": loader.prefetch_factor or _STOCK_PREFETCH_FACTOR,
+    }
+
+
+class AutoView:
+    """What the engine is shown of a loader whose own attributes must stay as they were written."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        vars(self).update(auto_settings(loader), _loader=loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+
+class AutoViewIterator(PooledIterator):
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        """With persistent workers, stock's `__iter__` passes the loader itself."""
+        super()._reset(loader if first_iter else AutoView(loader), first_iter)  # type: ignore[arg-type]

@@ -1,0 +1,117 @@
+"""The figures of this process's loaders, which outlast them. No loader, dataset or worker is kept alive for that."""
+
+import contextlib
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler, get_worker_info
+
+from memsafe._base import notices
+from memsafe._loader.options import Options
+from memsafe._loader.state import LoaderState
+from memsafe._parity.epoch import samplers
+from memsafe._runtime.reporter import Reporter, Stats, add_up
+
+_MAX_GROUPS, _MAX_GROUPS_PER_CLASS = 20, 6
+
+
+@dataclass(eq=False)
+class Group:
+    """A loader, and those that were built again in its place."""
+
+    description: str
+    dataset_class: str
+    dataset: Callable[[], object] = lambda: None
+    """A weak reference to the latest."""
+    live: dict[int, Reporter] = field(default_factory=dict)
+    ended: Stats = field(default_factory=lambda: add_up([]))
+    loaders: int = 0
+    to_profile: Any = None
+    """Only under `memsafe run --profile`, which needs a dataset when the program ends."""
+
+    def stats(self) -> Stats:
+        return add_up([self.ended, *(reporter.stats() for reporter in list(self.live.values()))])
+
+    @property
+    def is_vacant(self) -> bool:
+        return not self.live and (self.dataset() is None or self.to_profile is not None)
+
+
+class History:
+    def __init__(self) -> None:
+        self.groups: dict[str, Group] = {}
+        self.lock = threading.RLock()
+        self._dropped: deque[tuple[Group, int]] = deque()  # The collector may add to it at any point.
+
+    def record(self, loader: DataLoader[Any], state: LoaderState) -> Group:
+        key = id(state.reporter)
+        with self.lock:
+            while self._dropped:
+                owner, dropped = self._dropped.popleft()
+                owner.ended = add_up([owner.ended, owner.live.pop(dropped).stats()])
+            group = next((each for each in self.groups.values() if key in each.live), None)
+            if group is None:
+                group = self._group_for(loader)
+                group.live[key], group.loaders = state.reporter, group.loaders + 1
+                with contextlib.suppress(TypeError):  # A list or a range.
+                    group.dataset = weakref.ref(loader.dataset)
+                weakref.finalize(state, self._dropped.append, (group, key)).atexit = False
+            return group
+
+    def _group_for(self, loader: DataLoader[Any]) -> Group:
+        kind, description = type(loader.dataset).__name__, _describe(loader)
+        related = [group for group in self.groups.values() if group.dataset_class == kind]
+        alike = [group for group in related if group.description == description]
+        if found := [each for each in alike if each.dataset() is loader.dataset] or [g for g in alike if g.is_vacant]:
+            return found[0]
+        name = description + f" #{len(alike) + 1}" * bool(alike)
+        if len(related) >= _MAX_GROUPS_PER_CLASS:
+            name = description = f"other loaders of {kind}"
+        if len(self.groups) >= _MAX_GROUPS and name not in self.groups:
+            name = description = kind = "other loaders"
+        return self.groups.setdefault(name, Group(description, kind))
+
+
+observer: Callable[[Group, DataLoader[Any], Options, Reporter], None] | None = None
+"""Set by `memsafe run`, and told of each iterator."""
+_by_pid: dict[int, History] = {}
+
+
+def current() -> History:
+    """A forked process starts one of its own."""
+    return _by_pid.get(os.getpid()) or _by_pid.setdefault(os.getpid(), History())
+
+
+def record(loader: DataLoader[Any], state: LoaderState, options: Options) -> None:
+    """A loader that a dataset runs inside itself is part of the outer one's work."""
+    if get_worker_info() is None and not notices.is_importing_main():
+        group = current().record(loader, state)
+        if observer:
+            observer(group, loader, options, state.reporter)
+
+
+def loader_stats() -> dict[str, Stats]:
+    """The `stats()` of the loaders that memsafe has run in this process, even if a framework hides or has dropped them.
+
+    Each key describes a loader, as in `"Photos (50,000 samples, batches of 32)"`, in the order of first use. A loader
+    that is built again, as for each epoch, adds to the figures of the one before it.
+    """
+    history = current()
+    with history.lock:
+        return {name: group.stats() for name, group in history.groups.items()}
+
+
+def _describe(loader: DataLoader[Any]) -> str:
+    chain, details = list(samplers(loader)), []
+    # These ask for the length anyway. For any other loader that could be slow, or open a file before the fork.
+    if any(isinstance(each, SequentialSampler | RandomSampler | DistributedSampler) for each in chain):
+        with contextlib.suppress(Exception):
+            details.append(f"{len(loader.dataset):,} samples")  # type: ignore[arg-type]
+    if isinstance(batch_size := getattr(loader.batch_sampler, "batch_size", None), int):
+        details.append(f"batches of {batch_size}")
+    return type(loader.dataset).__name__ + f" ({', '.join(details)})" * bool(details)
