@@ -1,6 +1,5 @@
 """Stock's collation, with a say in where the stacked tensors are put."""
 
-import contextlib
 import ctypes
 import functools
 import math
@@ -47,7 +46,8 @@ _STOCK_FUNCTIONS: dict[type, str | None] = {
     **dict.fromkeys((str, bytes), "collate_str_fn"),
     np.ndarray: "collate_numpy_array_fn",
 }
-_dtype_of, _layout_of = operator.attrgetter("dtype"), operator.attrgetter("dtype", "shape", "strides")
+_traits_of = operator.attrgetter("dtype", "requires_grad")
+_layout_of = operator.attrgetter("dtype", "shape", "strides")
 _MAX_KEPT_BYTES = 16 * MIB  # For each buffer.
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
@@ -207,11 +207,13 @@ class _DirectStacker(Stacker):
         if get_worker_info() is not None:  # A loader inside a worker.
             return stack_into(self.allocate, samples)
         # Channels last, the one layout that is passed on, needs four dimensions.
-        if first.nbytes * len(samples) >= _RECYCLED_FROM_BYTES and (first.ndim < 4 or has_row_major_strides(first)):
-            # Such as for a gradient, which `out=` refuses, or sizes that differ.
-            with contextlib.suppress(RuntimeError):
-                if _are_all(samples, torch.Tensor) and len(set(map(_dtype_of, samples))) == 1:
-                    return stack_into(self.allocate, samples)
+        if (
+            first.nbytes * len(samples) >= _RECYCLED_FROM_BYTES
+            and (first.ndim < 4 or has_row_major_strides(first))
+            and _are_all(samples, torch.Tensor)
+            and operator.countOf(map(_traits_of, samples), (first.dtype, False)) == len(samples)
+        ):
+            return stack_into(self.allocate, samples)
         return torch.stack(samples)  # type: ignore[arg-type]
 
 

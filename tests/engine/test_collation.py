@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import ctypes
 import pickle
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -16,6 +18,10 @@ from memsafe._transport.packing import Packer, unpack
 from tests.oracle import freeze
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+not_under_wine = pytest.mark.skipif(
+    sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version"),
+    reason="there, stock's own collation crashes on some unsound batches",
+)
 Pair = collections.namedtuple("Pair", "left right")
 NUMPY_TYPES = [np.int64, np.int32, np.int16, np.int8, np.uint8, np.uint16, np.uint64, np.bool_]
 NUMPY_TYPES += [np.float64, np.float32, np.float16, np.complex64]
@@ -119,6 +125,7 @@ def as_in_a_worker():
         torch_private.swap_worker_info(previous)
 
 
+@not_under_wine
 @pytest.mark.parametrize("seed", range(3))
 def test_with_no_workers_results_and_errors_are_stocks(seed):
     collate = collation.collate_with(collation.Buffers().stack)
@@ -127,6 +134,7 @@ def test_with_no_workers_results_and_errors_are_stocks(seed):
     assert 20 < sum(issubclass(ours[0], Exception) for ours, _ in outcomes) < 125
 
 
+@not_under_wine
 @pytest.mark.parametrize("seed", range(3, 6))
 def test_through_a_slab_results_and_errors_are_stocks(seed):
     packer = Packer()
