@@ -91,10 +91,12 @@ def race(workload: str, peers: list[str], args: argparse.Namespace) -> tuple[dic
     """The standings on one workload, and a record of the sweeps that led to them."""
     sweeps = {loader: sweep(Trial(workload, loader, scale=args.scale), args.timeout) for loader in ("stock", *peers)}
     tuned = sweeps["stock"][0][0]
+    # The peers use threads on slow storage, and so does memsafe once it is told that it may.
+    auto = {"num_workers": "auto", **({"fetch_concurrency": "auto"} if workload == "slow" else {})}
     entrants = {
         STOCK: tuned,
         SAME: replace(tuned, loader="memsafe"),
-        AUTO: replace(tuned, loader="memsafe", options={"num_workers": "auto"}),
+        AUTO: replace(tuned, loader="memsafe", options=auto),
         **{PEERS[peer]: sweeps[peer][0][0] for peer in peers},
     }
     records = [

@@ -30,7 +30,7 @@ class Tuner:
         self._cpus, self._forks = cpus, forks
         self.may_inline = self._may_ever_inline = may_inline
         self.is_quick = self.has_run_inline = False
-        self._steps_seen, self._tuned_at = 0, 0.0
+        self.steps_seen, self._tuned_at = 0, 0.0
         self._inline_growth_bytes = self._first_inline_bytes = 0
         # A fork is cheap, and keeps the first reads, which may open files, out of the caller. A spawn is not cheap.
         self.workers = 0 if may_inline and not forks else 1
@@ -50,8 +50,8 @@ class Tuner:
     def record_step(self, seconds: float, now: float = 0.0) -> bool:
         """True if it is time to tune again."""
         self._steps.append(seconds)
-        self._steps_seen += 1
-        if self._steps_seen > _EAGER_STEPS and now - self._tuned_at <= _TUNING_SECONDS:
+        self.steps_seen += 1
+        if self.steps_seen > _EAGER_STEPS and now - self._tuned_at <= _TUNING_SECONDS:
             return False
         self._tuned_at = now
         return True

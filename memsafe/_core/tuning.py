@@ -9,6 +9,7 @@ from memsafe._core.tuner import Tuner
 
 # Quick batches are queued deeper, so that a worker need not be woken for each.
 _QUICK_PREFETCH_FACTOR = 8
+_STEPS_FOR_READS_TO_WIDEN = 64
 _MAX_INLINE_GROWTH_BYTES = 256 * MIB
 
 
@@ -31,6 +32,8 @@ def tune(state: PoolState, tuner: Tuner, position: int | None = None) -> None:
         position = getattr(last.job, "position", last.id - state.first_task_of_epoch) if last else 0
     left = state.batches_to_come and max(0, state.batches_to_come - position)
     wanted = min(tuner.propose(left, len(active)), state.process_cap)
+    if state.config.reads_ahead and tuner.steps_seen < _STEPS_FOR_READS_TO_WIDEN:
+        wanted = min(wanted, state.config.cpus)  # Threads wait more cheaply than processes, so they go first.
     if not wanted and not tuner.may_inline:
         wanted = min(1, state.process_cap)
     is_deep = state.config.reads_ahead or (tuner.is_quick and state.estimate.batch_bytes < MIB)

@@ -138,10 +138,14 @@ class LaneRunner:
         self._fetcher.turns = None
         self._fetcher.rewind(snapshot)
 
-    def changes(self) -> Any:
+    def changes(self, *, everything: bool = False) -> Any:
         """For `LaneState.updated`, after each fetch: what has changed since the last call, or since a given state."""
         if self.spec.iterable and not self._reader:
             return None  # It could not be opened, so the lane is where it was.
+        if everything and self.held:
+            self._randomness.forget()
+            self.held.forget()
+            self._own_state = None
         own_state = None
         if self._saves and (now := OwnState.of(self.spec.dataset.state_dict)) != self._own_state:
             own_state = self._own_state = now

@@ -42,6 +42,7 @@ class BatchMaker:
             on_first_row=lambda changes: send(protocol.Advanced(state_changes=changes)),
         )
         self.read_ahead = ReadAhead(self._runner, monitor, progress, send) if spec.fetch_concurrency else None
+        self._state_changes = self.read_ahead.state_changes if self.read_ahead else lambda: self._runner.changes()
         self._slab_name: str | None = None
         self._setup_error: Exception | None = None
         self._growth: Growth | None = None
@@ -75,7 +76,7 @@ class BatchMaker:
             task=request.task,
             outcome=protocol.encode(outcome),
             new_slabs=[ref(slab) for slab in packer.created],
-            state_changes=None if request.batch_seed else self._runner.changes(),
+            state_changes=None if request.batch_seed else self._state_changes(),
             timing=timing,
             report=report,
             paused=paused,

@@ -32,10 +32,11 @@ class ReadAhead:
         self._reads: ConcurrentReads | None = None
         self._started: dict[int, dict[int, Read]] = {}
         """By task, then by offset."""
-        self._read_bytes = 0
-        """What one read takes, once the first has shown it."""
         self._has_given_up = self._has_named_early_draw = False
         self._info = _InfoByThread()
+        processes.share_one_heap()  # The heaps of other threads cannot be trimmed.
+        self._checked: Any = None
+        """The generators after the last batch, when no sample was yet known to have drawn out of turn."""
 
     def prepare(self, request: FetchRequest, prepare: Callable[[FetchRequest], None]) -> None:
         if self._reads and request.state is not None:  # Another lane's `worker_init_fn` may change the dataset.
@@ -54,7 +55,7 @@ class ReadAhead:
             self._progress.set_concurrent(False)
             return runner.fetch(request.index, on_sample, request.substitution)
         reads = self._reads = self._reads or ConcurrentReads(runner.spec.dataset, auto=self._is_auto)
-        before = runner.snapshot()
+        before = self._checked if self._started and not request.batch_seed else runner.snapshot()
         if request.batch_seed:
             self._info.usual = torch_private.swap_worker_info(self._info)
         self._set_width(reads, request)
@@ -65,23 +66,26 @@ class ReadAhead:
         started = self._started.pop(request.task)
 
         def first_read(offset: int) -> Any:
-            if self._read_bytes:
+            if self._monitor.read_bytes:
                 return started.pop(offset).result()
             processes.forget_peak()
             before_bytes = processes.rough_own_usage().private_bytes
             sample = started.pop(offset).result()
             peak_bytes = processes.rough_own_usage().private_bytes + processes.bytes_below_peak()
-            self._read_bytes = _THREAD_BYTES + max(data_bytes(sample), peak_bytes - before_bytes)
+            self._monitor.read_bytes = _THREAD_BYTES + max(data_bytes(sample), peak_bytes - before_bytes)
             self._set_width(reads, request)
             return sample
 
         self._progress.set_concurrent(True)
         try:
             made = runner.fetch(request.index, on_sample, request.substitution, first_read, reads)
+            self._checked = runner.snapshot()
             reads.check()
         except DrawOrderError as error:
             self._give_up(error)
             runner.rewind(before)
+            if request.batch_seed:
+                runner.prepare_by_position(request.lane, *request.batch_seed)
             return runner.fetch(request.index, None, request.substitution)
         except Exception:
             self.cancel()
@@ -95,6 +99,18 @@ class ReadAhead:
             self._send(protocol.Notice(topic="concurrency", text=text))
         return made
 
+    def state_changes(self) -> Any:
+        """The lane's, without any draw that a later sample has made unseen."""
+        changes = self._runner.changes()
+        if self._reads and self._started:
+            try:
+                self._reads.check()
+            except DrawOrderError as error:
+                self._give_up(error)
+                self._runner.rewind(self._checked)
+                return self._runner.changes(everything=True)
+        return changes
+
     def cancel(self) -> None:
         self._started.clear()
         if self._reads:
@@ -104,9 +120,9 @@ class ReadAhead:
         return self._reads.turn_holder if self._reads else None
 
     def _set_width(self, reads: ConcurrentReads, request: FetchRequest) -> None:
-        """What the worker took at its last peak is in the plan already."""
-        room_bytes = 2 * request.spare_bytes + self._monitor.last.working_bytes
-        reads.width = max(1, min(self._max_reads, room_bytes // self._read_bytes)) if self._read_bytes else 1
+        read_bytes = self._monitor.read_bytes
+        reads.width = min(self._max_reads, 1 + 2 * request.spare_bytes // read_bytes) if read_bytes else 1
+        self._monitor.concurrent_bytes = (reads.width - 1) * read_bytes
 
     def _submit(self, reads: ConcurrentReads, request: FetchRequest) -> dict[int, Read]:
         known_bad = request.substitution.known_bad if request.substitution else {}
@@ -128,7 +144,7 @@ class ReadAhead:
     def _close(self) -> None:
         self.cancel()
         self._progress.set_concurrent(False)
-        reads, self._reads = self._reads, None
+        reads, self._reads, self._monitor.concurrent_bytes = self._reads, None, 0
         if reads:
             reads.close()
 

@@ -4,8 +4,8 @@ import os
 import time
 
 from memsafe._base.text import MIB
-from memsafe._core.estimate import NOTHING, Report
-from memsafe._system import process_usage, processes, trim_heap
+from memsafe._core.estimate import FORKED_WORKER_BYTES, NOTHING, Report
+from memsafe._system import ProcessUsage, process_usage, processes, trim_heap
 
 _ROUTINE_SECONDS = 5.0
 _MAX_SHARE_OF_TIME = 1 / 400
@@ -25,6 +25,10 @@ class SelfMonitor:
         self._routine_at = time.perf_counter() + _ROUTINE_SECONDS
         self._started_at = self._cpu_seconds = self._read_by = 0.0
         self._reads = True
+        self.read_bytes = 0
+        """With `fetch_concurrency`, what one read takes, once the first has shown it."""
+        self.concurrent_bytes = 0
+        """What reads beyond the first may take. They live on the plan's slack, so reports leave them out."""
         processes.forget_peak()
 
     @property
@@ -34,7 +38,7 @@ class SelfMonitor:
 
     def start(self, ceiling_bytes: int) -> None:
         """The readings are system calls, too dear for every one of a run of quick batches that is far from trouble."""
-        room_bytes = ceiling_bytes - self.last.usage.private_bytes - self.possible_growth_bytes
+        room_bytes = ceiling_bytes + self.concurrent_bytes - self.last.usage.private_bytes - self.possible_growth_bytes
         self._started_at = time.perf_counter()
         self._reads = self._started_at > self._read_by or room_bytes < _AMPLE_ROOM_BYTES
         if self._reads:
@@ -60,7 +64,7 @@ class SelfMonitor:
 
     def is_due(self, ceiling_bytes: int) -> bool:
         size_bytes = self.last.usage.private_bytes + self.possible_growth_bytes
-        return size_bytes > ceiling_bytes or self._started_at > self._routine_at
+        return size_bytes > ceiling_bytes + self.concurrent_bytes or self._started_at > self._routine_at
 
     def report(self) -> Report:
         started_at = time.perf_counter()
@@ -68,9 +72,20 @@ class SelfMonitor:
         working_bytes = processes.bytes_below_peak()
         usage = process_usage(os.getpid()) or self.last.usage
         allocated_bytes = processes.rough_own_usage().private_bytes - self._first_bytes
+        if self.concurrent_bytes:
+            usage, working_bytes = self._without_concurrent_reads(usage, working_bytes)
         self.last = Report(usage, working_bytes, self.batches, allocated_bytes)
         processes.forget_peak()
         self._activity_at_report = self._activity_bytes = processes.activity()[0]
         now = time.perf_counter()
         self._routine_at = now + max(_ROUTINE_SECONDS, (now - started_at) / _MAX_SHARE_OF_TIME)
         return self.last
+
+    def _without_concurrent_reads(self, usage: ProcessUsage, working_bytes: int) -> tuple[ProcessUsage, int]:
+        """Some are under way now, and the others were at the peak. A leak shows once it has outgrown them."""
+        floor_bytes = max(self.last.usage.private_bytes, FORKED_WORKER_BYTES)
+        now_bytes = max(0, min(self.concurrent_bytes, usage.private_bytes - floor_bytes))
+        usage = ProcessUsage(usage.private_bytes - now_bytes, usage.commit_bytes - now_bytes)
+        return usage, max(
+            min(working_bytes + now_bytes, self.read_bytes), working_bytes + now_bytes - self.concurrent_bytes
+        )

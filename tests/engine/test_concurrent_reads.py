@@ -26,7 +26,8 @@ from memsafe._parity import randomness
 from memsafe._parity.concurrent_reads import ConcurrentReads, DrawOrderError, hooks, scheduler
 from memsafe._parity.concurrent_reads.width import WidthTuner
 from memsafe._parity.held_generators import HeldGenerators
-from tests.oracle import freeze, global_state, noise, seed_all
+from tests import datasets
+from tests.oracle import HAS_FORK, assert_same_epochs, freeze, global_state, noise, seed_all
 
 MODULE_RNG = np.random.default_rng(0)
 HIDDEN = iter(random.random, None)  # Nothing can see what it calls.
@@ -582,3 +583,5 @@ def test_reads_over_http_overlap_and_augment_as_in_series(server, library):
 
     assert_as_in_series(lambda: Rows(fetch), 24)
     assert max(counts) > 1
+    if HAS_FORK:  # Stock cannot send a closure to a spawned worker.
+        assert_same_epochs(datasets.Rows(24, fetch), 4, True, num_workers=2, extra={"fetch_concurrency": 8})

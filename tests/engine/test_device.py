@@ -3,6 +3,7 @@ import contextlib
 import ctypes
 import dataclasses
 import random
+import threading
 import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +13,14 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 from torch.overrides import TorchFunctionMode
+from torch.utils.data import DataLoader, TensorDataset
 
+from memsafe import SafeDataLoader
 from memsafe._parity.leaves import leaves
 from memsafe._runtime import device
 from memsafe._runtime.device import DeviceCopier, checked_device
+from tests.datasets import Images
+from tests.scripts import eventually
 
 META = torch.device("meta")
 Pair = collections.namedtuple("Pair", "x name")
@@ -266,3 +271,32 @@ def test_any_nesting_reaches_the_gpu():
     for part in batch:
         moved = DeviceCopier(torch.device("cuda")).start(part).finish()
         assert {leaf.device.type for leaf in leaves(moved) if isinstance(leaf, torch.Tensor)} == {"cuda"}
+
+
+@pytest.mark.parametrize("workers", [0, 2, "auto"])
+@pytest.mark.parametrize(
+    "dataset", [Images(12, 0.1), TensorDataset(torch.rand(12, 3), torch.rand(12))], ids=["images", "tensors"]
+)
+def test_a_loader_delivers_every_batch_on_its_device(dataset, workers):
+    loader = SafeDataLoader(dataset, 3, num_workers=workers, device="meta")
+    got = [(part.device.type, part.shape) for batch in loader for part in batch]
+    assert got == [("meta", part.shape) for batch in DataLoader(dataset, 3) for part in batch]
+
+
+def test_a_loader_starts_its_copies_a_bounded_way_ahead_on_a_thread(monkeypatch):
+    threads, start = [], DeviceCopier.start
+    monkeypatch.setattr(DeviceCopier, "start", lambda *both: threads.append(threading.get_ident()) or start(*both))
+    batches = iter(SafeDataLoader(Images(40), num_workers=2, prefetch_factor=8, device="meta"))
+    next(batches)
+    assert eventually(lambda: len(threads) == 3) and not eventually(lambda: len(threads) > 3, seconds=0.3)
+    assert threads[-1] != threading.get_ident()
+
+
+def test_a_subclass_keeps_a_device_attribute_of_its_own():
+    class Own(SafeDataLoader):
+        def __init__(self, dataset):
+            self.device = "meta"
+            super().__init__(dataset)
+
+    loader = Own(range(2))
+    assert loader.device == "meta" and [batch.device.type for batch in loader] == ["cpu"] * 2
