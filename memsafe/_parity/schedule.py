@@ -9,6 +9,7 @@ among them, and a batch counts as taken only once `uncommitted` has been cleared
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from types import GeneratorType
 from typing import Any, NamedTuple
 
 from memsafe._parity import indices
@@ -53,6 +54,8 @@ class Schedule:
     def fill(self) -> None:
         for _ in range(min(self.window, MAX_WINDOW_BATCHES + 1) - len(self.pending)):
             self.draw()
+            if self.exhausted and isinstance(self.indices, GeneratorType):  # Another kind might start again.
+                break
 
     def draw(self) -> Draw | None:
         if len(self.pending) >= self.window:  # As when a state with a deeper prefetch is resumed.

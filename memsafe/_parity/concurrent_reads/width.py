@@ -42,6 +42,8 @@ class WidthTuner:
         self.rests_until = 0.0
         self._narrower: Trial | None = None
         self._trials_to_skip = 0
+        self._unloaded_seconds: float | None = None
+        """How long a read took at a lower width, if it was the CPU that ended the climb."""
         self.begin_trial(now, cpu_now)
 
     def note(self, width: int, read_seconds: float, now: float) -> bool:
@@ -58,21 +60,27 @@ class WidthTuner:
         if limit > self._limit and self.width >= self._limit:
             self._trials_to_skip = 0
         self._limit = limit
+        read_seconds = max(self._read_seconds / max(1, self._reads), 1e-9)
+        trial = Trial(min(self.width, limit), read_seconds, (cpu_now - self._cpu_began) / max(1, self._finished))
         if self.rests_until:
             self.rests_until = 0.0
-        elif self._trials_to_skip:
+        elif self._trials_to_skip and not self._has_cpu_again(trial, limit):
             self._trials_to_skip -= 1
             self.width = self.width if self._trials_to_skip else 1
         else:
-            read_seconds = max(self._read_seconds / self._reads, 1e-9)
-            trial = Trial(min(self.width, limit), read_seconds, (cpu_now - self._cpu_began) / self._finished)
-            self.width = next_width(trial, self._narrower, limit)
+            narrower, self.width = self._narrower, next_width(trial, self._narrower, limit)
             self._narrower = trial if self.width > trial.width else None
+            self._unloaded_seconds = (narrower or trial).read_seconds if self.width == trial.width else None
             if trial.width == self.width == 1 and read_seconds < _QUICK_SECONDS:
                 self.rests_until = now + _REST_SECONDS
             is_settled = self._narrower is None and trial.width > 1
             self._trials_to_skip = _SETTLED_TRIALS if is_settled else 0
         self.begin_trial(now, cpu_now)
+
+    def _has_cpu_again(self, trial: Trial, limit: int) -> bool:
+        """A worker's first batches cost far more CPU time than its later ones."""
+        unloaded = self._unloaded_seconds and trial._replace(read_seconds=self._unloaded_seconds)
+        return bool(unloaded) and next_width(unloaded or trial, None, limit) > trial.width
 
     def begin_trial(self, now: float, cpu_now: float) -> None:
         self._began, self._cpu_began = now, cpu_now
