@@ -29,7 +29,6 @@ _MOVED: dict[str, dict[str, Any]] = {
     "_engine.lanes": {"AutoWorkers": AutoWorkers},
     "_engine.randomness": {"RandomState": RandomState},
     "_engine.service": {"Options": Options},
-    "_plan": {},
     "_plan.gauge": {"Gauge": _Record},
     "_plan.model": {"Plan": Plan},
     "_plan.tuner": {"Tuner": _Record},

@@ -15,6 +15,7 @@ LAYERS = [
     "_tools.__init__",
     *WITHOUT_TORCH,
     *ENGINE,
+    "_plan",
     *TOOLS_WITH_TORCH,
     "_integrations",
     "_cli",
