@@ -24,6 +24,10 @@ def two_ranks():
 
 def launch(folder, *arguments):
     """The output of `python ARGUMENTS`, which must succeed."""
+    return launch_for_both_streams(folder, *arguments)[0]
+
+
+def launch_for_both_streams(folder, *arguments):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
     command, pipes = [sys.executable, *map(str, arguments)], {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, cwd=folder, env=environment, text=True, errors="replace", **pipes) as process:
@@ -34,7 +38,7 @@ def launch(folder, *arguments):
                 each.kill()
             raise
     assert process.returncode == 0, errors
-    return output
+    return output, errors
 
 
 def needs(*packages):

@@ -6,6 +6,7 @@ import multiprocessing.util
 import os
 import sys
 import textwrap
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -18,6 +19,7 @@ from memsafe._loader.options import Options
 from memsafe._loader.state import LoaderState
 from memsafe._parity import torch_private
 from memsafe._parity.jobs import describe_index
+from memsafe._parity.substitutes import index_key
 from memsafe._runtime.reporter import Reporter, Stats
 
 _MAX_EXAMPLES, _MAX_EXAMPLE_CHARACTERS = 3, 160
@@ -66,6 +68,27 @@ class _StandIn(SafeDataLoader[Any]):
     def stats(self) -> Stats:
         return self._group.stats()
 
+    def avoid_bad_samples(self) -> None:
+        if bad := {sample.index for sample in self.stats().bad_samples}:
+            batched = self.batch_sampler is not None
+            others = _Without(torch_private.index_sampler(self), bad, batched)
+            vars(self).update({"batch_sampler" if batched else "sampler": others}, batch_size=None)
+
+
+class _Without:
+    """A sampler, or a batch sampler, less some samples."""
+
+    def __init__(self, sampler: Any, keys: set[Any], batched: bool) -> None:
+        self._sampler, self._keys, self._batched = sampler, keys, batched
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        for index in self._sampler:
+            if kept := [each for each in (index if self._batched else [index]) if index_key(each) not in self._keys]:
+                yield kept if self._batched else index
+
 
 def _rank() -> int | None:
     world_size, rank = torch_private.world_size_and_rank()
@@ -91,14 +114,15 @@ def _summarise(group: Group) -> str:
     return "\n  ".join([", ".join(figures), *(" ".join(each.split())[:_MAX_EXAMPLE_CHARACTERS] for each in examples)])
 
 
-def _profile(loader: DataLoader[Any]) -> str:
+def _profile(loader: _StandIn) -> str:
     from memsafe._tools.profile import profile  # Only now: a run without `--profile` must not pay for it.
 
     forks = start_method(loader.multiprocessing_context) == "fork"
     try:
+        loader.avoid_bad_samples()
         return str(profile(loader, _PROFILE_SECONDS if forks else _PROFILE_SECONDS_IF_SPAWNED))
     except Exception as error:  # The dataset's own, as when the program has removed its files.
-        return f"it could not be measured: {type(error).__name__}: {error}"
+        return f"it could not be measured: {type(error).__name__}: {error}".rstrip()
 
 
 def _write(text: str) -> None:

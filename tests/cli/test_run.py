@@ -154,7 +154,7 @@ def test_profile_names_the_slow_line_of_a_loader_that_has_gone_and_the_flags_rea
 
             def __getitem__(self, index):
                 time.sleep(0.01)
-                return index
+                return 1 / (index - 3)
 
         class Files(Slow):
             def __getitem__(self, index):
@@ -170,7 +170,8 @@ def test_profile_names_the_slow_line_of_a_loader_that_has_gone_and_the_flags_rea
         if __name__ == "__main__":
             main()
     """)
-    exit_code, output, errors = finish(*RUN, "--profile", "--num-workers=auto", "--fetch-concurrency=2", "train.py")
+    flags = ["--num-workers=auto", "--fetch-concurrency=2", "--on-error=replace", "--max-bad-samples=1"]
+    exit_code, output, errors = finish(*RUN, "--profile", *flags, "train.py")
     assert (exit_code, output) == (0, "6 0 True\n" * 2) and "left out" not in errors
     assert "memsafe: profile of Slow (24 samples, batches of 4)" in errors and "unknown" not in errors
     assert "train.py:9  time.sleep(0.01)" in errors and "it could not be measured: FileNotFoundError" in errors

@@ -111,7 +111,7 @@ class TestHuggingFace:
 
 @needs_torchrun
 def test_unedited_ddp_under_memsafe_run_gives_stocks_losses(trials):
-    first, second = trials("on_torchrun", 2, "-m", "memsafe", "run")
+    first, second = trials("on_torchrun", 2, "-m", "memsafe", "run", "torchrun", *two_ranks()[2:], starts_ranks=True)
     assert first["run"]["losses"] != second["run"]["losses"]
     for seen in (first, second):
         assert_as_stock(seen["run"], seen["stock"])
