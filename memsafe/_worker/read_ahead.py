@@ -79,6 +79,7 @@ class ReadAhead:
         self._progress.set_concurrent(True)
         try:
             made = runner.fetch(request.index, on_sample, request.substitution, first_read, reads)
+            self._monitor.concurrent_bytes = (reads.useful_width - 1) * self._monitor.read_bytes
             self._checked = runner.snapshot()
             reads.check()
         except DrawOrderError as error:
@@ -122,7 +123,6 @@ class ReadAhead:
     def _set_width(self, reads: ConcurrentReads, request: FetchRequest) -> None:
         read_bytes = self._monitor.read_bytes
         reads.width = min(self._max_reads, 1 + 2 * request.spare_bytes // read_bytes) if read_bytes else 1
-        self._monitor.concurrent_bytes = (reads.width - 1) * read_bytes
 
     def _submit(self, reads: ConcurrentReads, request: FetchRequest) -> dict[int, Read]:
         known_bad = request.substitution.known_bad if request.substitution else {}

@@ -64,7 +64,8 @@ class SelfMonitor:
 
     def is_due(self, ceiling_bytes: int) -> bool:
         size_bytes = self.last.usage.private_bytes + self.possible_growth_bytes
-        return size_bytes > ceiling_bytes + self.concurrent_bytes or self._started_at > self._routine_at
+        is_over = not ceiling_bytes or size_bytes > ceiling_bytes + self.concurrent_bytes
+        return is_over or self._started_at > self._routine_at
 
     def report(self) -> Report:
         started_at = time.perf_counter()
