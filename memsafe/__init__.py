@@ -18,7 +18,7 @@ if _TYPE_CHECKING:
     from memsafe._tools.profile import profile
     from memsafe._tools.recommend import recommend
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "DataLoader",
     "MemoryLimitError",
