@@ -67,10 +67,16 @@ def install(requirement, folder):
     return python
 
 
+def run_example(python, folder):
+    shutil.copy(ROOT / "examples/fashion_mnist.py", folder)
+    assert "accuracy" in output_of(python, "fashion_mnist.py", "--generated", cwd=folder)
+
+
 @needs("setuptools", "mypy")
 def test_a_wheel_runs_the_main_job_and_a_type_checker_sees_its_types(sources, tmp_path):
     output_of(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, sources, cwd=tmp_path)
     python = install(*tmp_path.glob("*.whl"), tmp_path)
+    run_example(python, tmp_path)
     (tmp_path / "typed.py").write_text(textwrap.dedent(TYPED))
     # torch's own types would take a minute to read.
     (tmp_path / "mypy.ini").write_text("[mypy]\n[mypy-torch.*,numpy.*,matplotlib.*]\nfollow_imports = skip\n")
@@ -84,7 +90,7 @@ def test_a_git_url_runs_the_main_job(sources, tmp_path):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for arguments in (["init"], ["add", "memsafe", "pyproject.toml", "README.md", "LICENSE"], ["commit", "-m", "All"]):
         output_of("git", *identity, *arguments, cwd=sources)
-    install(f"git+{sources.as_uri()}", tmp_path)
+    run_example(install(f"git+{sources.as_uri()}", tmp_path), tmp_path)
 
 
 def test_importing_patches_nothing_starts_nothing_and_prints_nothing(tmp_path):

@@ -7,6 +7,7 @@ import os
 import sys
 import textwrap
 from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -35,6 +36,7 @@ class _Summary:
     def __init__(self, profiles: bool) -> None:
         self._profiles, self._pid = profiles, 0
         self._rank: int | None = None
+        self._guarded_script: str | None = None
 
     def observe(self, group: Group, loader: DataLoader[Any], options: Options, reporter: Reporter) -> None:
         if self._pid != os.getpid():
@@ -45,6 +47,8 @@ class _Summary:
             self._rank = rank
         if self._profiles and not self._rank:
             group.to_profile = _StandIn(group, loader, options, reporter)
+            if loader.num_workers and start_method(loader.multiprocessing_context) != "fork":
+                self._guarded_script = getattr(sys.modules["__main__"], "__file__", None)
 
     def _print(self) -> None:
         name = multiprocessing.current_process().name if multiprocessing.parent_process() else ""
@@ -52,9 +56,19 @@ class _Summary:
         heading, groups = "memsafe" + f", {process}" * bool(process), dict(history.current().groups)
         _write("".join(f"{heading}: {name}: {_summarise(group)}\n" for name, group in groups.items()))
         kept = [name for name, group in groups.items() if group.to_profile is not None and not self._rank]
+        if kept:
+            self._set_what_a_spawned_child_imports()
         with contextlib.suppress(KeyboardInterrupt):
             for name in sorted(kept, key=lambda name: -groups[name].stats().wait_seconds)[:_MAX_PROFILES]:
                 _write(f"{heading}: profile of {name}\n{textwrap.indent(_profile(groups[name].to_profile), '  ')}\n")
+
+    def _set_what_a_spawned_child_imports(self) -> None:
+        """A script that has spawned no worker may have no guard, and must not run a second time."""
+        main = sys.modules["__main__"]
+        if self._guarded_script:
+            main.__file__ = self._guarded_script  # Python removes it as the script ends.
+        elif not multiprocessing.parent_process():
+            main.__spec__ = ModuleSpec("__main__", None)  # `multiprocessing` never imports a module of this name.
 
 
 class _StandIn(SafeDataLoader[Any]):

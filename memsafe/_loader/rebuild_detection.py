@@ -15,7 +15,7 @@ from typing import Any
 from memsafe._base import notices
 from memsafe._loader.options import Options
 
-LIGHTNINGS_ASSIGNMENTS = "__pl_attrs_record"
+LIGHTNINGS_ASSIGNMENTS, _LIGHTNINGS_ARGUMENTS = "__pl_attrs_record", "__pl_saved_args"
 SHADOWED_OPTIONS = "_shadowed_options"
 """Where a wrapped loader has those of our options whose names it uses for attributes of its own."""
 _REBUILDERS = {"accelerate": "Accelerate", "opacus": "Opacus", "ray": "Ray"}
@@ -97,8 +97,8 @@ def _assignments(attributes: dict[str, Any]) -> list[Any]:
 def set_attributes(loader: Any, attributes: dict[str, Any]) -> None:
     """For a copy of a loader. Lightning would build it with the original's."""
     vars(loader).update(attributes)
-    if LIGHTNINGS_ASSIGNMENTS in vars(loader):
-        vars(loader)[LIGHTNINGS_ASSIGNMENTS] = vars(loader)[LIGHTNINGS_ASSIGNMENTS] + _assignments(attributes)
+    if LIGHTNINGS_ASSIGNMENTS in vars(loader) or _LIGHTNINGS_ARGUMENTS in vars(loader):
+        vars(loader)[LIGHTNINGS_ASSIGNMENTS] = vars(loader).get(LIGHTNINGS_ASSIGNMENTS, []) + _assignments(attributes)
 
 
 def correct_lightnings_record(loader: Any) -> None:
@@ -108,4 +108,4 @@ def correct_lightnings_record(loader: Any) -> None:
     the arguments that we gave to stock for the user's. Without that record, it goes by the attributes.
     """
     if vars(loader).get("__pl_inside_init") is False:
-        vars(loader).pop("__pl_saved_args", None)
+        vars(loader).pop(_LIGHTNINGS_ARGUMENTS, None)

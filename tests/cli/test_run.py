@@ -177,6 +177,16 @@ def test_profile_names_the_slow_line_of_a_loader_that_has_gone_and_the_flags_rea
     assert "train.py:9  time.sleep(0.01)" in errors and "it could not be measured: FileNotFoundError" in errors
 
 
+def test_a_profile_that_is_spawned_does_not_run_an_unguarded_script_again():
+    write("""
+        import multiprocessing, torch
+        multiprocessing.set_start_method("spawn", force=True)
+        print(len(list(torch.utils.data.DataLoader(range(8), 4))), flush=True)
+    """)
+    exit_code, output, errors = finish(*RUN, "--profile", "-m", "train")
+    assert (exit_code, output) == (0, "2\n") and "  a sample  " in errors
+
+
 @pytest.mark.parametrize("program", [["jobs/train.py"], ["-m", "jobs.train"]])
 def test_a_missing_guard_is_a_warning_and_the_script_runs(program):
     source = """\

@@ -59,10 +59,10 @@ def test_memsafe_may_be_first_used_inside_lightnings_hook(tmp_path):
     launch(tmp_path, ROOT / "tests/integrations/programs/in_lightning_hook.py")  # Its package imports the loader.
     trials = json.loads((tmp_path / "trials.json").read_text())
     stock = trials.pop("stock")
-    assert stock["sampler"] == "DistributedSampler" and stock["rows"] != sorted(stock["rows"]) and len(trials) == 8
+    assert stock["sampler"] == "DistributedSampler" and stock["rows"] != sorted(stock["rows"]) and len(trials) == 9
     for name, seen in trials.items():
         options = [None, None] if name == "installed" else ["1GiB", True]
-        assert seen == {**stock, "options": options, "by_engine": True}, name
+        assert seen == {**stock, "options": options, "auto": "auto" in name, "by_engine": True}, name
 
 
 @needs("accelerate", "transformers", "datasets", "torchdata")

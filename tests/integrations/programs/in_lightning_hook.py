@@ -34,6 +34,7 @@ LOADERS = {
     "auto": lambda: memsafe.DataLoader(ROWS, 2, shuffle=True, num_workers="auto", **OPTIONS),
     "subclass": lambda: subclass(memsafe.DataLoader, **OPTIONS),
     "wrapped": lambda: memsafe.wrap(Stock(ROWS, 2, shuffle=True), **OPTIONS),
+    "wrapped, auto": lambda: memsafe.wrap(Stock(ROWS, 2, shuffle=True), num_workers="auto", **OPTIONS),
     "wrapped subclass": lambda: memsafe.wrap(subclass(Stock), **OPTIONS),
     "rewrapped": lambda: memsafe.wrap(memsafe.DataLoader(ROWS, 2, shuffle=True, memory_budget="2GiB"), **OPTIONS),
     "installed": installed,
@@ -68,6 +69,7 @@ def fit(name):
         "rows": model.rows,
         "sampler": type(loader.sampler).__name__,
         "options": [getattr(loader, option, None) for option in OPTIONS],
+        "auto": "auto" in repr(loader),
         "by_engine": hasattr(loader, "stats") and loader.stats().batches == len(model.rows),
     }
     Path(name).write_text(json.dumps(seen))
