@@ -26,8 +26,7 @@ class Classifier(lightning.LightningModule):
         self.layer = torch.nn.Linear(8, 2)
 
     def train_dataloader(self) -> DataLoader:
-        # With a generator of its own, the loader's state covers later epochs too. Lightning saves no global one.
-        return DataLoader(NoisyPoints(), 32, shuffle=True, num_workers=2, generator=torch.Generator().manual_seed(0))
+        return DataLoader(NoisyPoints(), 32, shuffle=True, num_workers=2)
 
     def training_step(self, batch: list[torch.Tensor], batch_index: int) -> torch.Tensor:
         points, labels = batch

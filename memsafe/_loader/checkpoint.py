@@ -14,10 +14,13 @@ from memsafe._parity import indices, torch_private
 from memsafe._parity.epoch import Epoch, SamplerSnapshot, capture_members, capture_own_states, samplers
 from memsafe._parity.held_generators import HeldGenerators
 from memsafe._parity.lane_state import LaneState
+from memsafe._parity.randomness import RandomState
 from memsafe._parity.spec import is_auto
 from memsafe._parity.state_hooks import OwnState
 
 VERSION = 2
+OTHER_RANKS = "other_ranks"
+"""A key beside rank 0's fields, for the whole states of ranks 1 and up."""
 _NEW_LANE = LaneState()
 
 
@@ -57,6 +60,10 @@ class Checkpoint:
     round: int = 0
     bad_samples: tuple[tuple[Any, str, str], ...] = ()
     """Index, kind and message."""
+    random_at_save: RandomState | None = None
+    """The loop's global generators, in a framework's checkpoint only."""
+    random_before_read_ahead: RandomState | None = None
+    """The same, before the framework read the batches that it was holding back."""
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         """A pickled loader may hold a checkpoint of version 1, which alone has a `stream`."""
@@ -95,7 +102,7 @@ def rank_of(loader: DataLoader[Any]) -> int:
     return int(named) if world_size == 1 and named.isdecimal() else rank
 
 
-def take(loader: DataLoader[Any], epoch: Epoch | None) -> Checkpoint:
+def take(loader: DataLoader[Any], epoch: Epoch | None, held: HeldGenerators | None = None) -> Checkpoint:
     """It may be called in a signal handler, at any point of `next()`."""
     members, own = capture_members(loader), epoch.without_workers if epoch else _NEW_LANE
     schedule = epoch.schedule.committed() if epoch and epoch.schedule else None
@@ -105,7 +112,7 @@ def take(loader: DataLoader[Any], epoch: Epoch | None) -> Checkpoint:
     if epoch is None:
         return Checkpoint(*known)
     if not (schedule or own.stream):
-        own = own._replace(held=HeldGenerators(loader.dataset, loader.collate_fn).state() or None)
+        own = own._replace(held=(held or HeldGenerators(loader.dataset, loader.collate_fn)).state() or None)
     batches, pending = epoch.batches, schedule.pending.values() if schedule else ()
     return Checkpoint(
         *known,
@@ -144,9 +151,17 @@ def to_state(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def from_state(state: object) -> Checkpoint:
+    """Of a state that holds every rank's, this rank's."""
     if not isinstance(state, Mapping):
         raise TypeError(f"expected the dict that `state_dict()` returns, not {type(state).__name__}")
     fields = dict(state)
+    others, (world_size, rank) = fields.pop(OTHER_RANKS, ()), torch_private.world_size_and_rank()
+    if not isinstance(others, list | tuple):
+        raise ValueError(
+            f"this loader state is damaged: `{OTHER_RANKS}` is no list. Load an earlier one, or start afresh"
+        )
+    if rank and len(others) == world_size - 1 and others[rank - 1] is not None:
+        return from_state(others[rank - 1])
     version = fields.pop("version", None)
     if type(version) is not int or version < 1:
         raise ValueError("this is not a memsafe loader's state, or it is damaged: it has no valid `version`")

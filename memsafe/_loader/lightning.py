@@ -4,54 +4,147 @@ Lightning tells a loader nothing, so the facts are read from its objects on the 
 is taken as it stands.
 """
 
-import sys
 import weakref
 from collections.abc import Iterator
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-from memsafe._loader import checkpoint
+from torch.utils.data import DataLoader
+
+from memsafe._base import notices
+from memsafe._loader import checkpoint, rank_exchange
 from memsafe._loader.checkpoint import Checkpoint
-from memsafe._parity.epoch import Epoch
+from memsafe._loader.read_ahead import ReadAhead as BaseReadAhead
+from memsafe._loader.read_ahead import frames_of
+from memsafe._parity import randomness
+from memsafe._parity.epoch import Epoch, samplers
+
+_WAIT_SECONDS = 60.0
+# These save on one rank, or on each at a moment of its own, and the job may be about to be killed.
+_HURRIED_SAVERS, _HURRIED_WAIT_SECONDS = {"on_exception", "_slurm_sigusr_handler_fn"}, 3.0
 
 
-class ReadAhead:
-    """Lightning holds back one batch of a loader that has no length. A state must not count that batch as used."""
+class ReadAhead(BaseReadAhead):
+    """Lightning holds back one batch of a loader that has no length."""
 
-    def __init__(self, loader: Any, fetcher: Any) -> None:
-        self._loader, self._fetcher = weakref.ref(loader), weakref.ref(fetcher)
-        self._before_last: Checkpoint | None = None
+    def __init__(self, loader: Any, fetcher: Any, saved: Checkpoint | None) -> None:
+        super().__init__(loader)
+        self._fetcher = weakref.ref(fetcher)
+        # They are set again as the first batches are asked for, since `on_train_start` may draw a second time.
+        self._random_states: list[randomness.RandomState] = []
+        if saved and saved.random_at_save and saved.finished:
+            self._random_states = [randomness.capture()] * (
+                2 if loader.num_workers and checkpoint.length_of(loader) is None else 1
+            )
+        elif saved and saved.random_at_save:
+            self._random_states = [each for each in (saved.random_before_read_ahead, saved.random_at_save) if each]
 
     @classmethod
     def of(cls, loader: Any) -> "ReadAhead | None":
         """Call this as an epoch starts."""
-        fetcher = next((caller for caller in _callers() if hasattr(caller, "prefetch_batches")), None)
-        return cls(loader, fetcher) if fetcher is not None and hasattr(loader, "state_dict") else None
+        return cls.for_caller(loader, loader._memory.checkpoint) if _is_ours(loader) else None
+
+    @classmethod
+    def for_caller(cls, loader: Any, saved: Checkpoint | None) -> "ReadAhead | None":
+        fetcher = _caller_with("prefetch_batches")
+        return None if fetcher is None else cls(loader, fetcher, saved)
 
     def note_position(self, epoch: Epoch) -> None:
-        """Call this before each batch."""
-        loader, self._before_last = self._loader(), None
-        if loader is not None and getattr(self._fetcher(), "length", 0) is None:
-            self._before_last = checkpoint.take(loader, epoch)
+        if self._random_states:
+            randomness.restore(self._random_states.pop(0))
+        if getattr(self._fetcher(), "length", 0) is None:
+            super().note_position(epoch)
 
     def position(self) -> Checkpoint | None:
-        """The position before the batch that is being held back, if one is."""
-        return self._before_last if getattr(self._fetcher(), "batches", None) else None
+        return super().position() if getattr(self._fetcher(), "batches", None) else None
 
 
-def epoch_batches(loader: Any, all_batches: int | None) -> float | None:
-    """After how many batches Lightning ends an epoch without asking for another. None if it is not the caller."""
-    callers = list(_callers())
-    for caller in callers:
-        for member, limit in zip(getattr(caller, "flattened", ()), getattr(caller, "limits", None) or (), strict=False):
-            if member is loader and len(caller.flattened) == 1:
-                return float(limit)  # Less than all of them, with `limit_train_batches`.
-    return all_batches if callers else None
+def to_state(saved: Checkpoint, loader: Any) -> dict[str, Any]:
+    fit_loop = calling_fit_loop()
+    if any(each is loader for each in training_loaders(fit_loop)) and "_state_dicts" in _calling_functions():
+        return for_checkpoint(saved, fit_loop, loader)
+    return checkpoint.to_state(saved)
 
 
-def _callers() -> Iterator[Any]:
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if frame.f_globals.get("__name__", "").startswith(("lightning.", "pytorch_lightning.")):
-            yield frame.f_locals.get("self")
-        frame = frame.f_back
+def for_checkpoint(saved: Checkpoint, fit_loop: Any, loader: Any) -> dict[str, Any]:
+    """Lightning writes only what rank 0 has, and no global random state. Both are added."""
+    number = [id(each) for each in training_loaders(fit_loop) if isinstance(each, DataLoader)].index(id(loader))
+    if not (number or saved.random_at_save):
+        saved = replace(saved, random_at_save=randomness.capture())
+    state, callers = checkpoint.to_state(saved), _calling_functions()
+    if "save_checkpoint" not in callers:  # Only that is meant for all ranks, and ends with a barrier.
+        return state
+    wait_seconds = _HURRIED_WAIT_SECONDS if callers & _HURRIED_SAVERS else _WAIT_SECONDS
+    others = rank_exchange.gather(state, f"{fit_loop.trainer.global_step}/{number}", wait_seconds)
+    if missing := [rank for rank, other in enumerate(others, 1) if other is None]:
+        notices.warn(
+            f"this checkpoint lacks the loader's state on ranks {missing}, which will resume from rank 0's position, "
+            "perhaps with other augmentations. Call `save_checkpoint` on every rank, and keep to types that "
+            "`weights_only=True` accepts in a dataset's own state."
+        )
+    return {**state, checkpoint.OTHER_RANKS: others} if others else state
+
+
+def load_what_was_left_out() -> None:
+    """Call this in `iter()`. Lightning restores no loader from a checkpoint that it wrote at an epoch's end."""
+    fit_loop = calling_fit_loop()
+    loaders = [each for each in training_loaders(fit_loop) if hasattr(each, "load_state_dict")]
+    states = getattr(fit_loop, "_combined_loader_states_to_load", ())
+    if states and len(states) == len(loaders) and getattr(fit_loop, "is_resuming", True):
+        for loader, state in zip(loaders, states, strict=True):
+            if _is_ours(loader) and "version" in state:
+                loader.load_state_dict(state)
+        fit_loop._combined_loader_states_to_load = []
+
+
+def adapt(saved: Checkpoint, loader: Any, all_batches: int | None) -> Checkpoint | None:
+    """A state as Lightning will go on from it, with the samplers and the global generators made ready for that."""
+    if not any(_frames()):
+        return replace(saved, random_at_save=None, random_before_read_ahead=None)
+    fit_loop = calling_fit_loop()
+    if saved.random_at_save:
+        randomness.restore(saved.random_at_save)
+    # Lightning never asks for the batch after its last, and goes on from such a state with the next epoch.
+    is_over = saved.finished or saved.batches == _epoch_batches(fit_loop, loader, all_batches)
+    if not is_over and getattr(fit_loop, "restarting", True):
+        return saved
+    epochs = [number for number in (saved.start or saved).members.values() if type(number) is int]
+    for sampler in samplers(loader):
+        if hasattr(sampler, "set_epoch") and epochs:  # Lightning starts iterating before it sets the epoch.
+            sampler.set_epoch(max(epochs) + bool(saved.start))
+    if getattr(getattr(fit_loop, "trainer", None), "reload_dataloaders_every_n_epochs", 0) == 1:
+        return None  # The next epoch would have had a new loader.
+    return replace(saved, finished=True)
+
+
+def calling_fit_loop() -> Any:
+    return _caller_with("_combined_loader_states_to_load")
+
+
+def training_loaders(fit_loop: Any) -> list[Any]:
+    return list(getattr(getattr(fit_loop, "_combined_loader", None), "flattened", ()))
+
+
+def _epoch_batches(fit_loop: Any, loader: Any, all_batches: int | None) -> float | None:
+    """After how many batches Lightning ends an epoch: less than all of them, with `limit_train_batches`."""
+    loaders = training_loaders(fit_loop)
+    is_alone = len(loaders) == 1 and getattr(loaders[0], "sampler", None) is loader.sampler
+    return float(fit_loop._combined_loader.limits[0]) if is_alone and fit_loop._combined_loader.limits else all_batches
+
+
+def _is_ours(loader: Any) -> bool:
+    return hasattr(type(loader), "_memory")
+
+
+def _caller_with(attribute: str) -> Any:
+    callers = (frame.f_locals.get("self") for frame in _frames())
+    return next((caller for caller in callers if hasattr(caller, attribute)), None)
+
+
+def _calling_functions() -> set[str]:
+    return {frame.f_code.co_name for frame in _frames()}
+
+
+def _frames() -> Iterator[FrameType]:
+    return frames_of("lightning", "pytorch_lightning")

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader as StockDataLoader
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from memsafe._core.model import Plan
-from memsafe._loader import checkpoint, rebuild_detection, resume, service
+from memsafe._loader import lightning, rebuild_detection, resume, service
 from memsafe._loader.options import Options
 from memsafe._loader.state import LoaderState
 from memsafe._parity.spec import AutoWorkers
@@ -96,7 +96,8 @@ class SafeDataLoader(StockDataLoader[_T_co]):
                 1 if isinstance(dataset, IterableDataset) else min(cpus_per_rank(), _AUTO_WORKERS)
             )
         options = Options(memory_budget, exact, on_error, sample_timeout, max_bad_samples, fetch_concurrency).checked()
-        for name, value in options.over(rebuild_detection.options_of(type(self)))._asdict().items():
+        merged = options.over(rebuild_detection.options_of(type(self)))
+        for name, value in rebuild_detection.as_attributes(merged, rebuild_detection.shadowed_options(self)).items():
             setattr(self, name, value)
         if device is not None:
             self._target_device, self.device = checked_device(device), device
@@ -134,7 +135,7 @@ class SafeDataLoader(StockDataLoader[_T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was handed over, for `load_state_dict`."""
-        return checkpoint.to_state(self._memory.position(self)) if service.is_available() else {}
+        return lightning.to_state(self._memory.position(self), self) if service.is_available() else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next iteration go on from a saved position. The global random state is left alone."""
@@ -145,6 +146,7 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         """The plan takes the place of stock's warning."""
 
     def __iter__(self) -> Any:
+        lightning.load_what_was_left_out()
         if self._memory.checkpoint and self._iterator is not None:
             self._iterator._shutdown_workers()  # type: ignore[attr-defined]
             self._iterator = None
@@ -168,7 +170,7 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         )
 
     def _get_iterator(self) -> Any:
-        return service.make_iterator(self, self._memory, self._options)
+        return self._memory.first_iterator(self, lambda: service.make_iterator(self, self._memory, self._options))
 
     @functools.cached_property
     def _memory(self) -> LoaderState:

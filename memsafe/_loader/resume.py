@@ -46,24 +46,24 @@ def load(state: Mapping[str, Any], loader: DataLoader[Any]) -> Checkpoint | None
     if isinstance(state, Mapping) and not state:  # As `state_dict()` gives on a torch that is not supported.
         notices.warn("this loader state is empty, so it holds no position. The epoch starts afresh.")
         return None
-    return adapt(checkpoint.from_state(state), loader)
+    saved, shape = checkpoint.from_state(state), checkpoint.shape_of(loader)
+    if changes := differences(saved.shape, shape):
+        notices.warn(f"ignoring a loader state that no longer fits: {changes}. The epoch starts afresh.")
+        return None
+    if saved.rank != checkpoint.rank_of(loader):
+        saved = replace(saved, random_at_save=None, random_before_read_ahead=None)
+    going_on = lightning.adapt(saved, loader, shape["number of batches"])
+    return going_on and adapt(going_on, loader)
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    return "; ".join(
+        f"{key} was {before.get(key)} and is {value}" for key, value in now.items() if before.get(key) != value
+    )
 
 
 def adapt(saved: Checkpoint, loader: DataLoader[Any]) -> Checkpoint | None:
-    """The checkpoint as it applies to this loader on this rank, or None, with a warning, if it does not."""
-    shape = checkpoint.shape_of(loader)
-    if differences := [
-        f"{key} was {saved.shape.get(key)} and is {now}" for key, now in shape.items() if saved.shape.get(key) != now
-    ]:
-        notices.warn(f"ignoring a loader state that no longer fits: {'; '.join(differences)}. The epoch starts afresh.")
-        return None
-    if saved.batches == lightning.epoch_batches(loader, shape["number of batches"]):
-        # Lightning never asks for the batch after its last, and goes on from such a state with the next epoch.
-        saved = replace(saved, finished=True)
-        # Lightning starts iterating before it sets the epoch.
-        for sampler in samplers(loader):
-            if hasattr(sampler, "set_epoch") and (epochs := [n for n in saved.members.values() if type(n) is int]):
-                sampler.set_epoch(max(epochs) + 1)
+    """A checkpoint of this loader's shape as it applies on this rank, or None, with a warning, if it does not."""
     if saved.rank != checkpoint.rank_of(loader):
         saved = _for_another_rank(saved, loader)
     if saved.num_workers != checkpoint.workers_of(loader):

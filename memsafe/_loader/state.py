@@ -1,5 +1,6 @@
 """What a loader keeps from one iterator to the next, and which iterator's position a checkpoint gets."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,10 +10,10 @@ from memsafe._core.estimate import UsageEstimate
 from memsafe._core.tuner import Tuner
 from memsafe._loader import checkpoint
 from memsafe._loader.checkpoint import Checkpoint
-from memsafe._loader.lightning import ReadAhead
+from memsafe._loader.read_ahead import ReadAhead
 from memsafe._parity.audits import LoaderAudit
 from memsafe._parity.collation import Buffers
-from memsafe._parity.epoch import Epoch
+from memsafe._parity.epoch import Epoch, capture_members, restore_members
 from memsafe._runtime.reporter import Reporter
 
 
@@ -40,10 +41,15 @@ class LoaderState:
     members_before_start: dict[str, Any] | None = None
     """Set while `iter()` is drawing from the loader's generators."""
     spare_buffers: list[Buffers] = field(default_factory=list)
+    read_ahead_of: Callable[[], ReadAhead | None] | None = None
+    """Makes one for each pass, if an integration has found that its framework reads ahead."""
 
     def switch_to(self, new: Pass) -> None:
+        if self.read_ahead_of and not new.read_ahead:
+            new.read_ahead = self.read_ahead_of()
         current = self.current()
         self.interrupted, self.latest = None if current is new else current, new
+        self.members_before_start = None  # Before the return, at which a signal handler may save.
 
     def current(self) -> Pass | None:
         """The pass that was used last, unless that was a short look that has been dropped in the middle of another."""
@@ -52,6 +58,21 @@ class LoaderState:
             return latest
         is_resumable = other.is_live and not other.epoch.finished
         return other if is_resumable and other.epoch.batches >= latest.epoch.batches else latest
+
+    def first_iterator(self, loader: DataLoader[Any], make: Callable[[], Any]) -> Any:
+        """After an epoch that a framework cut short, persistent workers first make what had been drawn for it."""
+        saved = self.checkpoint
+        if not (saved and saved.finished and saved.continues_pool and saved.pending):
+            return make()
+        epochs = {path: value for path, value in capture_members(loader).items() if type(value) is int}
+        self.checkpoint = replace(saved, finished=False, random_at_save=None)
+        try:
+            iterator = make()
+        finally:
+            self.checkpoint = saved
+        restore_members(loader, epochs)
+        iterator._reset(loader)
+        return iterator
 
     def position(self, loader: DataLoader[Any]) -> Checkpoint:
         if self.checkpoint:

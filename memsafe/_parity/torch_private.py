@@ -134,3 +134,8 @@ def seed_datapipe(dataset: Any, seed: int | None) -> None:
 def shard_datapipe(dataset: Any, shards: int, shard: int) -> None:
     if is_datapipe(dataset):
         graph_settings.apply_sharding(dataset, shards, shard)
+
+
+def default_store() -> Any:
+    """The key-value store through which the default process group's ranks met."""
+    return dist.distributed_c10d._get_default_store()

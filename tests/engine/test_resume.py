@@ -259,7 +259,22 @@ def test_a_damaged_or_newer_state_gets_a_clear_error():
     assert len(list(loader)) == 10
 
 
+class Flawed(Images):
+    """It draws from a generator of its own, and two of its samples cannot be read."""
+
+    def __init__(self):
+        super().__init__(18, 0)
+        self.generator = np.random.default_rng(2)
+
+    def __getitem__(self, index):
+        if index in (1, 14):
+            raise OSError("truncated")
+        return index, self.generator.random(), noise()
+
+
 STORED = {
+    "flawed": lambda: SafeDataLoader(Flawed(), 2, num_workers=2, on_error="replace"),
+    "direct-flawed": lambda: SafeDataLoader(Flawed(), 2, on_error="replace"),
     "map": lambda: SafeDataLoader(Images(18, 0), 2, True, num_workers=2, generator=torch.Generator().manual_seed(1)),
     "auto": lambda: SafeDataLoader(Images(18, 0), 2, True, num_workers="auto"),
     "stream": lambda: SafeDataLoader(Seekable(), 2, num_workers=2),
@@ -283,6 +298,15 @@ def test_a_state_from_each_released_format_resumes(path):
     loader.load_state_dict(stored(loader.state_dict()))  # Through today's format too.
     seed_all(0)  # With no workers, augmentations draw from here.
     assert freeze(list(loader)) == freeze(saved["rest"])
+
+
+@pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
+@pytest.mark.parametrize("name", ["flawed", "direct-flawed"])
+def test_a_state_of_version_2_keeps_its_bad_samples(name):
+    loader = STORED[name]()
+    loader.load_state_dict(torch.load(RELEASED / f"v2-{name}.pt", weights_only=True)["state"])
+    list(loader)
+    assert sorted(bad.index for bad in loader.stats().bad_samples) == [1, 14]
 
 
 @pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")

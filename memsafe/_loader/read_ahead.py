@@ -1,0 +1,46 @@
+"""A framework that reads batches ahead of its loop. A saved position must not count those as used."""
+
+import sys
+import weakref
+from collections.abc import Iterator
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+from memsafe._loader import checkpoint
+from memsafe._loader.checkpoint import Checkpoint
+from memsafe._parity import randomness
+from memsafe._parity.epoch import Epoch
+from memsafe._parity.held_generators import HeldGenerators
+
+
+class ReadAhead:
+    """For one pass. The framework takes `group_batches` at a time, and holds the last group back."""
+
+    def __init__(self, loader: Any, group_batches: int = 1) -> None:
+        self._loader, self._group_batches = weakref.ref(loader), group_batches
+        self._before_last: Checkpoint | None = None
+        self._held: HeldGenerators | None = None  # Kept, since finding them takes a walk of the dataset.
+
+    def note_position(self, epoch: Epoch) -> None:
+        """Call this before each batch."""
+        if (loader := self._loader()) is None or epoch.batches % self._group_batches:
+            return
+        if self._held is None and not (epoch.schedule or epoch.without_workers.stream):
+            self._held = HeldGenerators(loader.dataset, loader.collate_fn)
+        self._before_last = None
+        saved = checkpoint.take(loader, epoch, self._held)
+        self._before_last = replace(saved, random_before_read_ahead=randomness.capture())
+
+    def position(self) -> Checkpoint | None:
+        """The position before the batches that are being held back, if any are."""
+        return self._before_last
+
+
+def frames_of(*packages: str) -> Iterator[FrameType]:
+    """The calls under way in these packages, innermost first. A framework tells a loader nothing about itself."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_globals.get("__name__", "").partition(".")[0] in packages:
+            yield frame
+        frame = frame.f_back
