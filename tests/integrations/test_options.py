@@ -184,6 +184,13 @@ def test_a_loaders_own_attribute_is_not_taken_for_an_option_nor_overwritten_by_o
     assert (protected.fetch_concurrency, protected.sample_timeout) == ("all", -1)
 
 
+def test_a_twin_that_is_rebuilt_keeps_both_its_own_attribute_and_the_option():
+    rebuilt = type(memsafe.wrap(Handling(range(4)), on_error="replace", max_bad_samples=3))(Corrupt(), 4)
+    with notices():
+        assert len(list(rebuilt)) == 2
+    assert (rebuilt.fetch_concurrency, rebuilt.sample_timeout, rebuilt.max_bad_samples) == ("all", -1, 3)
+
+
 def test_loader_stats_outlast_the_loaders_and_keep_nothing_alive():
     with memsafe.install(on_error="replace"), notices():
         for _ in range(3):
