@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from memsafe._base import notices
 from memsafe._base.option_checks import check_option
-from memsafe._integrations import fitness
+from memsafe._integrations import fitness, resuming
 from memsafe._integrations.wrapping import own_options
 from memsafe._loader import SafeDataLoader, service
 from memsafe._loader.auto_workers import STREAM_KEEPS_WORKERS, AutoView
@@ -174,8 +174,11 @@ def _get_iterator(loader: DataLoader[Any]) -> Any:
     if reason := fitness.why_engine_cannot_serve(loader):
         _warn_unprotected(loader, reason, _USE_OURS)
         return torch_private.stock_iterator(loader)
-    shown, options = _as_installed(loader)
-    return service.make_iterator(shown, _memory_of(loader), options)
+    return resuming.make_iterator(loader, _served)
+
+
+def _served(loader: DataLoader[Any]) -> resuming.Served:
+    return resuming.Served(*_as_installed(loader), _memory_of(loader))
 
 
 def _warn_on_call(name: str, reason: str, fix: str) -> None:
