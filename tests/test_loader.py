@@ -177,3 +177,18 @@ def test_an_iterable_that_outruns_its_length_gets_stocks_warning():
     assert len(loader) == 2
     with pytest.warns(UserWarning, match="Length of IterableDataset .* was reported to be 2"):
         list(loader)
+
+
+class WithOwnNames(SafeDataLoader):
+    sample_timeout = "soon"
+
+    def __init__(self, dataset, **options):
+        super().__init__(dataset, **options)
+        self.on_error = print
+
+
+def test_a_subclass_keeps_attributes_that_have_the_names_of_newer_options():
+    loader = WithOwnNames(range(3))
+    assert len(list(loader)) == 3 and (loader.on_error, loader.sample_timeout) == (print, "soon")
+    with pytest.warns(MemsafeWarning, match="replaced 1 bad sample"):
+        assert len(list(WithOwnNames(Rows(3, lambda index: 1 / index), on_error="replace"))) == 3

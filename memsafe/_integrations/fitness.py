@@ -8,11 +8,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from memsafe._loader import SafeDataLoader, rebuild_detection, service
-from memsafe._loader.options import Options
 from memsafe._parity import torch_private
 
 _OUR_ATTRIBUTES = ("memory_budget", "exact", "plan", "_memory", "_options")
-SHADOWABLE_OPTIONS = tuple(name for name in Options._fields if name not in _OUR_ATTRIBUTES)
 
 
 def why_engine_cannot_serve(loader: DataLoader[Any]) -> str:
@@ -42,7 +40,7 @@ def option_names_taken(loader: DataLoader[Any]) -> tuple[str, ...]:
     if isinstance(loader, SafeDataLoader):
         return tuple(rebuild_detection.shadowed_options(loader))
     _, defined, used = _own_classes_and_names(loader)
-    return tuple(name for name in SHADOWABLE_OPTIONS if name in defined | used or name in vars(loader))
+    return tuple(name for name in rebuild_detection.NEWER_OPTIONS if name in defined | used or name in vars(loader))
 
 
 def _own_classes_and_names(loader: DataLoader[Any]) -> tuple[list[type], set[str], set[str]]:

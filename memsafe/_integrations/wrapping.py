@@ -115,7 +115,7 @@ def _refusal(theirs: type, reason: str) -> TypeError:
 
 def _blank(theirs: type, options: Options, shadowed: tuple[str, ...] | None = None) -> SafeDataLoader[Any]:
     if shadowed is None:  # In a pickle from 0.2, any attribute of these names is the loader's own.
-        shadowed = fitness.SHADOWABLE_OPTIONS
+        shadowed = rebuild_detection.NEWER_OPTIONS
     blank: SafeDataLoader[Any] = object.__new__(_safe_class(theirs, options, shadowed))
     return blank
 

@@ -7,9 +7,12 @@ Lightning builds the same class again, from a record of the arguments and assign
 from the attributes.
 """
 
+import dis
+import functools
 import inspect
 import sys
 from collections.abc import Collection
+from types import FunctionType
 from typing import Any
 
 from memsafe._base import notices
@@ -19,6 +22,8 @@ LIGHTNINGS_ASSIGNMENTS, _LIGHTNINGS_ARGUMENTS = "__pl_attrs_record", "__pl_saved
 SHADOWED_OPTIONS = "_shadowed_options"
 """Where a wrapped loader has those of our options whose names it uses for attributes of its own."""
 _REBUILDERS = {"accelerate": "Accelerate", "opacus": "Opacus", "ray": "Ray"}
+NEWER_OPTIONS = tuple(name for name in Options._fields if name not in ("memory_budget", "exact"))
+"""Those that 0.2 did not have."""
 
 
 class OptionsCarrier(int):
@@ -70,8 +75,25 @@ def options_of(loader: Any) -> Options:
 
 
 def shadowed_options(loader: Any) -> dict[str, Any]:
-    shadowed: dict[str, Any] = inspect.getattr_static(loader, SHADOWED_OPTIONS, {})
+    shadowed: dict[str, Any] | None = inspect.getattr_static(loader, SHADOWED_OPTIONS, None)
+    if shadowed is None:
+        names = _names_taken_by(loader if isinstance(loader, type) else type(loader))
+        return {name: Options._field_defaults[name] for name in names}
     return shadowed
+
+
+@functools.lru_cache(64)
+def _names_taken_by(kind: type) -> frozenset[str]:
+    """A subclass that was written before an option existed may have an attribute of that name for its own use."""
+    names: set[str] = set()
+    for base in kind.__mro__:
+        if not base.__module__.startswith(("memsafe.", "torch.", "typing", "builtins")):
+            codes = [each.__code__ for each in vars(base).values() if isinstance(each, FunctionType)]
+            steps = [
+                step for code in codes if {*NEWER_OPTIONS} & {*code.co_names} for step in dis.get_instructions(code)
+            ]
+            names |= {*vars(base), *(step.argval for step in steps if step.opname == "STORE_ATTR")}
+    return frozenset(NEWER_OPTIONS) & names
 
 
 def as_attributes(options: Options, shadowed: Collection[str]) -> dict[str, Any]:
