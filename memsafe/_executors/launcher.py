@@ -2,11 +2,9 @@
 
 import contextlib
 import multiprocessing
-import signal
 import socket
 import sys
 import time
-import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.machinery import ModuleSpec
@@ -15,6 +13,7 @@ from typing import Any, NamedTuple
 from memsafe._base.text import MIB
 from memsafe._core.estimate import NOTHING
 from memsafe._core.model import PoolConfig
+from memsafe._executors import sigterm
 from memsafe._executors.template import Template
 from memsafe._parity.spec import WorkerSpec
 from memsafe._system import ProcessUsage, file_offsets, process_usage
@@ -43,9 +42,8 @@ class Launched(NamedTuple):
 class Launcher:
     def __init__(self, spec: WorkerSpec, context: Any, config: PoolConfig, page: ProgressPage) -> None:
         self._spec, self._context, self._config = spec, context or multiprocessing, config
-        # A program that handles SIGTERM means to go on for a while, and needs its workers for that.
-        outlives_sigterm = callable(signal.getsignal(signal.SIGTERM))
-        self._setup = main.Setup(page=page, stall_seconds=config.stall_seconds, outlives_sigterm=outlives_sigterm)
+        stall_seconds = min(config.stall_seconds, config.sample_timeout_seconds or config.stall_seconds)
+        self._setup = main.Setup(page=page, stall_seconds=stall_seconds)
         self._template: Template | None = None
         self._template_usage, self._template_read_at = NOTHING, 0.0
         self._pickled: PickledSpec | None = None
@@ -70,7 +68,7 @@ class Launcher:
             started_at = time.perf_counter()
             process.start()
             self.fork_seconds = time.perf_counter() - started_at
-            return Launched(self._ending_with_parent(process), None)
+            return Launched(sigterm.adopt(process), None)
         main_guard.refuse_while_importing()
         pickled = self._pickled or PickledSpec(self._spec, by_value=self._by_value or spawn, with_fresh_locks=spawn)
         self._pickled = pickled if self._keeps_pickle else None
@@ -79,7 +77,7 @@ class Launcher:
         process = context.Process(target=main.main, args=arguments, daemon=True)
         with _without_main_module() if spawn else main_guard.offering_note(process):
             process.start()
-        return Launched(self._ending_with_parent(process), pickled)
+        return Launched(sigterm.adopt(process), pickled)
 
     def send_by_value(self) -> None:
         """For when a worker cannot find the dataset's classes by name."""
@@ -119,12 +117,6 @@ class Launcher:
 
     def _forked(self) -> main.Setup:
         return replace(self._setup, spec=self._spec, open_files=file_offsets.record())
-
-    def _ending_with_parent(self, process: Any) -> Any:
-        if self._setup.outlives_sigterm:  # At exit, `multiprocessing` terminates its children and waits for them.
-            kill = weakref.WeakMethod(process._popen.kill)
-            process._popen.terminate = lambda: kill()()  # type: ignore[misc]
-        return process
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import selectors
+import signal
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from memsafe._core import commands, events, wording
 from memsafe._core.events import Exit, Outcome
 from memsafe._core.model import PoolConfig
 from memsafe._core.state import GRACE_SECONDS
+from memsafe._executors import sigterm
 from memsafe._executors.base import Result
 from memsafe._executors.launcher import Launched, Launcher
 from memsafe._parity.jobs import Job
@@ -48,6 +50,7 @@ class _Connection:
     """The slab for each task that it has not answered."""
     mapped: set[str] = field(default_factory=set)
     is_leaving: bool = False
+    was_terminated: bool = False
     stack: str = ""
     stack_path: str = ""
 
@@ -84,6 +87,8 @@ class ProcessExecutor:
         self._selector = Selector()
         self._events: list[Any] = []
         self._liveness_checked_at = time.monotonic()
+        self._next_probe_at = 0.0
+        self._handles_sigterm = sigterm.is_handled()
         forks.abandon_in_children(self)
 
     @property
@@ -169,9 +174,14 @@ class ProcessExecutor:
                     connection.send(protocol.Forget(slab_names=list(known)))
 
     def probe(self, command: commands.Probe) -> events.Probed:
+        """Reading many large workers can outlast the core's pause, and probes would then leave no time to poll."""
+        if (started_at := time.perf_counter()) < self._next_probe_at:
+            return events.Probed({})
         connections = (self._connections.get(worker) for worker in command.workers)
         started = (each for each in connections if each and each.process and not each.is_leaving)
-        return events.Probed({each.id: self._activity(each, command) for each in started})
+        activities = {each.id: self._activity(each, command) for each in started}
+        self._next_probe_at = 2 * time.perf_counter() - started_at
+        return events.Probed(activities)
 
     def poll(self, timeout_seconds: float) -> list[Any]:
         is_leaving = False
@@ -198,6 +208,7 @@ class ProcessExecutor:
             time.sleep(timeout_seconds)
         if checks_liveness:
             self._liveness_checked_at = time.monotonic()
+            self._obey_sigterm()
         if is_leaving or dead:
             for connection in list(self._connections.values()):
                 if connection in dead or (
@@ -230,6 +241,14 @@ class ProcessExecutor:
         for connection in self._connections.values():
             connection.channel.close()
         self._connections = {}
+
+    def _obey_sigterm(self) -> None:
+        """A handler counts once it has been seen, since many put the default back as they run."""
+        self._handles_sigterm = self._handles_sigterm or sigterm.is_handled()
+        for connection in () if self._handles_sigterm else self._connections.values():
+            if connection.process and self._page.progress(connection.slot).got_sigterm:
+                connection.was_terminated = True
+                connection.process.kill()
 
     def _launch(self, connection: _Connection) -> None:
         their_end, connection.their_end, connection.started_at = connection.their_end, None, time.monotonic()
@@ -314,7 +333,7 @@ class ProcessExecutor:
             case protocol.OpenedFiles() if self._config.forks:  # Opened here, they would be shared by later forks.
                 tell(events.InlineForbidden(for_good=True))
             case protocol.Stack():
-                connection.stack = message.text
+                connection.stack = stack_dumps.as_traceback(message.text, PACKAGE_FOLDER)
             case protocol.Notice():
                 self._notify(message.topic, message.text)
             case protocol.CannotLoad():
@@ -340,7 +359,8 @@ class ProcessExecutor:
         if connection.id in command.stacks_of:
             activity.waits_on_lock, activity.is_deadlocked = probes.waits_on_lock(pid), probes.is_deadlocked(pid)
             if not connection.stack and connection.stack_path:  # Its watchdog cannot get the GIL.
-                activity.stack = connection.stack = stack_dumps.read(connection.stack_path, PACKAGE_FOLDER)
+                dump = stack_dumps.read(connection.stack_path)
+                activity.stack = connection.stack = stack_dumps.as_traceback(dump, PACKAGE_FOLDER)
                 if not activity.stack:
                     stack_dumps.request(pid)
         return activity
@@ -352,6 +372,7 @@ class ProcessExecutor:
             error = main_guard.MissingGuardError(note)
             self._events.append(events.CannotStart(worker=connection.id, why=note, error=error, is_fatal=True))
             return
+        exit_code = -signal.SIGTERM if connection.was_terminated else exit_code
         how, text = Exit.KILLED if was_killed(exit_code) else Exit.CRASHED, describe_exit(exit_code)
         if progress.ran_out_of_memory:
             how, text = Exit.OUT_OF_MEMORY, "ran out of memory"

@@ -54,9 +54,9 @@ class Template:
         def launch() -> _Popen:
             ours, theirs = socket.socketpair()
             with theirs:
-                os.kill(self.pid, signal.SIGCONT)
+                self._wake()
                 socket.send_fds(self._control, [_NUMBER.pack(slot)], [connection.fileno(), theirs.fileno()])
-            return _Popen(ours)
+            return _Popen(ours, self._wake)
 
         return _Process(launch)
 
@@ -69,6 +69,11 @@ class Template:
         self.kill()
         self._control.close()
         self._reap(0)
+
+    def _wake(self) -> None:
+        """If it has been stopped, it neither forks nor reports."""
+        if self.is_alive():
+            os.kill(self.pid, signal.SIGCONT)
 
     def _reap(self, flags: int) -> bool:
         if not self._is_reaped:
@@ -92,8 +97,8 @@ class _Process(BaseProcess):
 class _Popen:
     """The template writes the worker's pid to a socket, and later its exit code. Both stay there, for any thread."""
 
-    def __init__(self, status: socket.socket) -> None:
-        self._status = status
+    def __init__(self, status: socket.socket, wake_template: Callable[[], None]) -> None:
+        self._status, self._wake_template = status, wake_template
         self._pid = 0
         self.returncode: int | None = None
 
@@ -126,6 +131,7 @@ class _Popen:
 
     def wait(self, timeout: float | None = None) -> int | None:
         deadline = float("inf") if timeout is None else time.monotonic() + timeout
+        self._wake_template()
         while self.poll() is None and time.monotonic() < deadline:
             time.sleep(0.001)
         return self.returncode

@@ -3,7 +3,7 @@
 from typing import Any
 
 CELLS = 8  # A cache line, so that workers do not slow each other down.
-SAMPLE, _SERIAL, _SAMPLES, _OUT_OF_MEMORY, _CONCURRENT = range(5)
+SAMPLE, _SERIAL, _SAMPLES, _OUT_OF_MEMORY, _CONCURRENT, _SIGTERM = range(6)
 _NO_SAMPLE = -1
 
 
@@ -11,10 +11,10 @@ class Progress:
     """A loop over samples writes each offset to `cells[SAMPLE]` itself, since a call would cost more than the store."""
 
     def __init__(self, cells: Any = None) -> None:
-        self.cells = cells or [_NO_SAMPLE, 0, 0, 0, 0]
+        self.cells = cells or [_NO_SAMPLE, 0, 0, 0, 0, 0]
 
     def reset(self) -> None:
-        self.cells[_OUT_OF_MEMORY] = self.cells[_CONCURRENT] = 0
+        self.cells[_OUT_OF_MEMORY] = self.cells[_CONCURRENT] = self.cells[_SIGTERM] = 0
         self.begin(0)
 
     def begin(self, samples: int) -> None:
@@ -28,6 +28,13 @@ class Progress:
 
     def record_out_of_memory(self) -> None:
         self.cells[_OUT_OF_MEMORY] = 1
+
+    def record_sigterm(self) -> None:
+        self.cells[_SIGTERM] = 1
+
+    @property
+    def got_sigterm(self) -> bool:
+        return bool(self.cells[_SIGTERM])
 
     @property
     def sample(self) -> int | None:

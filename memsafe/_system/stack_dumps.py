@@ -8,6 +8,7 @@ import re
 import signal
 import sys
 import tempfile
+import traceback
 from typing import IO, Any
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
@@ -44,16 +45,29 @@ def request(pid: int) -> None:
             os.kill(pid, signal.SIGURG)
 
 
-def read(path: str, below_folder: str) -> str:
-    """The main thread's last dump as a traceback, from below the innermost frame in a folder. Empty if none."""
+def of_thread(thread: int) -> str:
+    """A dump like `faulthandler`'s. It reads no source file, which would make a hung process look busy."""
+    frames = traceback.walk_stack(sys._current_frames().get(thread))
+    return "".join(
+        f'  File "{each.f_code.co_filename}", line {line} in {each.f_code.co_name}\n' for each, line in frames
+    )
+
+
+def read(path: str) -> str:
+    """The main thread's last dump. Empty if none."""
     try:
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | getattr(os, "O_TEMPORARY", 0))) as file:
             text = file.read().decode(errors="replace").replace("\r", "")
     except OSError:
         return ""
-    lines = []
-    for name, number, function in _FRAME.findall(text.rpartition("(most recent call first)")[2]):
-        if name.startswith(below_folder):
+    return text.rpartition("(most recent call first)")[2]
+
+
+def as_traceback(dump: str, below_folder: str) -> str:
+    """From below the innermost frame in a folder, or else that frame alone."""
+    lines: list[str] = []
+    for name, number, function in _FRAME.findall(dump):
+        if lines and name.startswith(below_folder):
             break
         source = linecache.getline(name, int(number)).strip()
         lines.append(f'  File "{name}", line {number}, in {function}\n' + f"    {source}\n" * bool(source))

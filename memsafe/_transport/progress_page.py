@@ -3,6 +3,7 @@
 So the pool knows the sample with no message and no thread in the worker, even if that holds the GIL or has crashed.
 """
 
+import errno
 from typing import Any
 
 from memsafe._parity.progress import CELLS, Progress
@@ -13,7 +14,12 @@ _CELL_BYTES = 8
 
 class ProgressPage:
     def __init__(self, slots: int) -> None:
-        self._segment = Segment.create(slots * CELLS * _CELL_BYTES)
+        try:
+            self._segment = Segment.create(slots * CELLS * _CELL_BYTES)
+        except OSError as error:
+            if error.errno == errno.EMFILE:  # This is a pool's first file, so there is nothing yet to give way with.
+                error.strerror = f"{error.strerror}. Raise `ulimit -n`, or use fewer workers or fewer loaders at once"
+            raise
         self._free = list(reversed(range(slots)))
 
     def take_slot(self) -> int:

@@ -38,7 +38,6 @@ class Setup:
 
     page: ProgressPage
     stall_seconds: float
-    outlives_sigterm: bool
     spec: WorkerSpec | None = None
     handles: Sequence[Any] = ()
     open_files: Sequence[file_offsets.OpenFile] = ()
@@ -49,7 +48,7 @@ def main(connection: socket.socket, slot: int, setup: Setup) -> None:
     gc.freeze()
     progress = setup.page.progress(slot)
     try:
-        _set_up_process(setup)
+        _set_up_process(setup, progress)
         with contextlib.closing(Channel(connection, blocking=True)) as channel:
             _Server(channel, progress, setup).serve()
     except (EOFError, ConnectionError):
@@ -61,13 +60,13 @@ def main(connection: socket.socket, slot: int, setup: Setup) -> None:
         os._exit(1)
 
 
-def _set_up_process(setup: Setup) -> None:
+def _set_up_process(setup: Setup, progress: Progress) -> None:
     main_guard.take_usual_name()
     file_offsets.unshare(list(setup.open_files))
     torch_private.set_worker_signal_handlers()
     # These reach the whole process group, and it is the parent that decides what follows.
-    for number in (signal.SIGINT, signal.SIGTERM) if setup.outlives_sigterm else (signal.SIGINT,):
-        signal.signal(number, lambda *_: None)
+    signal.signal(signal.SIGINT, lambda *_: None)
+    signal.signal(signal.SIGTERM, lambda *_: progress.record_sigterm())
     processes.volunteer_for_oom_kill()
     processes.keep_freed_heap()
     torch.set_num_threads(1)
@@ -84,7 +83,9 @@ class _Server:
         self._requests: deque[FetchRequest] = deque()
         self._is_paused = False
         self._packer, self._monitor = Packer(), SelfMonitor()
-        self._watchdog = Watchdog(setup.stall_seconds, lambda stack: self._send(protocol.Stack(text=stack)))
+        self._watchdog = Watchdog(
+            setup.stall_seconds, lambda stack: self._send(protocol.Stack(text=stack)), is_forked=bool(setup.spec)
+        )
         forks.abandon_in_children(self)
 
     def abandon(self) -> None:

@@ -3,15 +3,12 @@
 import contextlib
 import multiprocessing
 import os
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 
-from memsafe._base.notices import PACKAGE_FOLDER
 from memsafe._base.text import KIB
-from memsafe._system import processes
+from memsafe._system import processes, stack_dumps
 from memsafe._system.stack_dumps import StackDump
 
 _WATCH_SECONDS = 0.5
@@ -19,7 +16,7 @@ _STACK_BYTES = 512 * KIB  # A default stack would commit 8 MiB.
 
 
 class Watchdog:
-    def __init__(self, stall_seconds: float, send_stack: Callable[[str], None]) -> None:
+    def __init__(self, stall_seconds: float, send_stack: Callable[[str], None], *, is_forked: bool) -> None:
         self._stall_seconds, self._send_stack = stall_seconds, send_stack
         self.busy_since: float | None = None
         self.stuck_thread: Callable[[], int | None] = lambda: None
@@ -30,7 +27,7 @@ class Watchdog:
             processes.die_when_closed(parent.sentinel)
         usual_bytes = threading.stack_size(_STACK_BYTES)
         with contextlib.suppress(RuntimeError):  # With no room for a thread, the closing socket must do.
-            threading.Thread(target=self._watch, args=(os.getppid(),), daemon=True).start()
+            threading.Thread(target=self._watch, args=(is_forked and os.getppid(),), daemon=True).start()
             self._dump = StackDump()
         threading.stack_size(usual_bytes)
 
@@ -39,9 +36,10 @@ class Watchdog:
         return self._dump.path if self._dump else ""
 
     def _watch(self, first_parent_pid: int) -> None:
+        """A sibling may hold a forked worker's sentinel open. A fork server's end is no reason to go."""
         parent, shown = multiprocessing.parent_process(), None
         pause_seconds = min(_WATCH_SECONDS, self._stall_seconds / 8)
-        while parent and parent.is_alive() and os.getppid() == first_parent_pid:
+        while parent and parent.is_alive() and (not first_parent_pid or os.getppid() == first_parent_pid):
             with contextlib.suppress(OSError, MemoryError):
                 parent.join(pause_seconds)
                 if self._dump:
@@ -54,8 +52,4 @@ class Watchdog:
         os._exit(1)
 
     def _stack(self) -> str:
-        frames = traceback.extract_stack(sys._current_frames().get(self.stuck_thread() or self._main_thread))
-        ours = max(
-            (number for number, frame in enumerate(frames) if frame.filename.startswith(PACKAGE_FOLDER)), default=-1
-        )
-        return "".join(traceback.format_list(frames[ours + 1 :] or frames[-1:]))
+        return stack_dumps.of_thread(self.stuck_thread() or self._main_thread)
