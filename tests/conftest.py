@@ -1,3 +1,4 @@
+import contextlib
 import ctypes
 import gc
 import multiprocessing
@@ -25,9 +26,26 @@ if sys.platform == "linux" and START_METHODS[0] != "fork":
     multiprocessing.set_start_method("fork", force=True)
 
 
+def templates():
+    """Forks of this process that `multiprocessing` does not know of, and those that nobody has waited for."""
+    if sys.platform != "linux":
+        return []
+    known, own_command, found = {child.pid for child in multiprocessing.active_children()}, _command("self"), []
+    for path in Path("/proc/self/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            found += map(int, path.read_text().split())
+    return [pid for pid in found if pid not in known and _command(pid) in (own_command, b"")]
+
+
+def _command(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/cmdline").read_bytes()
+
+
 def leftovers():
     """What a loader could leave behind."""
     found = [f"child {child.pid}" for child in multiprocessing.active_children()]
+    found += [f"template {pid}" for pid in templates()]
     found += [f"thread {thread.name}" for thread in threading.enumerate() if thread.name.startswith("memsafe")]
     if sys.platform == "linux":
         found += [line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:memsafe" in line]

@@ -1,5 +1,6 @@
 """No process and no shared memory outlives its use. The fixture in conftest.py checks the same after every test."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -18,7 +19,7 @@ from torch.utils.data import DataLoader as Stock
 from memsafe import SafeDataLoader
 from tests.conftest import leftovers
 from tests.datasets import Images, Pids, Shards
-from tests.oracle import MIB, assert_same, needs_fork
+from tests.oracle import assert_same, needs_fork
 from tests.scripts import eventually, is_running, run_script, start_script
 
 STUCK = """
@@ -141,11 +142,16 @@ def test_nothing_builds_up_over_many_epochs(persistent, still_heap):
         for _ in range(epochs):
             assert sum(1 for _ in loader) == length
         tree = [this, *(psutil.Process(child.pid) for child in multiprocessing.active_children())]
-        return np.sum([(p.memory_info().rss, p.num_fds(), len(p.memory_maps(False)), p.num_threads()) for p in tree], 0)
+        counts = np.sum([(p.num_fds(), len(p.memory_maps(False)), p.num_threads()) for p in tree], 0)
+        # A leak may first fill the heap's holes. In a worker that copies pages, and here it shows as more blocks.
+        workers_bytes = sum(worker.memory_full_info().uss for worker in tree[1:])
+        gc.collect()
+        return this.memory_info().rss, workers_bytes, sys.getallocatedblocks(), *counts
 
     # A leak shows in each of the three stretches. What is loaded on first use shows in one.
     rises = np.diff([after(tenths * epochs // 10) for tenths in (1, 3, 3, 3)], axis=0)
-    assert all(rises.min(axis=0) <= (MIB, 2, 4, 0)), rises
+    batches = 3 * epochs // 10 * length
+    assert all(rises.min(axis=0) <= (batches * 512, batches * 512, batches / 2, 2, 4, 0)), rises
 
 
 class Tidy(Shards):

@@ -1,5 +1,6 @@
 """The copy itself needs a GPU. Where there is none, a stand-in for the driver shows the rest."""
 
+import multiprocessing
 import threading
 
 import pytest
@@ -87,3 +88,16 @@ def test_a_copy_that_is_still_queued_is_not_overwritten():
         square @ square  # Keeps the stream behind the loop.
         on_gpu.append(images.to("cuda", non_blocking=True))
     assert all(bool((images == step).all()) for step, images in enumerate(on_gpu))
+
+
+@needs_fork
+@pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
+def test_batches_that_were_being_pinned_arrive_though_the_driver_refuses_and_the_worker_dies(driver):
+    got = []
+    for batch in SafeDataLoader(range(20), num_workers=1, prefetch_factor=4, pin_memory=True):
+        got.append(batch.item())
+        if len(got) == 3:
+            assert eventually(lambda: len(driver.threads) > 3)
+            driver.refuses = True
+            multiprocessing.active_children()[0].kill()
+    assert got == [*range(20)]
