@@ -63,7 +63,9 @@ def _may_start(state: PoolState) -> bool:
     workers, memory = state.workers, state.memory
     if len(workers.active) >= min(memory.processes, state.process_cap):
         return False
-    return len(workers.all) < memory.processes or not memory.estimate.measured or memory.has_slack_for_worker
+    if not memory.estimate.measured:
+        return not (state.config.budget_bytes and len(workers.all) > len(workers.active))
+    return len(workers.all) < memory.processes or memory.has_slack_for_worker
 
 
 def _start_ahead(state: PoolState) -> None:
@@ -84,18 +86,36 @@ def _start_ahead(state: PoolState) -> None:
 
 def _waits_for_leak_probe(state: PoolState) -> bool:
     """Send one second batch ahead of its turn, while the workers that have made nothing yet still leave it room."""
-    tasks, used = state.tasks, [worker for worker in state.workers.active if worker.batches]
-    if probing := [worker for worker in used if worker.id in tasks.attempts]:
-        # One that has long been blocked may be waiting for the others.
-        return state.now < state.leak_probe_until or not all(w.silence and w.silence.is_blocked for w in probing)
-    for task in tasks.queued if has_room(state) else ():
-        worker = next((w for w in used if state.config.by_position or w.lane == task.lane.id), None)
-        if worker and not task.lane.exhausted and _has_slot(state, worker) and _submit(state, task, worker):
-            seconds = max(_LEAST_PROBE_SECONDS, _PROBE_BATCHES * state.estimate.batch_seconds)
-            state.leak_probe_until = state.now + min(seconds, state.config.stall_seconds)
-            return True
-    # Once the loop has taken the first batch, there is room for the second, and its indices have been drawn.
-    return bool(used) and state.waiting_since is None and not state.sampler_ended
+    tasks, used = state.tasks, [worker for worker in state.workers.active if worker.replies]
+    if not used and state.sampler_ended and len(tasks.pending) <= state.memory.processes:
+        return False  # No worker need make two.
+    probing = [worker for worker in used or state.workers.active if worker.id in tasks.attempts]
+    if not probing:
+        state.leak_probe_until = None
+        if not _send_leak_probe(state, used):
+            # Once the loop has taken the first batch, there is room for the second, and its indices have been drawn.
+            can_go_on = state.waiting_since is None or tasks.next_done(state.config.in_order) is not None
+            return bool(used) and can_go_on and not state.sampler_ended
+    if state.leak_probe_until is None:
+        seconds = max(_LEAST_PROBE_SECONDS, _PROBE_BATCHES * state.estimate.batch_seconds)
+        state.leak_probe_until = state.now + min(seconds, state.config.stall_seconds)
+    # One that has long been blocked may be waiting for the others.
+    return state.now < state.leak_probe_until or not all(each.silence and each.silence.is_blocked for each in probing)
+
+
+def _send_leak_probe(state: PoolState, used: list[Worker]) -> bool:
+    tasks, memory, estimate = state.tasks, state.memory, state.estimate
+    # With no batches in flight planned, it takes the room of a worker that could be done without, or the slack.
+    unused_bytes = (memory.processes - len(used)) * estimate.worker.private_bytes if memory.request.may_share else 0
+    is_next = not tasks.in_flight and state.waiting_since is not None
+    may_borrow_room = is_next and estimate.batch_bytes <= max(unused_bytes, memory.decision.slack_bytes)
+    is_sharing = memory.processes < state.config.lanes
+    for task in tasks.queued if has_room(state) or may_borrow_room else ():
+        is_homeless = is_sharing and task.lane.id not in state.workers.hosts and not task.lane.running
+        worker = next((w for w in used if state.config.by_position or is_homeless or w.lane == task.lane.id), None)
+        if worker and not task.lane.exhausted and _has_slot(state, worker):
+            return _submit(state, task, worker)
+    return False
 
 
 def _place(state: PoolState, task: Task, awaited: bool) -> bool:

@@ -42,7 +42,7 @@ class UsageEstimate:
     """Batch size and working memory are the largest of this epoch and the last: a long sample will come again."""
 
     def __init__(self) -> None:
-        self.measured = False
+        self.measured = self.has_seen_batch = False
         self.awaits_second_batch = True
         """What a first batch leaves behind may be a one-off or a leak. Only a second in the same process tells."""
         self.started: ProcessUsage | None = None
@@ -52,7 +52,7 @@ class UsageEstimate:
         self.useful_concurrency = 0
         """How many workers it takes to keep the CPUs busy."""
         self.fork_deadlocks = False
-        self._epoch_working_bytes: int | None = None
+        self.epoch_working_bytes = self._epoch_unreported_bytes = 0
         self._epoch_batch_bytes = self._epoch_slab_bytes = 0
         self._growths: deque[ProcessUsage] = deque(maxlen=4)
         self._young_growth = NOTHING
@@ -62,20 +62,14 @@ class UsageEstimate:
     def knows_growth(self) -> bool:
         return bool(self._growths)
 
-    def footprint(
-        self, commit: bool, grown_bytes: int = 0, young: bool = False, other_bytes: int = 0, reads_ahead: bool = False
-    ) -> Footprint:
+    def footprint(self, commit: bool, young: bool = False) -> Footprint:
         """Copy-on-write is fastest while a process is `young`."""
+        growths = self._young_growth if young else NOTHING, *self._growths
         return Footprint(
             worker_bytes=counted(self.worker, commit),
-            grown_bytes=grown_bytes,
-            growth_bytes=max(
-                counted(each, commit) for each in (self._young_growth if young else NOTHING, *self._growths)
-            ),
+            growth_bytes=max(counted(each, commit) for each in growths),
             working_bytes=self.working_bytes,
             batch_bytes=self.batch_bytes,
-            other_bytes=other_bytes,
-            read_ahead_bytes=self.batch_bytes if reads_ahead else 0,
         )
 
     def expect(self, worker: ProcessUsage) -> None:
@@ -84,15 +78,17 @@ class UsageEstimate:
 
     def end_epoch(self) -> None:
         """An outlier that a whole epoch has not shown again is no longer planned for."""
-        if self._epoch_working_bytes is not None:
-            self.working_bytes = self._epoch_working_bytes
         if self._epoch_batch_bytes:
+            self.working_bytes = min(self.working_bytes, self.epoch_working_bytes + self._epoch_unreported_bytes)
             self.batch_bytes, self.slab_bytes = self._epoch_batch_bytes, self._epoch_slab_bytes
-        self._epoch_working_bytes, self._epoch_batch_bytes, self._epoch_slab_bytes = None, 0, 0
+        self.epoch_working_bytes = self._epoch_unreported_bytes = self._epoch_batch_bytes = self._epoch_slab_bytes = 0
 
     def forget_sizes(self) -> None:
-        deadlocks = self.fork_deadlocks
-        vars(self).update(vars(UsageEstimate()), fork_deadlocks=deadlocks)
+        vars(self).update(vars(UsageEstimate()), fork_deadlocks=self.fork_deadlocks, started=self.started)
+
+    def record_unreported(self, size_bytes: int) -> None:
+        """How much more than this epoch's working memory a batch may take without its worker saying so."""
+        self._epoch_unreported_bytes = max(self._epoch_unreported_bytes, size_bytes)
 
     def widen(self, workers: int) -> None:
         self.useful_concurrency = max(self.useful_concurrency, workers)
@@ -103,7 +99,7 @@ class UsageEstimate:
 
     def record_report(self, report: Report, previous: Report | None) -> None:
         self.working_bytes = max(self.working_bytes, report.working_bytes)
-        self._epoch_working_bytes = max(self._epoch_working_bytes or 0, report.working_bytes)
+        self.epoch_working_bytes = max(self.epoch_working_bytes, report.working_bytes)
         usage = report.usage
         if not self.measured:
             self.measured, self.worker = True, usage
@@ -119,13 +115,14 @@ class UsageEstimate:
 
     def record_batch(self, size_bytes: int, slab_bytes: int) -> bool:
         """True if it is the largest yet."""
-        if size_bytes <= self._epoch_batch_bytes and slab_bytes <= self._epoch_slab_bytes:
+        if size_bytes <= self._epoch_batch_bytes and slab_bytes <= self._epoch_slab_bytes and self.has_seen_batch:
             return False
         self._epoch_batch_bytes = max(self._epoch_batch_bytes, size_bytes)
         self._epoch_slab_bytes = max(self._epoch_slab_bytes, slab_bytes)
         self.slab_bytes = max(self.slab_bytes, slab_bytes)
-        largest, self.batch_bytes = size_bytes > self.batch_bytes, max(self.batch_bytes, size_bytes)
-        return largest
+        is_largest = size_bytes > self.batch_bytes or not self.has_seen_batch
+        self.batch_bytes, self.has_seen_batch = max(self.batch_bytes, size_bytes), True
+        return is_largest
 
     def record_timing(self, seconds: float, waited_seconds: float, cpus: int) -> bool:
         """Widen to as many workers as it takes to keep the CPUs busy, given the share of their time that they wait."""
@@ -148,3 +145,7 @@ class UsageEstimate:
 
 def larger(first: ProcessUsage, second: ProcessUsage) -> ProcessUsage:
     return ProcessUsage(max(first.private_bytes, second.private_bytes), max(first.commit_bytes, second.commit_bytes))
+
+
+def smaller(first: ProcessUsage, second: ProcessUsage) -> ProcessUsage:
+    return ProcessUsage(min(first.private_bytes, second.private_bytes), min(first.commit_bytes, second.commit_bytes))

@@ -64,22 +64,28 @@ def _on_tick(state: PoolState, event: events.Tick | events.Taken) -> None:
                 pressure.release(state)
             admission.admit(state)
         if state.plan_is_stale or now >= state.replan_at:
-            is_asked = state.release_asked_for_memory or state.is_parked
-            state.emit(commands.ReadLimits(0 if is_asked else state.memory.max_in_flight + 1))
+            state.emit(commands.ReadLimits(_slabs_to_keep(state)))
             return
     elif state.release_asked_for_memory is not None:
-        state.release_asked_for_memory = None
-        state.emit(commands.ConfirmRelease())
+        pressure.confirm_release(state)
     if state.waiting_since is not None and not _deliver(state):
         _give_up_waiting(state, state.waiting_since)
     if state.memory.decision.plan.pin_memory or state.config.prepares:
         _prepare_ahead(state)
 
 
+def _slabs_to_keep(state: PoolState) -> int:
+    is_asked = state.release_asked_for_memory or state.is_parked
+    is_of_no_use = state.memory.outsized_slab_bytes or not state.estimate.slab_bytes
+    return 0 if is_asked or is_of_no_use else state.memory.max_in_flight + 1
+
+
 def _on_wanted(state: PoolState, event: events.Wanted) -> None:
     state.now = state.waiting_since = event.now
     if state.is_parked:
-        state.is_parked, state.plan_is_stale = False, True
+        pressure.resume(state)
+    if state.memory.holds_one_batch:  # The loop may have let go of a slab, for which there is no room.
+        state.plan_is_stale = True
     if state.delivered_at is not None:
         step_seconds = event.now - state.delivered_at
         if step_seconds > state.longest_step_seconds:
@@ -141,9 +147,9 @@ def _on_epoch_started(state: PoolState, event: events.EpochStarted) -> None:
     state.now = state.used_at = event.now
     state.tasks.start_epoch(event.lane_states, event.exhausted_lanes)
     state.first_task_of_epoch, state.batches_to_come = state.tasks.added, event.batches_to_come
-    state.process_cap, state.delivered_at, state.longest_step_seconds = state.config.lanes, None, 0.0
-    state.is_parked = state.sampler_ended = False
-    state.drain, state.plan_is_stale = Drain.WAITING_FOR_WORKERS, True
+    state.delivered_at, state.longest_step_seconds, state.sampler_ended = None, 0.0, False
+    recovery.start_epoch(state)
+    pressure.resume(state)
     if state.tuner:
         state.tuner.start_epoch()
         tuning.tune(state, state.tuner)
@@ -175,8 +181,9 @@ def _on_limits(state: PoolState, event: events.Limits) -> None:
     memory, estimate, running = state.memory, state.estimate, len(state.tasks.attempts)
     if state.config.may_replace and not memory.request.may_share:
         memory.allow_restarts(all(lane.exhausted or lane.state.can_seek for lane in state.tasks.lanes))
-    memory.replan(event, state.workers.all.values(), running)
-    state.plan_is_stale, state.replan_at = False, None
+    slabs_kept = _slabs_to_keep(state)
+    memory.replan(event, state.workers.all.values(), state.tasks.attempts, state.tasks.count_early())
+    state.plan_is_stale, state.replan_at = _slabs_to_keep(state) < min(slabs_kept, event.slabs), None
     pressure.record_reading(state)
     if state.is_idle:
         memory.drop_claim()
@@ -198,10 +205,11 @@ def _on_ready(state: PoolState, event: events.Ready) -> None:
     worker = state.workers.all[event.worker]
     if worker.state is not STARTING:
         return
-    worker.state, worker.report, worker.silence, state.failed_starts = READY, event.report, None, 0
+    worker.state, worker.report, worker.silence = READY, event.report, None
+    recovery.record_start(state)
     if state.tuner and not worker.is_backup:
         state.tuner.record_start(event.start_seconds)
-    if event.report and not state.config.forks:
+    if event.report and not worker.is_backup:
         state.memory.record_start(event.report.usage)
     state.plan_is_stale = state.plan_is_stale or event.report is not None
 
@@ -221,21 +229,24 @@ def _on_finished(state: PoolState, event: events.Finished) -> None:
         return
     worker, task = state.workers.all[event.worker], attempts[0]
     if (event.report or event.outcome is not Outcome.OK) and recovery.retries(state, worker, task, event):
+        worker.report = event.report or worker.report  # It holds that much until it has gone.
         return
     tasks.finish(worker.id, event.result, event.state_changes)
+    if task.faults:
+        recovery.settle(state, task.faults)
     worker.replies += 1
     worker.silence = None
     if len(state.workers.all) > len(state.workers.active):
-        stalls.settle_race(state, worker, tasks.runners(task), task.lane.id)
+        stalls.settle_race(state, worker, task)
     if event.outcome is Outcome.OK:
         _record_batch(state, worker, event)
-    if event.report:
-        _record_report(state, worker, event.report)
     if event.paused:
         tasks.recall(worker.id)
         if not state.config.by_position:
             state.workers.host(worker, task.lane.id, has_state=True)
         state.emit(commands.Cancel(worker.id))
+    if event.report:
+        _record_report(state, worker, event.report, is_typical=event.outcome is not Outcome.EXHAUSTED)
     state.memory.record_reply()
 
 
@@ -256,9 +267,13 @@ def _record_batch(state: PoolState, worker: Worker, event: events.Finished) -> N
             state.plan_is_stale = True
 
 
-def _record_report(state: PoolState, worker: Worker, report: Report) -> None:
-    state.estimate.record_report(report, worker.report)
+def _record_report(state: PoolState, worker: Worker, report: Report, *, is_typical: bool) -> None:
+    """A worker whose shard was empty says nothing about what a batch costs."""
+    if is_typical or worker.batches:
+        state.estimate.record_report(report, worker.report)
     worker.report, worker.untrimmed = report, worker.id in state.tasks.attempts
+    if not worker.untrimmed:
+        worker.unreported_bytes = 0
     state.plan_is_stale = True
 
 
@@ -266,7 +281,7 @@ def _on_measured(state: PoolState, event: events.Measured) -> None:
     worker = state.workers.all[event.worker]
     if worker.state is TRIMMING:
         worker.state, worker.silence = READY, None
-        _record_report(state, worker, event.report)
+        _record_report(state, worker, event.report, is_typical=False)
 
 
 def _on_advanced(state: PoolState, event: events.Advanced) -> None:
@@ -276,12 +291,7 @@ def _on_advanced(state: PoolState, event: events.Advanced) -> None:
 
 def _on_early_estimate(state: PoolState, event: events.EarlyEstimate) -> None:
     state.memory.record_early_estimate(event)
-    state.plan_is_stale = True
-
-
-def _on_release_asked(state: PoolState, event: events.ReleaseAsked) -> None:
-    state.release_asked_for_memory = bool(state.release_asked_for_memory or event.needs_memory)
-    state.plan_is_stale = True
+    state.has_read_samples = state.plan_is_stale = True
 
 
 def _on_pinning_refused(state: PoolState, event: events.PinningRefused) -> None:
@@ -316,7 +326,7 @@ _HANDLERS: dict[type, Callable[[PoolState, Any], None]] = {
     events.Measured: _on_measured,
     events.Advanced: _on_advanced,
     events.EarlyEstimate: _on_early_estimate,
-    events.ReleaseAsked: _on_release_asked,
+    events.ReleaseAsked: lambda state, event: pressure.ask_to_release(state, event.needs_memory),
     events.PinningRefused: _on_pinning_refused,
     events.InlineForbidden: _on_inline_forbidden,
     events.InlineMeasured: _on_inline_measured,

@@ -4,15 +4,15 @@ A plan that would cost a worker its process is only a proposal until the pool ha
 """
 
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sized
 from dataclasses import replace
 
 from memsafe._base.text import KIB, MIB, count
 from memsafe._core import shares
-from memsafe._core.estimate import NOTHING, YOUNG_BATCHES, UsageEstimate, counted, larger
+from memsafe._core.estimate import FORKED_WORKER_BYTES, NOTHING, YOUNG_BATCHES, UsageEstimate, counted, larger, smaller
 from memsafe._core.events import EarlyEstimate, Limits
 from memsafe._core.model import Decision, Footprint, PlannerInput, PoolConfig, Request, Room
-from memsafe._core.planner import BATCHES_IN_HAND, PoolSize, decide, largest, pinned_bytes
+from memsafe._core.planner import BATCHES_IN_HAND, NEGLIGIBLE_SHARE_OF_BUDGET, PoolSize, decide, largest, pinned_bytes
 from memsafe._core.shares import Claim
 from memsafe._core.workers import STARTING, STOPPING, Worker
 from memsafe._system.limits import Limit, ProcessUsage
@@ -23,12 +23,17 @@ _BATCH_TOLERANCE = 1.1
 # What a worker that has shown nothing yet is assumed to be about to take.
 _UNKNOWN_WORKER_BYTES = 256 * MIB
 _PATIENCE_SECONDS = 5.0
+_TEMPLATE_SHARE_OF_BUDGET = 0.06
 # A socket and `multiprocessing`'s two pipes; a mapping and its file; the template's socket and the progress page.
 _WORKER_DESCRIPTORS, _SLAB_DESCRIPTORS, _POOL_DESCRIPTORS = 3, 2, 3
 
 
 def _descriptors(processes: int, slabs: int) -> int:
     return _POOL_DESCRIPTORS + processes * _WORKER_DESCRIPTORS + slabs * _SLAB_DESCRIPTORS
+
+
+def _with_tolerance(batch_bytes: int) -> int:
+    return int(batch_bytes * _BATCH_TOLERANCE) + 64 * KIB
 
 
 class MemoryController:
@@ -40,39 +45,40 @@ class MemoryController:
         """How many processes the accepted plan has."""
         self.claim = Claim(config.loader_id)
         self.rooms: list[Room] = []
+        self.running = self.max_in_flight = 0
+        """Workers and batches at once: as planned, or fewer until a first batch has shown what they cost."""
+        self.holds_one_batch = False
+        """Whether memory is so short that a batch is started only when the loop asks for it."""
         self.batch_ceiling_bytes = self.spare_bytes_per_worker = 0
         self._reason = config.reason
-        self._new_worker = config.new_worker
+        self._new_worker = estimate.started or config.new_worker
         self._early: EarlyEstimate | None = None
-        self._leeway_bytes = 0
+        self._leeway_bytes = self._share_bytes = 0
         self._trial_running = 1
         self._running_cap: int | None = None
         self._batches_since_setback = 0
         self._grown_before_short_bytes: int | None = None
         if self.request.num_workers:
-            estimate.expect(config.new_worker)
+            estimate.expect(self._new_worker)
         self.must_drain = False
         """Whether the workers must come to rest, so that a drastic step is taken on true figures or not at all."""
-        self.replan(reading, (), 0)
-
-    @property
-    def running(self) -> int:
-        return self.decision.plan.num_workers if self.estimate.measured else self._trial_running
-
-    @property
-    def max_in_flight(self) -> int:
-        return self.decision.max_in_flight if self.estimate.measured else self._trial_running
+        self.replan(reading, (), ())
 
     @property
     def needs_leak_probe(self) -> bool:
         """Whether the plan would break if each second batch left as much behind as the first did."""
         estimate = self.estimate
         is_open = estimate.awaits_second_batch and estimate.measured
-        return is_open and self.decision.slack_bytes < self.running * estimate.worker.private_bytes
+        return is_open and self.decision.slack_bytes < self.processes * estimate.worker.private_bytes
 
     @property
     def lacks_descriptors(self) -> bool:
         return self._descriptors_left() < _descriptors(1, 1 + BATCHES_IN_HAND)
+
+    @property
+    def outsized_slab_bytes(self) -> int:
+        """What an outlier has left in slabs that now carry smaller batches."""
+        return max(0, self.reading.slab_bytes - self.reading.slabs * _with_tolerance(self.estimate.batch_bytes))
 
     @property
     def has_slack_for_worker(self) -> bool:
@@ -94,10 +100,15 @@ class MemoryController:
         before_bytes = self._grown_before_short_bytes
         return 0 if before_bytes is None else self._all_grown_bytes() - before_bytes
 
-    def replan(self, reading: Limits, workers: Collection[Worker], running: int) -> None:
+    def replan(
+        self, reading: Limits, workers: Collection[Worker], busy: Collection[int], early_batches: int = 0
+    ) -> None:
         config, estimate, self.reading = self.config, self.estimate, reading
         self._update_usage(workers)
-        at_work_bytes = running * (estimate.working_bytes + estimate.batch_bytes)
+        for worker in workers:
+            if worker.id in busy or worker.replies > (worker.report.batches if worker.report else 0):
+                worker.unreported_bytes = max(worker.unreported_bytes, self._share_bytes)
+        at_work_bytes = len(busy) * (estimate.working_bytes + estimate.batch_bytes)
         before = {room.limit.name: room.allowance_bytes for room in self.rooms if room.limit}
         self.rooms = []
         for limit in reading.limits:
@@ -107,11 +118,15 @@ class MemoryController:
             allowance_bytes = min(before.get(limit.name, least_bytes), most_bytes)
             if least_bytes > allowance_bytes * _WIDENING_MARGIN or self.must_drain:
                 allowance_bytes = max(allowance_bytes, least_bytes)
-            self.rooms.append(Room(allowance_bytes, self._footprint(limit, workers), limit))
+            self.rooms.append(Room(allowance_bytes, self._footprint(limit, workers, early_batches), limit))
         if config.budget_bytes:
             allowance_bytes = shares.budget_left_bytes(self.claim, reading.others, config.budget_bytes)
-            self.rooms.append(Room(allowance_bytes, self._footprint(None, workers)))
+            self.rooms.append(Room(allowance_bytes, self._footprint(None, workers, early_batches)))
         self.decision = self._explained(self._capped(self._decide(self.request, self.processes)))
+        is_known = estimate.measured and estimate.has_seen_batch
+        self.running = self.decision.plan.num_workers if is_known else self._trial_running
+        self.max_in_flight = self.decision.max_in_flight if is_known else self._trial_running
+        self.holds_one_batch = self.decision.trims_each_batch and not self.max_in_flight
         self._update_must_drain()
         self._set_ceilings()
 
@@ -161,7 +176,9 @@ class MemoryController:
             return worker.report.usage
         if worker.replies or worker.report:
             return self.estimate.worker
-        return NOTHING if worker.spawned and worker.state is STARTING else self._new_worker
+        if worker.spawned and worker.state is STARTING:
+            return NOTHING
+        return smaller(self._new_worker, self.estimate.worker) if self.estimate.measured else self._new_worker
 
     def grown_bytes(self, worker: Worker, commit: bool = False) -> int:
         return max(0, counted(self.usage(worker), commit) - counted(self.estimate.worker, commit))
@@ -176,17 +193,27 @@ class MemoryController:
         if not self.config.forks and not self.estimate.started:
             size = larger(size, self.config.parent)  # It will run the main module too, and whatever that loads.
         fitting = min(room.allowance_bytes // max(1, counted(size, room.counts_commit)) for room in self.tree_rooms)
+        if self.config.budget_bytes and not (self.estimate.measured or self._early):  # The first batch may need it all.
+            fitting = min(fitting, 1 + int(NEGLIGIBLE_SHARE_OF_BUDGET * self.config.budget_bytes) // size.private_bytes)
         return max(1, min(fitting, self.processes, self.decision.processes))
 
-    def has_room_for(self, usage: ProcessUsage, running: int) -> bool:
-        """Beside what is held now, and what running workers may yet take."""
-        estimate = self.estimate
-        more_bytes = running * estimate.working_bytes
-        return all(
-            counted(self.claim.held, room.counts_commit) + counted(usage, room.counts_commit) + more_bytes
-            <= room.allowance_bytes
-            for room in self.tree_rooms
-        )
+    def has_room_for_backup(self, hung: Worker, workers: Collection[Worker], requests: Mapping[int, Sized]) -> bool:
+        """Beside what is held now, and what the requests that have gone out may yet take."""
+        activity = hung.silence and hung.silence.activity
+        unmeasured_bytes = 2 * activity.private_bytes if activity and not self.estimate.measured else 0
+        batches = 1 + sum(map(len, requests.values()))
+        for room in self.tree_rooms:
+            footprint, commit = room.footprint, room.counts_commit
+            need_bytes = self.reading.slab_bytes + self._template_bytes(room.limit)
+            need_bytes += batches * footprint.batch_bytes + self._replayed_bytes(workers, commit)
+            need_bytes += unmeasured_bytes + footprint.worker_bytes + footprint.working_bytes
+            for worker in workers:
+                is_busy = worker.id in requests or worker.left_a_task
+                need_bytes += self._peak_bytes(worker, footprint, commit, is_busy)
+                need_bytes += 0 if room.limit else worker.unreported_bytes
+            if need_bytes > room.allowance_bytes:
+                return False
+        return True
 
     def has_commit_for(self, size_bytes: int) -> bool:
         """Beside one process for each worker."""
@@ -247,22 +274,51 @@ class MemoryController:
             can_release=bool(workers or reading.slabs),
         )
 
-    def _footprint(self, limit: Limit | None, workers: Collection[Worker]) -> Footprint:
+    def _footprint(self, limit: Limit | None, workers: Collection[Worker], early_batches: int) -> Footprint:
         estimate = self.estimate
         if limit and limit.per_process:  # All that workers add to the caller's own process is their batches.
             return Footprint(batch_bytes=estimate.batch_bytes)
         commit = bool(limit and limit.counts_commit)
-        grown_bytes, other_bytes, young = 0, counted(self.reading.template, commit), False
-        planned = 0
+        young = len(workers) < self.request.num_workers or any(worker.replies < YOUNG_BATCHES for worker in workers)
+        usual = estimate.footprint(commit, young)
+        grown_bytes, other_bytes, planned = 0, self._template_bytes(limit) + self.outsized_slab_bytes, 0
         for worker in workers:
             planned += worker.state is not STOPPING and not worker.is_backup
-            if worker.state is STOPPING or worker.is_backup or planned > self.processes:
-                other_bytes += counted(self.usage(worker), commit)
+            if worker.is_backup:
+                other_bytes += usual.worker_bytes + usual.working_bytes + usual.batch_bytes
+                other_bytes += self._replayed_bytes(workers, commit)
+            elif worker.state is STOPPING or planned > self.processes:
+                other_bytes += self._peak_bytes(worker, usual, commit, is_busy=worker.left_a_task)
+                other_bytes += usual.batch_bytes if worker.left_a_task else 0
             elif estimate.measured:
                 grown_bytes += self.grown_bytes(worker, commit)
-            young = young or worker.replies < YOUNG_BATCHES
-        young = young or len(workers) < self.request.num_workers
-        return estimate.footprint(commit, grown_bytes, young, other_bytes, self.config.reads_ahead)
+            other_bytes += 0 if limit else worker.unreported_bytes  # A limit's headroom shows it.
+        return replace(
+            usual,
+            grown_bytes=grown_bytes,
+            other_bytes=other_bytes,
+            read_ahead_bytes=usual.batch_bytes if self.config.reads_ahead else 0,
+            early_batches=early_batches,
+        )
+
+    def _template_bytes(self, limit: Limit | None) -> int:
+        """It is rarely measured, and soon holds the pages that the parent and the workers have all copied."""
+        size_bytes = counted(self.reading.template, bool(limit and limit.counts_commit))
+        if limit or not (size_bytes and self.config.forks):
+            return size_bytes
+        share_bytes = int(_TEMPLATE_SHARE_OF_BUDGET * (self.config.budget_bytes or 0))
+        return max(size_bytes, min(FORKED_WORKER_BYTES, share_bytes))
+
+    def _peak_bytes(self, worker: Worker, footprint: Footprint, commit: bool, is_busy: bool) -> int:
+        """If it is given no further batch."""
+        size_bytes = counted(self.usage(worker), commit)
+        if is_busy:
+            size_bytes = max(size_bytes + footprint.growth_bytes, footprint.worker_bytes)
+        return size_bytes + (footprint.working_bytes if is_busy or worker.untrimmed else 0)
+
+    def _replayed_bytes(self, workers: Collection[Worker], commit: bool) -> int:
+        """A stream that cannot seek is read again from its start, and leaks as much again."""
+        return 0 if self.request.may_restart else max(self.grown_bytes(worker, commit) for worker in workers)
 
     def _descriptors_left(self) -> int:
         return shares.descriptors_left(self.reading.others, self.reading.descriptors)
@@ -306,11 +362,13 @@ class MemoryController:
         share_bytes = self.spare_bytes_per_worker = decision.slack_bytes // (4 * max(1, self.processes))
         if not estimate.knows_growth:  # The second batch may leave as much behind as the first.
             share_bytes = max(0, share_bytes - estimate.worker.private_bytes)
+        self._share_bytes = share_bytes if estimate.measured else 0
+        estimate.record_unreported(self._share_bytes)
         # The growth that the plan allows for is kept for the batch after the last one that stayed below.
-        leeway_bytes = 1 + share_bytes + (0 if decision.trims_each_batch else estimate.working_bytes)
+        leeway_bytes = 1 + share_bytes + (0 if decision.trims_each_batch else estimate.epoch_working_bytes)
         self._leeway_bytes = leeway_bytes if estimate.measured or self._early else 0
         batch_bytes = self._early.batch_bytes if self._early and not estimate.measured else estimate.batch_bytes
-        self.batch_ceiling_bytes = int(batch_bytes * _BATCH_TOLERANCE) + 64 * KIB
+        self.batch_ceiling_bytes = _with_tolerance(batch_bytes)
 
     def _all_grown_bytes(self) -> int:
         return max(room.footprint.grown_bytes for room in self.rooms)

@@ -82,9 +82,11 @@ class Footprint:
     """What a process holds only while it makes a batch."""
     batch_bytes: int = 0
     other_bytes: int = 0
-    """The template, backups, and workers that are leaving."""
+    """The template, backups, workers that are leaving, and what workers may have gained and not yet reported."""
     read_ahead_bytes: int = 0
     """What the samples of a batch in flight take before they are collated."""
+    early_batches: int = 0
+    """Those that are done ahead of their turn, and so stay while another is made."""
 
 
 @dataclass(frozen=True)

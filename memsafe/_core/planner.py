@@ -7,6 +7,7 @@ from memsafe._base.text import GIB, MIB, count, format_bytes
 from memsafe._core.model import Decision, Footprint, Plan, PlannerInput, Request, Room
 
 PINNED_AHEAD = 2
+NEGLIGIBLE_SHARE_OF_BUDGET = 0.02
 # The batch that the loop holds, and the one before it, which is let go only after the next has been handed over.
 BATCHES_IN_HAND = 2
 # A new process must have room to make this many batches, or starting it is not worth while.
@@ -31,6 +32,7 @@ class PoolSize:
         grown_bytes = footprint.grown_bytes
         if self.fresh_for_batches:
             grown_bytes = self.processes * (self.fresh_for_batches - 1) * footprint.growth_bytes
+        batches = self.max_in_flight + BATCHES_IN_HAND if self.max_in_flight else 1
         return (
             self.processes * footprint.worker_bytes
             + grown_bytes
@@ -39,7 +41,7 @@ class PoolSize:
             + self.running * footprint.growth_bytes
             # A process that is not trimmed keeps its working memory while it rests.
             + (self.running if self.trims_each_batch else self.processes) * footprint.working_bytes
-            + (self.max_in_flight + BATCHES_IN_HAND if self.max_in_flight else 1) * footprint.batch_bytes
+            + max(batches, footprint.early_batches + 1) * footprint.batch_bytes
             + (pinned_bytes(footprint.batch_bytes) if self.pinned else 0)
         )
 
@@ -108,6 +110,9 @@ def _processes(request: Request, facts: PlannerInput, fits: Callable[[PoolSize],
 def _needs_restart(size: PoolSize, room: Room) -> bool:
     footprint = room.footprint
     excess_bytes = size.need_bytes(footprint) - room.allowance_bytes
+    if not room.limit:  # A budget is a promise, and a new process is also spared what one more batch leaves behind.
+        spared_bytes = footprint.grown_bytes + footprint.growth_bytes
+        return excess_bytes > 0 and spared_bytes >= min(excess_bytes, NEGLIGIBLE_SHARE_OF_BUDGET * room.allowance_bytes)
     # Where even new processes would not fit, a restart after every batch would only add to the trouble.
     return excess_bytes > 0 and footprint.grown_bytes >= min(excess_bytes, max(4 * MIB, footprint.worker_bytes // 8))
 

@@ -1,12 +1,14 @@
 """The drastic steps of giving way: drain, ask other pools for room, restart or merge workers, and refuse."""
 
 from dataclasses import replace
+from math import inf
 
 from memsafe._base.errors import MemoryLimitError
 from memsafe._base.text import MIB, format_bytes
 from memsafe._core import commands, shares, wording
 from memsafe._core.estimate import counted
 from memsafe._core.model import Footprint, Room
+from memsafe._core.planner import NEGLIGIBLE_SHARE_OF_BUDGET
 from memsafe._core.state import GRACE_SECONDS, Drain, PoolState
 from memsafe._core.workers import READY, STOPPING, TRIMMING, Worker
 
@@ -29,9 +31,12 @@ def drain(state: PoolState) -> bool:
     memory = state.memory
     if memory.decision.trims_each_batch or memory.must_drain:
         for worker in state.workers.active:
-            if worker.untrimmed and worker.state is READY and worker.id not in state.tasks.attempts:
+            is_in_doubt = worker.untrimmed or (memory.must_drain and worker.unreported_bytes)
+            if is_in_doubt and worker.state is READY and worker.id not in state.tasks.attempts:
                 worker.untrimmed, worker.state = False, TRIMMING
                 state.emit(commands.Trim(worker.id))
+        if any(worker.state is TRIMMING for worker in state.workers.active):
+            return False  # The plan counts on the heap that it is handing back.
     if not (memory.must_drain or (memory.lacks_descriptors and not state.workers.all)):
         return True
     if not is_at_rest(state):
@@ -47,7 +52,8 @@ def drain(state: PoolState) -> bool:
     if state.drain is Drain.ASKING_OTHERS:
         return False
     template_bytes = counted(memory.reading.template, memory.decision.tightest.counts_commit)
-    if template_bytes > _NEGLIGIBLE_TEMPLATE_BYTES and not memory.decision.restart:
+    negligible_bytes = min(_NEGLIGIBLE_TEMPLATE_BYTES, NEGLIGIBLE_SHARE_OF_BUDGET * (state.config.budget_bytes or inf))
+    if template_bytes > negligible_bytes and not memory.decision.restart:
         state.emit(commands.KeepTemplate(False))
         state.plan_is_stale = True
         return False
@@ -84,6 +90,11 @@ def accept_plan(state: PoolState) -> None:
     state.emit(commands.Adopt(decision.plan, decision.processes, decision.warning if warns else ""))
 
 
+def ask_to_release(state: PoolState, needs_memory: bool) -> None:
+    state.release_asked_for_memory = bool(state.release_asked_for_memory or needs_memory)
+    state.plan_is_stale = True
+
+
 def release(state: PoolState) -> None:
     """Give up what is not in use, for another pool that has asked."""
     memory, workers = state.memory, state.workers
@@ -97,8 +108,25 @@ def release(state: PoolState) -> None:
     if memory.must_drain and not state.is_parked and len(workers.active) > memory.decision.processes:
         drain(state)
     elif len(workers.all) == len(workers.active) and not state.plan_is_stale:
-        state.release_asked_for_memory = None
-        state.emit(commands.ConfirmRelease())
+        confirm_release(state)
+
+
+def confirm_release(state: PoolState) -> None:
+    state.release_asked_for_memory = None
+    state.emit(commands.ConfirmRelease())
+
+
+def resume(state: PoolState) -> None:
+    """The loop is back, after a pause in which the pool gave its room away, or for a new epoch."""
+    state.is_parked, state.drain, state.plan_is_stale = False, Drain.WAITING_FOR_WORKERS, True
+
+
+def stop_an_idle_worker(state: PoolState) -> None:
+    """For room that the plan knows nothing of. The largest goes, and only one at a time."""
+    workers = state.workers
+    idle = [worker for worker in workers.active if worker.id not in state.tasks.attempts]
+    if idle and state.memory.request.may_restart and all(each.state is not STOPPING for each in workers.all.values()):
+        state.stop_worker(max(idle, key=state.memory.grown_bytes))
 
 
 def end_epoch(state: PoolState) -> None:
@@ -144,8 +172,8 @@ def _choose_victims(state: PoolState) -> list[Worker]:
     if len(workers) > memory.processes:
         # A worker that has made nothing has no state to lose.
         return sorted(workers, key=lambda worker: (not worker.replies, memory.grown_bytes(worker)))[memory.processes :]
-    if memory.decision.restart and workers:
-        return [max(workers, key=lambda worker: memory.grown_bytes(worker) + memory.grown_bytes(worker, True))]
+    if memory.decision.restart and (used := [worker for worker in workers if worker.replies]):
+        return [max(used, key=lambda worker: memory.grown_bytes(worker) + memory.grown_bytes(worker, True))]
     return []
 
 
@@ -153,6 +181,8 @@ def _announce(state: PoolState, victim: Worker) -> None:
     decision, grown_bytes = state.memory.decision, state.memory.grown_bytes(victim)
     if not victim.replies:
         return
+    if decision.restart and not grown_bytes:  # Its one batch has left as much behind as the next would.
+        grown_bytes = decision.tightest.footprint.growth_bytes
     if not grown_bytes or not (decision.restart or grown_bytes > state.estimate.worker.private_bytes):
         if decision.warning and not state.tuner:
             state.warn_of_new_process(decision.warning)
@@ -185,7 +215,8 @@ def _kept_worker_refusal(state: PoolState, worker: Worker | None, room: Room) ->
     kept_bytes = footprint.growth_bytes
     if worker is None or not worker.replies:
         kept_bytes = max(0, footprint.worker_bytes - (counted(memory.usage(worker), commit) if worker else 0))
-    more_bytes = kept_bytes + footprint.working_bytes + max(0, footprint.batch_bytes - memory.reading.slab_bytes)
+    batches_bytes = (footprint.early_batches + 1) * footprint.batch_bytes
+    more_bytes = kept_bytes + footprint.working_bytes + max(0, batches_bytes - memory.reading.slab_bytes)
     held_bytes = counted(memory.claim.held, commit)
     if room.limit:
         free_bytes = room.limit.headroom_bytes + state.config.swap_free_bytes * (room.limit.name == "ram")
@@ -199,8 +230,10 @@ def _kept_worker_refusal(state: PoolState, worker: Worker | None, room: Room) ->
         fits = held_bytes + more_bytes <= (state.config.budget_bytes or 0)
     if fits:
         return ""
+    grew = wording.growth(worker.report if worker else None)
+    kept = wording.why_kept(state.config, memory.request.may_restart)
     return (
         f"the workers hold {format_bytes(held_bytes)} and need {format_bytes(more_bytes)} more for the next batch, "
-        f"but {room.description}. {wording.growth(worker.report if worker else None)}{wording.why_kept(state.config)} "
+        f"but {room.description}. {grew}{kept} "
         f"Use fewer workers, stop the dataset from growing in them, or {room.remedy}."
     )

@@ -4,12 +4,13 @@ import enum
 
 from memsafe._base.errors import MemoryLimitError, SampleTimeoutError
 from memsafe._base.text import count, format_bytes
-from memsafe._core import commands, wording
+from memsafe._core import commands, pressure, wording
 from memsafe._core.events import CannotStart, Died, Exit, Finished, Outcome
 from memsafe._core.model import BadSample, PoolConfig
 from memsafe._core.state import PoolState
 from memsafe._core.tasks import Faults, Task
 from memsafe._core.workers import STARTING, STOPPING, Worker
+from memsafe._system.limits import binding
 
 
 class Fault(enum.Enum):
@@ -28,7 +29,8 @@ class Action(enum.Enum):
 # A kill often comes from outside and says little about the batch. The other faults usually come again.
 _ATTEMPTS_PER_BATCH = {Fault.KILL: 8, Fault.CRASH: 3, Fault.ALLOCATION: 3, Fault.TIMEOUT: 2}
 _ATTEMPTS_PER_SAMPLE = {Fault.KILL: 5, Fault.CRASH: 2, Fault.ALLOCATION: 2, Fault.TIMEOUT: 2}
-_MAX_FATAL_SAMPLES, _MAX_FIRST_FATAL_SAMPLES = 64, 8  # For one batch, and for one before any has been made.
+# For one batch, and for one before any sample has been read.
+_MAX_FATAL_SAMPLES, _MAX_FIRST_FATAL_SAMPLES, _MAX_FIRST_TIMED_OUT_SAMPLES = 64, 8, 4
 _BAD_SAMPLE_KINDS = {Fault.KILL: "crash", Fault.CRASH: "crash", Fault.ALLOCATION: "memory", Fault.TIMEOUT: "timeout"}
 _FAULT_OF_EXIT = {Exit.KILLED: Fault.KILL, Exit.CRASHED: Fault.CRASH, Exit.OUT_OF_MEMORY: Fault.ALLOCATION}
 
@@ -39,6 +41,21 @@ def choose_action(fault: Fault, attempts: int, knows_sample: bool, config: PoolC
     if config.replaces_samples and knows_sample:
         return Action.REPLACE_SAMPLE if attempts >= _ATTEMPTS_PER_SAMPLE[fault] else Action.RETRY
     return Action.RAISE if attempts >= _ATTEMPTS_PER_BATCH[fault] else Action.RETRY
+
+
+def start_epoch(state: PoolState) -> None:
+    """Workers that could not start are tried again."""
+    state.process_cap = state.config.lanes
+
+
+def record_start(state: PoolState) -> None:
+    state.failed_starts = 0
+
+
+def settle(state: PoolState, faults: Faults) -> None:
+    """For a batch that has been made at last."""
+    if faults.first_kill and not faults.bad_samples:
+        state.warn_of_new_process(faults.first_kill)
 
 
 def handle_death(state: PoolState, event: Died) -> None:
@@ -62,7 +79,7 @@ def handle_death(state: PoolState, event: Died) -> None:
         deaths = f"{_ATTEMPTS_PER_BATCH[fault]} workers in a row have now died on {task.job.describe()}{where}"
         state.fail(_error(fault, f"{what}, and {deaths}. {_likely_cause(state, fault)}"))
     else:
-        _announce_replacement(state, what, fault)
+        _announce_replacement(state, what, fault, task)
 
 
 def handle_failure_to_start(state: PoolState, event: CannotStart) -> None:
@@ -99,7 +116,7 @@ def retries(state: PoolState, worker: Worker, task: Task, event: Finished) -> bo
         return False
     state.emit(commands.Discard(event.result))
     state.stop_worker(worker)
-    _announce_replacement(state, what, Fault.ALLOCATION)
+    _announce_replacement(state, what, Fault.ALLOCATION, task)
     return True
 
 
@@ -110,7 +127,7 @@ def handle_sample_timeout(state: PoolState, worker: Worker, sample: int | None, 
         return
     what = f"{task.job.describe(sample)} took more than sample_timeout, {state.config.sample_timeout_seconds:g} s"
     if _count(state, task, Fault.TIMEOUT, sample, what) is not Action.RAISE:
-        _announce_replacement(state, f"a DataLoader worker was killed because {what}", Fault.TIMEOUT)
+        _announce_replacement(state, f"a DataLoader worker was killed because {what}", Fault.TIMEOUT, task)
         return
     fix = 'Raise sample_timeout, or pass on_error="replace" to go on without it'
     state.fail(SampleTimeoutError(f"{what}. {fix}." + (f" It was here:\n{stack}" if stack else "")))
@@ -154,19 +171,29 @@ def _count(state: PoolState, task: Task, fault: Fault, sample: int | None, what:
     faults.counts[key] += 1
     # A fault that names no sample may have come from `__getitems__`.
     faults.isolate = faults.isolate or (sample is None and (fault is not Fault.KILL or faults.counts[key] > 1))
+    if fault in (Fault.KILL, Fault.ALLOCATION) and faults.counts[key] > 1:  # No reading shows what the batch needs.
+        state.emit(commands.AskOthersToRelease(needs_memory=True))
+        if binding(state.memory.reading.limits).headroom_bytes < 2 * state.memory.claim.held.private_bytes:
+            pressure.stop_an_idle_worker(state)
     action = choose_action(fault, faults.counts[key], sample is not None, state.config)
     if action is Action.REPLACE_SAMPLE and sample is not None:
         if fault is Fault.ALLOCATION and faults.weighs_samples:
             what = f"it alone needs more than memory_budget, {format_bytes(state.config.budget_bytes)}"
         faults.bad_samples[sample] = BadSample(None, _BAD_SAMPLE_KINDS[fault], what)
-        if len(faults.bad_samples) > (_MAX_FATAL_SAMPLES if state.estimate.batch_bytes else _MAX_FIRST_FATAL_SAMPLES):
+        if len(faults.bad_samples) > _most_fatal_samples(state, fault):
             failed = f"{len(faults.bad_samples)} samples that were tried for {task.job.describe()} have cost a worker"
             state.fail(RuntimeError(f"{failed} its life, so the dataset seems to fail throughout. Last, {what}."))
     return action
 
 
+def _most_fatal_samples(state: PoolState, fault: Fault) -> int:
+    if state.has_read_samples or state.estimate.has_seen_batch:
+        return _MAX_FATAL_SAMPLES
+    return _MAX_FIRST_TIMED_OUT_SAMPLES if fault is Fault.TIMEOUT else _MAX_FIRST_FATAL_SAMPLES
+
+
 def _forget(state: PoolState, worker: Worker) -> None:
-    state.tasks.recall(worker.id)
+    state.dismiss(worker)
     state.workers.remove(worker)
     state.plan_is_stale = True
 
@@ -203,13 +230,16 @@ def _go_on_with_fewer(state: PoolState, why: str, cause: Exception | None = None
     state.warn_of_new_process(f"{text}.")
 
 
-def _announce_replacement(state: PoolState, what: str, fault: Fault) -> None:
+def _announce_replacement(state: PoolState, what: str, fault: Fault, task: Task | None) -> None:
     if fault is not Fault.TIMEOUT:
         state.memory.record_setback()
     state.plan_is_stale = True
     state.emit(commands.Log(f"{what}, and is being replaced", is_restart=True))
-    if fault is Fault.KILL or not state.config.replaces_samples:  # Otherwise one warning sums up the bad samples.
-        state.warn_of_new_process(f"{what}. A new one will redo its batches.")
+    text = f"{what}. A new one will redo its batches.{wording.unchecked_row(state.config, task)}"
+    if not (state.config.replaces_samples and task and task.faults):  # Otherwise one warning sums up the bad samples.
+        state.warn_of_new_process(text)
+    elif fault is Fault.KILL:
+        task.faults.first_kill = task.faults.first_kill or text
 
 
 def _error(fault: Fault, text: str) -> Exception:

@@ -37,6 +37,9 @@ class PoolState:
         self.failure: Exception | None = None
         """It waits until the loop has had the batches that are ready."""
 
+        self.plan_is_stale = False
+        """Any part may set it. Only a new reading clears it."""
+
         # The loop, kept by `machine`.
         self.waiting_since: float | None = None
         self.delivered_at: float | None = None
@@ -44,9 +47,8 @@ class PoolState:
         self.replied_at: float | None = None
         """None from a reply until the next tick."""
         self.first_task_of_epoch = 0
-        self.sampler_ended = False
+        self.sampler_ended = self.has_read_samples = False
         self.batches_to_come: int | None = None
-        self.plan_is_stale = False
         self.used_at = _NEVER
         self.replan_at: float | None = None
 
@@ -54,7 +56,7 @@ class PoolState:
         self.probed_at = self.checked_at = _NEVER
 
         # Kept by `admission`.
-        self.leak_probe_until = _NEVER
+        self.leak_probe_until: float | None = None
 
         # Kept by `pressure`.
         self.drain = Drain.WAITING_FOR_WORKERS
@@ -83,9 +85,25 @@ class PoolState:
     def stop_worker(self, worker: Worker, *, kill: bool = False) -> None:
         # A spawned worker that has done nothing yet would first finish importing torch.
         kill = kill or (worker.spawned and worker.state is STARTING)
-        self.tasks.recall(worker.id)
-        self.workers.mark_stopping(worker, None if kill else self.now + GRACE_SECONDS)
+        self.dismiss(worker, None if kill else self.now + GRACE_SECONDS)
         self.emit(commands.Kill(worker.id) if kill else commands.Stop(worker.id))
+
+    def dismiss(self, worker: Worker, kill_at: float | None = None) -> None:
+        """Its tasks are queued again, but for one that has a backup, which becomes the first attempt."""
+        attempts = self.tasks.attempts.get(worker.id)
+        self.tasks.recall(worker.id)
+        self.workers.mark_stopping(worker, kill_at)
+        if attempts:
+            worker.left_a_task = True
+            for heir in map(self.workers.all.__getitem__, self.tasks.runners(attempts[0])):
+                if heir.is_backup:
+                    self.promote(heir, attempts[0])
+        self.plan_is_stale = self.plan_is_stale or bool(self.tasks.queued)
+
+    def promote(self, backup: Worker, task: Task) -> None:
+        self.workers.promote(backup)
+        if not self.config.by_position:
+            self.workers.host(backup, task.lane.id, has_state=True)
 
     def submit(self, task: Task, worker: Worker) -> None:
         memory, faults, by_position = self.memory, task.faults, self.config.by_position

@@ -4,6 +4,7 @@ import enum
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import dropwhile
 from typing import Any, Protocol
 
 from memsafe._core.model import BadSample
@@ -58,6 +59,10 @@ class Faults:
     counts: Counter[Any] = field(default_factory=Counter)
     bad_samples: dict[int, BadSample] = field(default_factory=dict)
     isolate: bool = False
+    first_kill: str = ""
+    """Its warning waits until it is known whether a sample was to blame."""
+    abandoned_attempts: int = 0
+    """Hung ones that were killed with no backup running."""
     weighs_samples: bool = False
 
 
@@ -88,6 +93,11 @@ class TaskTable:
     def in_flight(self) -> int:
         """How many tasks hold memory: those that are running, or done and waiting."""
         return len(self.pending) - len(self.queued)
+
+    def count_early(self) -> int:
+        """How many batches are done, and wait behind one that is not."""
+        behind = dropwhile(lambda task: task.state is DONE or task.state is PREPARED, self.pending)
+        return sum(task.result is not None for task in behind) if self.in_flight else 0
 
     def start_epoch(self, states: Sequence[LaneState], exhausted: Sequence[int]) -> None:
         assert not self.pending

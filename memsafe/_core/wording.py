@@ -4,17 +4,28 @@ from collections.abc import Iterable
 
 from memsafe._core.estimate import Report
 from memsafe._core.model import PoolConfig
+from memsafe._core.tasks import Task
 from memsafe._system.limits import Limit, binding, describe, remedy
 
 EXACT = "With exact=True, workers are never replaced or merged: the batches could change."
+_NEVER_MERGED = "The workers of an iterable dataset are never merged"
 _STREAM = (
-    "The workers of an iterable dataset are never merged, and a new one cures growth only if the dataset has a "
+    f"{_NEVER_MERGED}, and a new one cures growth only if the dataset has a "
     "`state_dict` and a `load_state_dict` that lose nothing."
 )
 
 
-def why_kept(config: PoolConfig) -> str:
-    return _STREAM if config.may_replace else EXACT
+def why_kept(config: PoolConfig, may_restart: bool = False) -> str:
+    if not config.may_replace:
+        return EXACT
+    return f"{_NEVER_MERGED}." if may_restart else _STREAM
+
+
+def unchecked_row(config: PoolConfig, task: Task | None) -> str:
+    """For when a new worker takes over a stream that has given no row yet."""
+    if config.request.may_share or task is None or task.lane.state.can_be_checked:
+        return ""
+    return " It had given no row to check the new one against: if rows can be read only once, one may be lost."
 
 
 def memory_state(limits: Iterable[Limit]) -> str:

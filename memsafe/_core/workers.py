@@ -35,6 +35,7 @@ class Silence:
     is_blocked: bool = False
     """In each of the last two probes."""
     stack_requests: int = 0
+    has_warned: bool = False
     backups: int = 0
     next_backup_at: float = 0.0
     needs_spawn: bool = False
@@ -57,7 +58,11 @@ class Worker:
     """Not counting errors, or the end of a shard."""
     report: Report | None = None
     untrimmed: bool = False
+    unreported_bytes: int = 0
+    """How much it may have grown since its report, and still be below the ceilings that it was given."""
     silence: Silence | None = None
+    left_a_task: bool = False
+    """It was told to go in the middle of a batch."""
     kill_at: float | None = None
 
 
@@ -99,6 +104,5 @@ class WorkerTable:
         worker.state, worker.kill_at, worker.is_backup, worker.silence = STOPPING, kill_at, False, None
 
     def remove(self, worker: Worker) -> None:
-        self.mark_stopping(worker, None)
         del self.all[worker.id]
         self.last_removed = worker.id

@@ -39,5 +39,5 @@ class DirectStages:
 
     def _replan(self) -> None:
         memory = self._memory
-        memory.replan(ledger.read(None), (), 0)
+        memory.replan(ledger.read(None), (), ())
         self._reporter.adopt(memory.decision.plan, 0, memory.decision.warning)

@@ -1,9 +1,11 @@
 """At native speed, the process tree stays within its budget and the batches stay stock's."""
 
+import contextlib
 import gc
 import itertools
 import mmap
 import multiprocessing
+import os
 import re
 import sys
 import time
@@ -17,7 +19,7 @@ from memsafe._core import admission
 from memsafe._loader import config
 from memsafe._runtime import ledger
 from memsafe._system import Limit
-from tests.datasets import Decoder, Images, Leaky, Rows, Shards
+from tests.datasets import Decoder, Images, Leaky, Rows, Shards, die, first_time
 from tests.engine.tree import Tree, watched_tree
 from tests.oracle import MIB, assert_same, assert_same_epochs, seed_all
 
@@ -80,7 +82,7 @@ def test_the_tree_stays_within_its_budget(make, options, budget_mib, excused_mib
     loader = SafeDataLoader(dataset, memory_budget=budget_mib * MIB, **options)
     with watched_tree() as peak:
         assert digests(loader) == expected
-    assert budget_mib / 4 < peak.value / MIB <= 1.1 * budget_mib + excused_mib, loader.stats()
+    assert budget_mib / 4 < peak.value / MIB <= 1.05 * budget_mib + excused_mib, loader.stats()
 
 
 @pytest.mark.parametrize(
@@ -91,8 +93,7 @@ def test_a_leak_is_known_before_every_worker_makes_a_second_batch(options):
     loader = SafeDataLoader(Leaky(32 * 12), 32, memory_budget="180MiB", multiprocessing_context="fork", **options)
     with watched_tree() as peak:
         assert [int(images[0, 0]) for images, _ in loader] == [*range(0, 32 * 12, 32)]
-    excused_mib = 32 * (options["num_workers"] == "auto")  # One batch's leak, which it can add on a busy machine.
-    assert peak.value / MIB <= 1.1 * 180 + excused_mib, loader.stats()
+    assert peak.value / MIB <= 1.05 * 180, loader.stats()
 
 
 def test_an_error_is_not_taken_for_a_second_batch():
@@ -106,7 +107,7 @@ def test_an_error_is_not_taken_for_a_second_batch():
         with pytest.raises(ZeroDivisionError):
             next(batches)
         assert len(list(batches)) == 7
-    assert peak.value / MIB <= 1.1 * 180
+    assert peak.value / MIB <= 1.05 * 180
 
 
 @pytest.mark.parametrize(("least_hold_seconds", "timeout"), [(0.2, 0), (600, 10)])
@@ -159,6 +160,38 @@ def test_a_restart_is_explained_once(make, batch_size, advice):
     assert loader.stats().restarts > 0
 
 
+def test_a_restart_names_what_grew():
+    loader = SafeDataLoader(Leaky(120), 4, num_workers=1, memory_budget="70MiB")
+    with pytest.warns(MemsafeWarning, match=r"restarting .* What grew: dataset\.cache: \d+ items, \+[\d.]+ MiB"):
+        list(loader)
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_an_outlier_is_not_planned_for_once_an_epoch_has_gone_without_it(is_refused):
+    outliers = {20}
+    dataset = Rows(40, lambda index: int(np.ones(100 * MIB if index in outliers else 1, np.uint8)[0]))
+    loader = SafeDataLoader(dataset, None, num_workers=3, memory_budget="70MiB" if is_refused else "170MiB")
+    with pytest.raises(MemoryLimitError) if is_refused else contextlib.nullcontext():
+        list(loader)
+    assert loader.plan.num_workers == 1
+    outliers.clear()
+    assert len([*loader, *loader]) == 80
+    assert (loader.plan.num_workers, loader.plan.prefetch_factor) == (3, 2)
+
+
+def test_kills_and_crashes_are_counted_apart(tmp_path):
+    def make(index):
+        for attempt, kind in enumerate(["kill"] * 7 + ["crash"] * 2 + ["allocation"] * 2 if index == 3 else ()):
+            if first_time(tmp_path, attempt):
+                if kind == "allocation":
+                    raise MemoryError
+                die() if kind == "kill" else os._exit(3)
+        return index
+
+    loader = SafeDataLoader(Rows(6, make), None, num_workers=1)
+    assert list(loader) == [*range(6)] and loader.stats().restarts == 11
+
+
 class Fragmenting(Images):
     def __getitem__(self, index):
         blocks = [np.ones(60_000, np.uint8) for _ in range(600)]
@@ -186,7 +219,7 @@ def test_a_stream_runs_fewer_workers_at_once_and_loses_no_shard():
 def test_an_exact_loader_raises_where_another_would_restart():
     with watched_tree() as peak, pytest.raises(MemoryLimitError, match=r"hold .* need .* exact=True.*raise memory_b"):
         list(SafeDataLoader(Leaky(600), 4, num_workers=2, exact=True, memory_budget="80MiB"))
-    assert peak.value <= 88 * MIB
+    assert peak.value <= 84 * MIB
 
 
 def test_a_budget_too_small_for_one_worker_says_what_would_do():
@@ -249,6 +282,17 @@ def test_an_idle_persistent_pool_makes_way_for_another_loader(container, monkeyp
 
     train, _ = assert_same(program)
     assert any("idle persistent workers" in change.reason for change in train.stats().plan_changes)
+
+
+def test_an_abandoned_persistent_epoch_makes_way_for_another_loader(container):
+    container.free_mib = 400
+    options = {"batch_size": 4, "num_workers": 4, "persistent_workers": True}
+    validation, train = SafeDataLoader(Decoder(80), **options), SafeDataLoader(Decoder(48), **options)
+    assert len(list(itertools.islice(validation, 9))) == 9
+    abandoned = set(multiprocessing.active_children())
+    assert len(abandoned) == 4 and len(list(train)) == 12
+    assert train.plan.persistent_workers and not abandoned & set(multiprocessing.active_children())
+    assert len(list(validation)) == 20
 
 
 def test_a_prediction_alone_refuses_nothing(container):
