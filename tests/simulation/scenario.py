@@ -1,0 +1,191 @@
+"""What a simulated run is made of, and how a seed chooses it."""
+
+import random
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from memsafe._base.text import KIB, MIB
+
+SAMPLES_PER_BATCH = 4
+ALWAYS = 10**9
+FORKED_BYTES, SPAWNED_BYTES = 6 * MIB, 170 * MIB
+STALL_SECONDS = 0.25
+
+
+class Fault(NamedTuple):
+    """It strikes when a worker comes to one sample of a batch.
+
+    `raise`, `crash`, `allocation` and `hang` are the sample's doing, and `sleep` is a long but sound read. `kill`,
+    `stop` and `pause` (SIGSTOP, then SIGCONT) are sent to any of the loader's workers.
+    """
+
+    kind: str
+    times: int = 1
+    sample: int = 1
+
+
+class Cost(NamedTuple):
+    """Of one batch."""
+
+    batch_bytes: int = 0
+    working_bytes: int = 0
+    leak_bytes: int = 0
+
+
+@dataclass(kw_only=True)
+class Loader:
+    workers: int | str = 2
+    prefetch_factor: int = 2
+    batches: int = 12
+    shards: tuple[int, ...] | None = None
+    """For a stream, how many batches each worker has."""
+    can_seek: bool = False
+    persistent: bool = False
+    in_order: bool = True
+    exact: bool = False
+    forks: bool = True
+    pins: bool = False
+    budget_bytes: int | None = None
+    replaces_samples: bool = False
+    sample_timeout_seconds: float | None = None
+    timeout_seconds: float = 0
+
+    batch_seconds: float = 0.005
+    waits: bool = False
+    """Whether that time is spent waiting, as for a network."""
+    estimates_early: bool = True
+    scratch_bytes: int = 0
+    """What a worker keeps from its first batch on."""
+    cost: Cost = Cost(KIB)  # noqa: RUF009
+    jump: Cost = Cost()  # noqa: RUF009
+    jump_at: range = range(0)
+    """The batches that cost `jump` more, which nothing foretells."""
+    faults: dict[int, Fault] = field(default_factory=dict)
+    holds_lock_at_fork: bool = False
+    failed_starts: dict[int, str] = field(default_factory=dict)
+    """By the order of starting: `refused`, `kill` or `stop`."""
+
+    @property
+    def may_share(self):
+        return not (self.exact or self.shards)
+
+    @property
+    def lanes(self):
+        return 1 if self.workers == "auto" else self.workers
+
+    @property
+    def worker_bytes(self):
+        """At rest, after its first batch."""
+        is_spawned = self.holds_lock_at_fork or not self.forks
+        return (SPAWNED_BYTES if is_spawned else FORKED_BYTES) + self.scratch_bytes + self.cost.leak_bytes
+
+    @property
+    def least_bytes(self):
+        """One worker and one batch."""
+        return self.worker_bytes + self.cost.working_bytes + self.cost.batch_bytes
+
+    def cost_at(self, position):
+        return Cost(*map(sum, zip(self.cost, self.jump, strict=True))) if position in self.jump_at else self.cost
+
+
+@dataclass(kw_only=True)
+class Scenario:
+    train: Loader
+    validation: Loader | None = None
+    validates_at: int | None = None
+    """In the middle of each epoch, after this many batches. Otherwise between epochs."""
+    epochs: int = 1
+    break_after: int | None = None
+    step_seconds: float = 0.002
+    cpus: int = 4
+    free_bytes: int = 64 * 1024 * MIB
+    neighbour: dict[int, int] = field(default_factory=dict)
+    """What another program holds, from the moment that the loop has had so many batches."""
+    descriptors: int = 1000
+    slowness: float = 1.0
+    """The machine holds up any process, now and then, by up to this factor."""
+
+
+def generate(seed):
+    rng = random.Random(seed)
+    train = _loader(rng, rng.randint(1, 36))
+    scenario = Scenario(
+        train=train,
+        epochs=rng.choice([1, 1, 2, 3]),
+        step_seconds=rng.choice([0.0, 0.002, 0.002, 0.03]),
+        cpus=rng.choice([1, 2, 4, 16]),
+        slowness=rng.choice([1, 1, 5, 30]),
+    )
+    if rng.random() < 0.2:
+        scenario.validation = _loader(rng, rng.randint(1, 10))
+        scenario.validates_at = rng.choice([None, 3])
+    if rng.random() < 0.2:
+        scenario.break_after = rng.randint(0, 8)
+    if rng.random() < 0.3:
+        loaders = filter(None, [train, scenario.validation])
+        least_bytes = sum(loader.least_bytes + sum(loader.jump) for loader in loaders)
+        scenario.free_bytes = int(least_bytes * rng.uniform(2, 8)) + 32 * MIB
+        if rng.random() < 0.6:
+            most_bytes = scenario.free_bytes - 2 * least_bytes - 32 * MIB
+            scenario.neighbour = {rng.randrange(30): rng.choice([0, most_bytes // 2, most_bytes]) for _ in range(3)}
+    if rng.random() < 0.1:
+        scenario.descriptors = rng.randint(30, 60)
+    return scenario
+
+
+def _loader(rng, batches):
+    def chance(share):
+        return rng.random() < share
+
+    loader = Loader(
+        workers=rng.choice([1, 2, 2, 3, 4, 4, 6, "auto"]),
+        prefetch_factor=rng.choice([1, 2, 2, 4, 12]),
+        batches=batches,
+        persistent=chance(0.4),
+        forks=chance(0.8),
+        pins=chance(0.1),
+        batch_seconds=rng.choice([0.0002, 0.003, 0.02]),
+        waits=chance(0.3),
+        estimates_early=chance(0.7),
+        scratch_bytes=rng.choice([0, 0, 40 * MIB]),
+        cost=Cost(
+            batch_bytes=rng.choice([KIB, MIB, 8 * MIB, 30 * MIB]),
+            working_bytes=rng.choice([0, 4 * MIB, 40 * MIB]),
+            leak_bytes=rng.choice([0, 0, 0, MIB, 8 * MIB, 32 * MIB]),
+        ),
+    )
+    if loader.workers != "auto":
+        loader.exact, loader.in_order = chance(0.1), chance(0.85)
+        if chance(0.25):
+            loader.shards = tuple(rng.randint(0, 2 * batches // loader.workers) for _ in range(loader.workers))
+            loader.can_seek = chance(0.5)
+    if chance(0.15):
+        loader.jump = Cost()._replace(**{rng.choice(Cost._fields): rng.choice([10, 50, 300]) * MIB})
+        loader.jump_at = range(start := rng.randrange(batches), rng.choice([start + 1, batches]))
+    loader.holds_lock_at_fork = loader.forks and not loader.exact and chance(0.04)
+    if chance(0.7):
+        loader.budget_bytes = int(loader.least_bytes * rng.choice([rng.uniform(0.8, 3), rng.uniform(2, 12)]))
+        loader.budget_bytes = max(loader.budget_bytes, 20 * MIB)  # Of less, the template's first MiB is over 5%.
+    if not (loader.exact or loader.shards or loader.holds_lock_at_fork):
+        loader.replaces_samples = chance(0.25)
+        loader.sample_timeout_seconds = 2 * STALL_SECONDS if chance(0.2) else None
+    if chance(0.05) or (loader.exact and chance(0.5)):
+        loader.timeout_seconds = 4.0
+    if chance(0.5):
+        loader.faults = {rng.randrange(batches): _fault(rng, loader) for _ in range(rng.randint(1, 4))}
+    if chance(0.1):
+        kinds = ["refused", "kill"] + ["stop"] * (not loader.exact)
+        loader.failed_starts = dict.fromkeys(
+            range(start := rng.randrange(5), start + rng.randint(1, 3)), rng.choice(kinds)
+        )
+    return loader
+
+
+def _fault(rng, loader):
+    """Leaves out the hangs that nothing is meant to end."""
+    has_timeout = loader.timeout_seconds or loader.sample_timeout_seconds
+    kinds = ["raise", "crash", "allocation", "kill", "kill", "pause", "sleep"]
+    kind = rng.choice(kinds + ["hang", "stop"] * bool(has_timeout or not loader.exact))
+    may_last = kind in ("raise", "crash", "allocation", "sleep") or (kind == "hang" and has_timeout)
+    lasts = may_last and rng.random() < (0.7 if loader.replaces_samples else 0.2)
+    return Fault(kind, ALWAYS if lasts else 1, rng.randrange(SAMPLES_PER_BATCH))

@@ -1,0 +1,151 @@
+"""The real core, driven by the simulator."""
+
+import inspect
+import itertools
+import random
+import re
+import sys
+import textwrap
+
+import pytest
+
+from memsafe import MemoryLimitError
+from memsafe._base.text import KIB, MIB
+from memsafe._core import machine, recovery
+from memsafe._core.memory import MemoryController
+from memsafe._core.state import PoolState
+from memsafe._core.tasks import TaskTable
+from tests.simulation.checks import BUDGET_TOLERANCE
+from tests.simulation.loop import simulate
+from tests.simulation.scenario import ALWAYS, SAMPLES_PER_BATCH, Cost, Fault, Loader, Scenario
+
+SEEDS = range(250)
+
+
+def test_seeded_runs_break_no_rule():
+    injected = set()
+    for seed in SEEDS:
+        injected.update(simulate(seed).machine.injected)
+    assert injected >= {"kill", "crash", "hang", "stop", "allocation", "fork deadlock", "failed start", "neighbour"}
+
+
+def test_a_seed_replays_step_for_step():
+    def steps(seed):
+        trace = simulate(seed).machine.trace
+        return [(now, name, type(event), [*map(type, commands)]) for now, name, event, commands in trace]
+
+    assert all(steps(seed) == steps(seed) != steps(seed + 1) for seed in range(3))
+
+
+BROKEN_RULES = {
+    "batches come in order": (TaskTable, "next_done", "if in_order:", "if False:", "out of order"),
+    "a new host is sent its lane's state": (
+        PoolState,
+        "submit",
+        "None if worker.has_state or",
+        "None if worker.replies or",
+        "wrong state",
+    ),
+    "growth counts against the budget": (
+        MemoryController,
+        "_footprint",
+        "grown_bytes=grown_bytes",
+        "grown_bytes=0",
+        "over budget",
+    ),
+    "a reply that is not used is discarded": (
+        recovery,
+        "retries",
+        "    state.emit(commands.Discard(event.result))\n    state.stop_worker(worker)\n    _announce",
+        "    state.stop_worker(worker)\n    _announce",
+        "neither kept, delivered nor discarded",
+    ),
+    "a paused worker is resumed": (
+        machine,
+        "_on_finished",
+        "state.emit(commands.Cancel(worker.id))",
+        "pass",
+        "no progress|slab is lost|timed out",
+    ),
+}
+
+
+@pytest.mark.parametrize(("owner", "name", "right", "wrong", "complaint"), BROKEN_RULES.values(), ids=BROKEN_RULES)
+def test_a_rule_that_is_broken_on_purpose_is_caught(monkeypatch, owner, name, right, wrong, complaint):
+    function, made = getattr(owner, name), {}
+    source = textwrap.dedent(inspect.getsource(function))
+    assert source.count(right) == 1
+    exec(source.replace(right, wrong), vars(sys.modules[function.__module__]), made)
+    monkeypatch.setattr(function, "__code__", made[name].__code__)
+    with pytest.raises(AssertionError) as caught:
+        for seed in SEEDS:
+            simulate(seed)
+    headline = str(caught.value).partition("\n")[0]
+    assert re.search(complaint, headline) and f"--seed {seed}`" in headline
+
+
+@pytest.mark.parametrize("workers", [2, 4, "auto"])
+def test_a_leak_never_passes_the_budget_by_more_than_5_percent(workers):
+    """With no allowance, from the first batch on, on a quick machine and on one that holds processes up."""
+    settings = itertools.product([4, 32], [100, 130, 160, 180], [1, 8], [1, 30])
+    for seed, (leak_mib, budget_mib, prefetch_factor, slowness) in enumerate(settings):
+        cost = Cost(KIB, seed % 3 * 4 * MIB, leak_mib * MIB)
+        loader = Loader(workers=workers, prefetch_factor=prefetch_factor, batches=16, cost=cost)
+        loader.budget_bytes, loader.estimates_early = budget_mib * MIB, seed % 5 > 0
+        train = simulate(seed, Scenario(train=loader, slowness=slowness)).train
+        assert len(train.batches) == 16 and train.peak_bytes <= BUDGET_TOLERANCE * loader.budget_bytes, loader
+
+
+@pytest.mark.parametrize("data", ["indexed", "seekable stream", "replayed stream"])
+def test_500_faults_leave_the_batches_of_an_undisturbed_run(data):
+    rng, batches = random.Random(0), 700
+    options = {"workers": 4, "batches": batches, "batch_seconds": 0.001, "cost": Cost(MIB, MIB, 2 * MIB)}
+    kinds = ["kill"] * 6 + ["crash", "crash", "allocation", "stop", "pause", "hang"]
+    faults = {
+        at: Fault(rng.choice(kinds), 1, rng.randrange(SAMPLES_PER_BATCH)) for at in rng.sample(range(batches), 500)
+    }
+    bad = {}
+    if data == "indexed":
+        options |= {"replaces_samples": True, "budget_bytes": 100 * MIB}
+        bad = {at: Fault(rng.choice(["raise", "crash", "allocation"]), ALWAYS) for at in [*faults][:50]}
+    else:  # Replay repeats a leak, so only a stream that can seek is cured of one.
+        can_seek = data == "seekable stream"
+        options |= {
+            "shards": (batches // 4,) * 4,
+            "can_seek": can_seek,
+            "budget_bytes": 100 * MIB if can_seek else None,
+        }
+    calm, chaos = (simulate(0, Scenario(train=Loader(**options, faults=each))) for each in ({}, faults | bad))
+    made = [[(batch.job, batch.made_from, batch.error) for batch in run.train.batches] for run in (calm, chaos)]
+    assert len(made[0]) == batches and made[1] == made[0]
+    assert {batch.job.position: batch.replaced for batch in chaos.train.batches if batch.replaced} == {
+        at: {fault.sample} for at, fault in bad.items()
+    }
+    assert chaos.machine.injected.total() >= 500
+
+
+def test_a_hang_heals_where_the_budget_has_no_room_for_a_backup():
+    loader = Loader(scratch_bytes=40 * MIB, budget_bytes=60 * MIB, faults={5: Fault("hang")})
+    train = simulate(0, Scenario(train=loader)).train
+    assert len(train.batches) == 12 and train.peak_bytes <= 60 * MIB
+
+
+def test_a_hang_that_outlives_its_first_attempt_still_meets_sample_timeout():
+    loader = Loader(faults={5: Fault("hang", ALWAYS)}, sample_timeout_seconds=0.5, replaces_samples=True)
+    assert [batch.job.position for batch in simulate(0, Scenario(train=loader)).train.batches if batch.replaced] == [5]
+
+
+def test_an_outlier_is_planned_for_while_it_comes_and_no_longer():
+    loader = Loader(workers=3, budget_bytes=170 * MIB, jump=Cost(working_bytes=100 * MIB), jump_at=range(4, 5))
+    train = simulate(0, Scenario(train=loader, epochs=3)).train
+    assert train.estimate.working_bytes == 100 * MIB
+    loader.jump_at = range(0)
+    assert len(list(train.epoch())) == 12 and train.estimate.working_bytes < 30 * MIB
+
+
+def test_an_outlier_is_refused_once_and_not_in_the_epochs_that_lack_it():
+    loader = Loader(budget_bytes=50 * MIB, jump=Cost(working_bytes=100 * MIB), jump_at=range(4, 5))
+    train = simulate(0, Scenario(train=loader)).train
+    assert [*map(type, train.errors)] == [MemoryLimitError]
+    loader.jump_at, train.batches = range(0), []
+    assert len(list(train.epoch())) == 12
