@@ -23,6 +23,8 @@ from memsafe._parity.epoch import Epoch, samplers
 _WAIT_SECONDS = 60.0
 # These save on one rank, or on each at a moment of its own, and the job may be about to be killed.
 _HURRIED_SAVERS, _HURRIED_WAIT_SECONDS = {"on_exception", "_slurm_sigusr_handler_fn"}, 3.0
+_random_states: "weakref.WeakKeyDictionary[Any, list[randomness.RandomState]]" = weakref.WeakKeyDictionary()
+"""By fetcher: what to set as a resumed run asks for its first batches, since `on_train_start` may draw again."""
 
 
 class ReadAhead(BaseReadAhead):
@@ -31,14 +33,15 @@ class ReadAhead(BaseReadAhead):
     def __init__(self, loader: Any, fetcher: Any, saved: Checkpoint | None) -> None:
         super().__init__(loader)
         self._fetcher = weakref.ref(fetcher)
-        # They are set again as the first batches are asked for, since `on_train_start` may draw a second time.
-        self._random_states: list[randomness.RandomState] = []
-        if saved and saved.random_at_save and saved.finished:
-            self._random_states = [randomness.capture()] * (
-                2 if loader.num_workers and checkpoint.length_of(loader) is None else 1
-            )
-        elif saved and saved.random_at_save:
-            self._random_states = [each for each in (saved.random_before_read_ahead, saved.random_at_save) if each]
+        if saved and saved.random_at_save:  # Only the first loader's has it.
+            states = () if saved.finished else (saved.random_before_read_ahead, saved.random_at_save)
+            _random_states[fetcher] = [each for each in states if each]
+        self._is_first = bool(saved and saved.random_at_save)
+        last = training_loaders(calling_fit_loop())[-1:]
+        is_last = any(getattr(each, "sampler", None) is loader.sampler for each in last)
+        if saved and saved.finished and is_last and fetcher in _random_states:  # Each loader has now drawn its seed.
+            reads_at_once = loader.num_workers and checkpoint.length_of(loader) is None
+            _random_states[fetcher] = [randomness.capture()] * (2 if reads_at_once else 1)
 
     @classmethod
     def of(cls, loader: Any) -> "ReadAhead | None":
@@ -51,8 +54,8 @@ class ReadAhead(BaseReadAhead):
         return None if fetcher is None else cls(loader, fetcher, saved)
 
     def note_position(self, epoch: Epoch) -> None:
-        if self._random_states:
-            randomness.restore(self._random_states.pop(0))
+        if self._is_first and self._fetcher() is not None and (states := _random_states.get(self._fetcher())):
+            randomness.restore(states.pop(0))
         if getattr(self._fetcher(), "length", 0) is None:
             super().note_position(epoch)
 
@@ -105,9 +108,7 @@ def adapt(saved: Checkpoint, loader: Any, all_batches: int | None) -> Checkpoint
     fit_loop = calling_fit_loop()
     if saved.random_at_save:
         randomness.restore(saved.random_at_save)
-    # Lightning never asks for the batch after its last, and goes on from such a state with the next epoch.
-    is_over = saved.finished or saved.batches == _epoch_batches(fit_loop, loader, all_batches)
-    if not is_over and getattr(fit_loop, "restarting", True):
+    if not _is_epoch_over(fit_loop, saved, all_batches):
         return saved
     epochs = [number for number in (saved.start or saved).members.values() if type(number) is int]
     for sampler in samplers(loader):
@@ -126,11 +127,11 @@ def training_loaders(fit_loop: Any) -> list[Any]:
     return list(getattr(getattr(fit_loop, "_combined_loader", None), "flattened", ()))
 
 
-def _epoch_batches(fit_loop: Any, loader: Any, all_batches: int | None) -> float | None:
-    """After how many batches Lightning ends an epoch: less than all of them, with `limit_train_batches`."""
-    loaders = training_loaders(fit_loop)
-    is_alone = len(loaders) == 1 and getattr(loaders[0], "sampler", None) is loader.sampler
-    return float(fit_loop._combined_loader.limits[0]) if is_alone and fit_loop._combined_loader.limits else all_batches
+def _is_epoch_over(fit_loop: Any, saved: Checkpoint, all_batches: int | None) -> bool:
+    """Lightning never asks for the batch after its last, and goes on from such a state with the next epoch."""
+    if fit_loop is None:
+        return saved.finished or saved.batches == all_batches
+    return bool(fit_loop.epoch_loop.batch_progress.is_last_batch or (saved.batches and not fit_loop.restarting))
 
 
 def _is_ours(loader: Any) -> bool:

@@ -11,6 +11,7 @@ from memsafe._core.tuner import Tuner
 from memsafe._loader import checkpoint
 from memsafe._loader.checkpoint import Checkpoint
 from memsafe._loader.read_ahead import ReadAhead
+from memsafe._parity import randomness
 from memsafe._parity.audits import LoaderAudit
 from memsafe._parity.collation import Buffers
 from memsafe._parity.epoch import Epoch, capture_members, restore_members
@@ -62,6 +63,8 @@ class LoaderState:
     def first_iterator(self, loader: DataLoader[Any], make: Callable[[], Any]) -> Any:
         """After an epoch that a framework cut short, persistent workers first make what had been drawn for it."""
         saved = self.checkpoint
+        if saved and saved.finished and saved.random_at_save:
+            randomness.restore(saved.random_at_save)  # Lightning may drop an iterator unused, and ask for another.
         if not (saved and saved.finished and saved.continues_pool and saved.pending):
             return make()
         epochs = {path: value for path, value in capture_members(loader).items() if type(value) is int}

@@ -102,11 +102,16 @@ class Module(lightning.LightningModule):
         torch.rand(1)
 
     def training_step(self, batch, _):
-        if not self.run.rank and "installed" not in self.run.case:
+        if not self.run.rank and self.run.case == "lightning-workers":
             self.trainer.train_dataloader.state_dict()  # It must wait for no other rank.
         if self.run.case == "lightning-error" and self.global_step == 2:
             raise ZeroDivisionError
-        return self.run.step(self.layer, batch["rows"])
+        return self.run.step(
+            self.layer, torch.cat([each["rows"] for each in batch]) if type(batch) is list else batch["rows"]
+        )
+
+    def validation_step(self, *_):
+        pass
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 1e-3)
@@ -130,7 +135,10 @@ def on_lightning(
     )
     loader = kind(dataset(run), 2, shuffle=dataset is Augmented, **loader_options)
     path = run.resumes_at and f"{run.source}/step={run.resumes_at}.ckpt"
-    trainer.fit(Module(run), loader, ckpt_path=path, weights_only=True)
+    if run.case == "lightning-two-loaders":  # The shorter starts again within each epoch.
+        loader = [loader, kind(torch.utils.data.Subset(Augmented(run), range(ROWS - 4)), 2, shuffle=True)]
+    validation = torch.utils.data.DataLoader(range(2)) if run.case == "lightning-validated" else None
+    trainer.fit(Module(run), loader, validation, ckpt_path=path, weights_only=True)
 
 
 def on_lightning_installed(run, **options):
@@ -208,6 +216,8 @@ CASES = {
     "lightning-direct": case(on_lightning, 2, 4),
     "lightning-auto": case(on_lightning, 6, num_workers="auto"),
     "lightning-epoch-end": case(on_lightning, 4, every_step=False, num_workers=1),
+    "lightning-validated": case(on_lightning, 4, 6, every_step=False, trainer_options={"val_check_interval": 2}),
+    "lightning-two-loaders": case(on_lightning, 3, 4),
     "lightning-limited": case(on_lightning, 3, trainer_options={"limit_train_batches": 3}, **PERSISTENT),
     "lightning-stream": case(on_lightning, 4, 6, dataset=RANKS_STREAM, num_workers=1),
     "lightning-direct-stream": case(on_lightning, 3, dataset=RANKS_STREAM),
