@@ -1,6 +1,8 @@
 """What another process is doing, seen from outside and without waiting."""
 
 import contextlib
+import ctypes
+import functools
 import os
 import platform
 import sys
@@ -26,6 +28,8 @@ def activity_of(pid: int) -> Reading:
         process = psutil.Process(pid)
         with process.oneshot():
             cpu_seconds = sum(process.cpu_times()[:4])
+            if _is_wine():  # It gives the caller's own times for any process, but those of threads are right.
+                cpu_seconds = sum(thread.user_time + thread.system_time for thread in process.threads())
             is_runnable = sys.platform == "linux" and process.status() == psutil.STATUS_RUNNING
     except (psutil.Error, OSError):
         return Reading()
@@ -48,6 +52,11 @@ def is_deadlocked(pid: int) -> bool:
     except OSError:
         return False
     return _private_wait(pid, pid) == "for ever" and sum(_private_wait(pid, int(t)) != "for ever" for t in threads) <= 1
+
+
+@functools.cache
+def _is_wine() -> bool:
+    return sys.platform == "win32" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
 
 
 def _private_wait(pid: int, thread: int) -> str | None:

@@ -29,6 +29,7 @@ class Watchdog:
         with contextlib.suppress(RuntimeError):  # With no room for a thread, the closing socket must do.
             threading.Thread(target=self._watch, args=(is_forked and os.getppid(),), daemon=True).start()
             self._dump = StackDump()
+            self._dump.postpone(0.75 * stall_seconds)  # The very first sample may hang.
         threading.stack_size(usual_bytes)
 
     @property
