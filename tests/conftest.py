@@ -24,6 +24,8 @@ START_METHODS = [name for name in multiprocessing.get_all_start_methods() if (na
 # Python 3.14's default, forkserver, would import torch in each of thousands of workers. `start_method` covers it.
 if sys.platform == "linux" and START_METHODS[0] != "fork":
     multiprocessing.set_start_method("fork", force=True)
+if "forkserver" in START_METHODS:  # For the same reason. Scripts that the tests run have a server without this.
+    multiprocessing.set_forkserver_preload(["torch"])
 
 
 def templates():

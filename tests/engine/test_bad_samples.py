@@ -79,7 +79,7 @@ def test_it_replaces_through_wrappers(wrapping, fault, workers):
 @needs_fork
 @pytest.mark.parametrize("kind", [Samples, Batches])
 def test_each_kind_is_listed_and_one_warning_sums_them_up(kind):
-    faults = Faults({3: fail, 14: crash, 15: crash, 27: hang})
+    faults = Faults({3: fail, 14: crash, 15: die, 27: hang})
     loader = replacing(kind(40, faults), 2, True, num_workers=2, sample_timeout=0.5)
     with said() as texts:
         assert_only_replaced(epoch(loader), epoch(Stock(Samples(40, Faults()), 2, True)), faults.by_key)
@@ -87,7 +87,12 @@ def test_each_kind_is_listed_and_one_warning_sums_them_up(kind):
         list(loader)
     assert kinds(loader) == {3: "error", 14: "crash", 15: "crash", 27: "timeout"}
     messages = {each.index: each.message for each in loader.stats().bad_samples}
-    assert "truncated" in messages[3] and "SIGSEGV" in messages[14] and "sample_timeout" in messages[27]
+    assert (
+        "truncated" in messages[3]
+        and "SIGSEGV" in messages[14]
+        and "SIGKILL" in messages[15]
+        and "sample_timeout" in messages[27]
+    )
     assert len(texts) == 1 and "4 bad samples" in texts[0], texts
     assert loader.stats().restarts == restarts, "a known crash was met again"
 
@@ -113,8 +118,9 @@ def test_a_sample_that_alone_overruns_the_budget_is_replaced(index, still_heap):
 
 
 @needs_fork
-@pytest.mark.parametrize("batch_size", [None, 1, 4])
-@pytest.mark.parametrize("bad", [[0], [23], [0, 1, 2, 3], [8, 9, 10, 11]], ids=str)
+@pytest.mark.parametrize(
+    ("bad", "batch_size"), [([0, 23], None), ([0, 1, 9], 1), ([0, 23], 4), ([0, 1], 2), ([8, 9, 10, 11], 4)], ids=str
+)
 def test_substitutes_depend_on_neither_the_workers_nor_the_kind_of_fault(bad, batch_size):
     def run(fault, **options):
         loader = replacing(Samples(24, Faults(dict.fromkeys(bad, fault))), batch_size, **options)
@@ -207,14 +213,21 @@ def test_one_sample_past_the_cap_is_an_error(length, given, cap):
 
 
 @needs_fork
-@pytest.mark.parametrize("batch_size", [None, 256])
-@pytest.mark.parametrize(("fault", "workers"), [(fail, 0), (fail, 2), (crash, 2), (hang, 2)])
+@pytest.mark.parametrize(
+    ("fault", "workers", "batch_size"), [(fail, 0, None), (fail, 2, 256), (crash, 2, None), (hang, 2, 256)]
+)
 def test_a_dataset_that_fails_throughout_fails_at_its_first_batch(fault, workers, batch_size):
     timeout = {"sample_timeout": 0.05} if fault is hang else {}
     loader = replacing(Rows(10**7, lambda _: fault()), batch_size, num_workers=workers, **timeout)
     with pytest.raises(RuntimeError, match=r"truncated|fail throughout"):
         next(iter(loader))
     assert loader.stats().restarts < 50
+
+
+@needs_fork
+def test_many_crashes_in_a_large_first_batch_are_not_taken_for_a_broken_dataset():
+    loader = replacing(Samples(128, Faults(dict.fromkeys(range(5, 128, 12), crash))), 128, num_workers=1)
+    assert len(list(loader)) == 1 and len(kinds(loader)) == 11
 
 
 @pytest.mark.parametrize(

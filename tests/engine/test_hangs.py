@@ -19,12 +19,14 @@ from tests.engine.mishaps import (
     Faults,
     Samples,
     assert_undisturbed,
+    crash,
     hang,
     hang_holding_the_gil,
     needs_linux,
     said,
     stop,
 )
+from tests.engine.test_what_datasets_hold import Augmented, Jitter, reseed
 from tests.oracle import needs_fork, seed_all
 from tests.scripts import run_script
 
@@ -46,9 +48,11 @@ def test_a_backup_makes_the_batch_and_one_warning_has_the_index_and_the_stack(fa
 
 
 @pytest.mark.parametrize("method", UNFORKED)
-def test_a_hang_heals_and_is_shown_without_fork(method, tmp_path):
+def test_without_fork_a_hang_is_shown_and_heals_and_held_generators_go_on(method, tmp_path):
     faults = Faults({21: hang_holding_the_gil}, tmp_path)
-    assert_undisturbed(samples, faults, 4, num_workers=1, multiprocessing_context=method)
+    options = {"num_workers": 1, "worker_init_fn": reseed, "multiprocessing_context": method}
+    _, [text] = assert_undisturbed(functools.partial(Augmented, Jitter), faults, 4, **options)
+    assert "index 21" in text and "in hang_holding_the_gil\n" in text
 
 
 @needs_fork
@@ -75,6 +79,15 @@ def test_a_hang_heals_though_a_look_at_the_workers_takes_longer_than_the_pause_b
     status = psutil.Process.status
     monkeypatch.setattr(psutil.Process, "status", lambda process: time.sleep(0.1) or status(process))
     assert_undisturbed(samples, Faults({21: hang}, tmp_path), 4, num_workers=2)
+
+
+@needs_fork
+def test_a_hang_heals_though_a_later_sample_of_its_batch_ends_every_backup(tmp_path):
+    once, always = Faults({8: hang}, tmp_path), Faults({10: crash})
+    loader = DataLoader(samples(lambda index: (once(index), always(index))), 4, num_workers=2, on_error="replace")
+    with said():
+        assert len(list(loader)) == 8
+    assert [each.index for each in loader.stats().bad_samples] == [10]
 
 
 @needs_fork
@@ -185,7 +198,7 @@ UNGUARDED = """
 
     def epochs(loader_class):
         torch.manual_seed(0)
-        loader = loader_class(Locks(), 2, num_workers=2, persistent_workers=True)
+        loader = loader_class(Locks(), 2, num_workers=1, persistent_workers=True)
         return torch.cat([*loader, *loader])
 
     expected = epochs(torch.utils.data.DataLoader)

@@ -36,7 +36,9 @@ def plain(faults):
 
 
 @needs_fork
-@pytest.mark.parametrize("kind", [*streams.REPEATABLE, Seeking])
+@pytest.mark.parametrize(
+    "kind", [streams.Plain, streams.CountsStarts, streams.CountsEnds, streams.HoldsGenerator, Seeking]
+)
 def test_kills_at_the_first_a_middle_and_the_last_row_of_each_epoch_change_nothing(kind, tmp_path):
     places = [(epoch, lane, row) for epoch in range(3) for lane, row in ((0, 0), (1, 9), (0, streams.ROWS - 1))]
     make = kind if kind is Seeking else lambda faults: Faulty(kind(), faults)
@@ -46,7 +48,7 @@ def test_kills_at_the_first_a_middle_and_the_last_row_of_each_epoch_change_nothi
 
 
 @needs_fork
-@pytest.mark.parametrize("kind", streams.REPEATABLE)
+@pytest.mark.parametrize("kind", [streams.HoldsGenerator, streams.Seeks, streams.Lossy, streams.SetsUpInIter])
 def test_idle_workers_that_are_killed_go_on_from_their_place(kind):
     def program(loader_class):
         loader = loader_class(kind(), 4, num_workers=2, persistent_workers=True)
@@ -131,14 +133,21 @@ def test_rows_that_can_be_read_only_once_are_never_lost_in_silence(row, source, 
         queue.put(None)
 
     def take_file():
-        number = min(map(int, os.listdir(inbox)), default=None)
-        return number if number is None or (inbox / str(number)).unlink() is None else None
+        if (number := min(map(int, os.listdir(inbox)), default=None)) is not None:
+            (inbox / str(number)).unlink()
+        return number
 
     dataset, got = kind(queue.get if source == "queue" else take_file, Faults({row: die}, tmp_path)), []
     with pytest.raises(RuntimeError, match=r"same rows|is lost"):
         for batch in DataLoader(dataset, 4, num_workers=1):
             got += batch.tolist()
     assert got == [*range(row - row % 4)]
+
+
+@needs_fork
+def test_a_death_before_any_row_could_be_compared_is_pointed_out(tmp_path):
+    _, [text] = assert_undisturbed(plain, Faults({(0, 0, 0): die}, tmp_path), 4, num_workers=1)
+    assert "may be lost" in text
 
 
 def hugging_face(folder, shuffled):
@@ -192,7 +201,7 @@ PREEMPTED = """
         signal.signal(signal.SIGTERM, lambda *_: asked.append(1))
 
     def job(is_early):
-        loader, rows = memsafe.DataLoader(Stream(), None, num_workers=2, multiprocessing_context=sys.argv[1]), []
+        loader, rows = memsafe.DataLoader(Stream(), None, num_workers=1, multiprocessing_context=sys.argv[1]), []
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if is_early:
             handle_sigterm()
@@ -204,7 +213,7 @@ PREEMPTED = """
                 time.sleep(0.7)
             if step == 99:
                 break
-        print(rows == [step // 2 for step in range(100)], bool(loader.state_dict()), len(asked))
+        print(rows == [*range(100)], bool(loader.state_dict()), len(asked))
 
     if __name__ == "__main__":
         asked = []

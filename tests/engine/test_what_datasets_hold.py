@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, Subset, get_worker_info
 
 from memsafe import DataLoader
 from tests.datasets import Rows, die
-from tests.engine.mishaps import UNFORKED, Faults, assert_undisturbed, said
+from tests.engine.mishaps import Faults, assert_undisturbed, said
 from tests.oracle import assert_same, freeze, needs_fork
 
 pytestmark = pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
@@ -86,12 +86,6 @@ def test_generators_are_carried_over_restarts(transform, init, tmp_path):
     faults = Faults({0: die, 13: die, 30: die}, tmp_path)
     options = {"num_workers": 2, "worker_init_fn": init, "persistent_workers": True}
     assert_undisturbed(lambda faults: Augmented(transform, faults), faults, 4, epochs=2, **options)
-
-
-@pytest.mark.parametrize("method", UNFORKED)
-def test_generators_are_carried_over_restarts_without_fork(method, tmp_path):
-    options = {"num_workers": 1, "worker_init_fn": reseed, "multiprocessing_context": method}
-    assert_undisturbed(lambda faults: Augmented(Jitter, faults), Faults({13: die}, tmp_path), 4, **options)
 
 
 @needs_fork
