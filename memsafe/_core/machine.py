@@ -253,8 +253,8 @@ def _on_finished(state: PoolState, event: events.Finished) -> None:
 def _record_batch(state: PoolState, worker: Worker, event: events.Finished) -> None:
     estimate, tuner, memory = state.estimate, state.tuner, state.memory
     worker.batches += 1
-    if worker.batches > 1:
-        estimate.awaits_second_batch = False
+    if estimate.awaits_second_batch and worker.batches > 1:  # It may have come ahead of its turn, and takes room.
+        estimate.awaits_second_batch, state.plan_is_stale = False, True
     if estimate.record_batch(event.size_bytes, event.slab_bytes):
         state.plan_is_stale = True
     if event.timing:
