@@ -35,14 +35,14 @@ def test_a_peek_does_not_spoil_the_state(workers, peeked_at, saved_at):
 
 def shuffled(workers, **options):
     generator = torch.Generator().manual_seed(3)
-    return DataLoader(range(12), 3, True, num_workers=workers, generator=generator, **options)
+    return DataLoader(range(12), 4, True, num_workers=workers, generator=generator, **options)
 
 
 LOADERS = {
     "generator": shuffled,
     "persistent": lambda workers: shuffled(workers, persistent_workers=bool(workers)),
-    "plain stream": lambda workers: DataLoader(streams.CountsStarts(), 12, num_workers=workers),
-    "seekable stream": lambda workers: DataLoader(Counts(), 12, num_workers=workers),
+    "plain stream": lambda workers: DataLoader(streams.CountsStarts(), 12 * (workers or 1), num_workers=workers),
+    "seekable stream": lambda workers: DataLoader(Counts(), 12 * (workers or 1), num_workers=workers),
 }
 
 
@@ -64,7 +64,9 @@ def test_a_state_saved_wherever_a_signal_handler_could_run_resumes_at_the_next_b
             sys.setprofile(None)
         elif event != "c_call" and frame is not this and not is_last_return:
             place = len(got), frame.f_code, frame.f_lineno, event
-            if place not in places and "_loader" in frame.f_code.co_filename + "_loader" * (len(places) % 5 == 0):
+            # Only these modules move the position, so a few of the other places are enough.
+            moves = frame.f_globals.get("__name__", "").startswith(("memsafe._loader", "memsafe._parity.schedule"))
+            if place not in places and (moves or len(places) % 25 == 0):
                 state = loader.state_dict()
                 states.setdefault((len(got), repr(freeze(state))), (state, f"{frame.f_code} line {frame.f_lineno}"))
             places.add(place)
