@@ -106,7 +106,7 @@ class MemoryController:
         config, estimate, self.reading = self.config, self.estimate, reading
         self._update_usage(workers)
         for worker in workers:
-            if worker.id in busy or worker.replies > (worker.report.batches if worker.report else 0):
+            if worker.id in busy or worker.has_worked_since_report:
                 worker.unreported_bytes = max(worker.unreported_bytes, self._share_bytes)
         at_work_bytes = len(busy) * (estimate.working_bytes + estimate.batch_bytes)
         before = {room.limit.name: room.allowance_bytes for room in self.rooms if room.limit}

@@ -31,7 +31,7 @@ def drain(state: PoolState) -> bool:
     memory = state.memory
     if memory.decision.trims_each_batch or memory.must_drain:
         for worker in state.workers.active:
-            is_in_doubt = worker.untrimmed or (memory.must_drain and worker.unreported_bytes)
+            is_in_doubt = worker.untrimmed or (memory.must_drain and worker.has_worked_since_report)
             if is_in_doubt and worker.state is READY and worker.id not in state.tasks.attempts:
                 worker.untrimmed, worker.state = False, TRIMMING
                 state.emit(commands.Trim(worker.id))

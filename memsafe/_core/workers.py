@@ -65,6 +65,10 @@ class Worker:
     """It was told to go in the middle of a batch."""
     kill_at: float | None = None
 
+    @property
+    def has_worked_since_report(self) -> bool:
+        return self.replies > (self.report.batches if self.report else 0)
+
 
 class WorkerTable:
     def __init__(self) -> None:
