@@ -131,7 +131,8 @@ def stop_an_idle_worker(state: PoolState) -> None:
 
 def end_epoch(state: PoolState) -> None:
     memory = state.memory
-    if memory.request.persistent_workers and not memory.decision.plan.persistent_workers:
+    # By the accepted plan: the latest may be a proposal that another pool's idle workers would have made needless.
+    if memory.request.persistent_workers and memory.processes < memory.request.num_workers:
         for worker in state.workers.active[:]:
             state.stop_worker(worker)
     state.plan_is_stale = memory.request.persistent_workers

@@ -78,6 +78,12 @@ def _allowance_bytes(pool):
     return allowance_bytes + pool.blind_leaks * loader.cost.leak_bytes + hung_bytes
 
 
+def persistence(pool, had_workers):
+    """The last batch of an epoch costs no workers that the plan, as the user is shown it, keeps."""
+    if had_workers and pool.plan and pool.plan.persistent_workers and not pool.state.tasks.pending:
+        assert pool.state.workers.active, "persistent workers were stopped against the plan"
+
+
 def progress(pool, waited_seconds):
     assert waited_seconds < _LONGEST_WAIT_SECONDS, "no progress: the loop would wait for ever"
 

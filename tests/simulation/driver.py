@@ -55,7 +55,7 @@ class Pool:
         """Those that the core has been given, and has neither delivered nor discarded."""
         self.most_processes, self.blind_leaks, self.blind_processes = 0, 0, set()
         """Kept by the check of the budget."""
-        self.delivery = self._raised = None
+        self.plan = self.delivery = self._raised = None
         self._events = deque()
         self._is_locked = self._has_just_started = self._has_thread = self._has_offered_template = False
         self._in_loop_thread, self._asked_at, self._wakes = True, 0.0, 0
@@ -88,7 +88,9 @@ class Pool:
 
     def confirm(self, next_job, sampler_ended):
         taken, self.delivery = events.Taken(self.delivery.job.lane, next_job, sampler_ended, self.machine.now), None
+        had_workers = bool(self.state.workers.active)
         self._run(taken)
+        checks.persistence(self, had_workers)
         if core.expects_news(self.state):
             self._poll(0)
 
@@ -202,8 +204,10 @@ class Pool:
                 self._raised = command
             case commands.Log():
                 self.dataset.restarts += command.is_restart
+            case commands.Adopt():
+                self.plan = command.plan
             case _:
-                assert isinstance(command, commands.Adopt | commands.Warn), command
+                assert isinstance(command, commands.Warn), command
 
     def _settle(self, result):
         if result:
