@@ -1,8 +1,5 @@
 """Which task goes to which worker, and when, within the plan."""
 
-import itertools
-
-from memsafe._base.text import MIB
 from memsafe._core import commands, pressure
 from memsafe._core.state import PoolState
 from memsafe._core.tasks import Lane, Task
@@ -10,7 +7,6 @@ from memsafe._core.workers import INLINE, STARTING, Worker
 
 _MAX_QUEUED_REQUESTS = 8
 _LEAST_PROBE_SECONDS, _PROBE_BATCHES = 1.0, 3
-_INLINE_RUN_BATCHES, _INLINE_RUN_BYTES = 16, MIB
 
 
 def has_room(state: PoolState) -> bool:
@@ -179,17 +175,11 @@ def _submit(state: PoolState, task: Task, worker: Worker) -> bool:
     return True
 
 
-def _run_inline(state: PoolState, first: Task) -> None:
-    """Quick batches are made several at a time, which spreads the cost of putting the caller's state aside."""
-    tasks, run = state.tasks, [first]
-    if state.tuner and state.tuner.is_quick and not state.memory.request.num_workers:
-        fitting = _INLINE_RUN_BYTES // (1 + state.estimate.batch_bytes)
-        run += itertools.islice(tasks.queued, 1, min(_INLINE_RUN_BATCHES, fitting))
-    for task in run:
-        tasks.run(task, INLINE)
-        lane, bad_samples = task.lane, task.faults.bad_samples if task.faults else None
-        state.emit(
-            commands.Submit(
-                worker=INLINE, task=task.id, job=task.job, lane=lane.id, state=lane.state, bad_samples=bad_samples
-            )
+def _run_inline(state: PoolState, task: Task) -> None:
+    state.tasks.run(task, INLINE)
+    lane, bad_samples = task.lane, task.faults.bad_samples if task.faults else None
+    state.emit(
+        commands.Submit(
+            worker=INLINE, task=task.id, job=task.job, lane=lane.id, state=lane.state, bad_samples=bad_samples
         )
+    )
