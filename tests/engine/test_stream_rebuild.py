@@ -40,7 +40,7 @@ class Lane:
     def restart(self):
         self.dataset, self.is_new = self.make(), True
         spec = WorkerSpec.of(DataLoader(self.dataset, self.batch_size, num_workers=2), 7)
-        self.runner = LaneRunner(spec, collation.stack_privately, self.count_replayed, **self.callbacks)
+        self.runner = LaneRunner(spec, collation.stack_privately, on_replayed=self.count_replayed, **self.callbacks)
 
     def count_replayed(self):
         self.replayed += 1
