@@ -204,6 +204,19 @@ def test_torchscript_waits_for_its_turn():
     assert_as_in_series(lambda: Rows(lambda index: (time.sleep(0.002 * (5 - index)), scripted(torch.ones(2)))), 5)
 
 
+def test_seeding_waits_for_its_turn_when_a_library_has_wrapped_it(monkeypatch):
+    """As importing `torch._dynamo` does."""
+    original = torch.manual_seed
+    monkeypatch.setattr(torch, "manual_seed", lambda seed: original(seed))
+
+    def fetch(index):
+        time.sleep(0.002 * (5 - index))
+        torch.manual_seed(index)
+        return torch.rand(2)
+
+    assert_as_in_series(lambda: Rows(fetch), 5)
+
+
 def test_closing_takes_the_hooks_away():
     def hooked():
         return random.random, unit, torch.manual_seed, np.random.seed, by_default.__defaults__, Mixed.of_class
