@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 import warnings
 
 import pytest
@@ -63,6 +64,13 @@ def test_the_replacement_of_a_worker_is_explained_by_what_became_of_it(tmp_path,
 
     explanation = explained_warning(fail_once)
     assert explanation.kind == kind and explanation.cause.endswith("the run went on.")
+
+
+@pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
+def test_a_sample_timeout_is_explained_from_its_message_alone():
+    with pytest.raises(RuntimeError, match="sample_timeout") as caught:
+        load(lambda index: time.sleep(60 * (index == 3)), sample_timeout=0.2)
+    assert explain(str(caught.value)).kind == "worker_timeout"
 
 
 @pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")

@@ -268,6 +268,8 @@ _FAILURES: _Table = {
         "Error: out of memory",
         "Error: not enough memory",
         f"DataLoader worker (pid{_NUMBER}~\\W{{0,200}}~could not allocate memory",
+        "DataLoader worker could not allocate memory",
+        "DataLoader worker needed more than memory_budget",
         "ran out of memory while loading the dataset",
     ),
     advice.GPU_RUNTIME: ("torch.OutOfMemoryError", "GPU out of memory"),
@@ -358,7 +360,7 @@ _MENTIONS: _Table = {
     advice.PINNING: ("not pinning: the driver refused",),
     advice.FEW_DESCRIPTORS: ("For more, raise ulimit -n",),
     advice.CANNOT_START: ("for this epoch, since a worker cannot start",),
-    advice.SLOW_BATCH: (f"has spent{_NUMBER} ... s on one batch",),
+    advice.SLOW_BATCH: (f"has spent{_NUMBER} ... s on one batch", "took more than sample_timeout"),
     advice.NEAR_LIMIT: (f"the binding memory limit is{_NUMBER} ... used",),
 }
 
