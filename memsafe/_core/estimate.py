@@ -25,6 +25,12 @@ class Report(NamedTuple):
     allocated_bytes: int = 0
     """How much larger the process is than at its start. Pages copied from its parent make it no larger."""
     what_grew: str = ""
+    failed_batches: int = 0
+
+    @property
+    def whole_batches(self) -> int:
+        """A batch that failed may have read nothing, so counting it would make a leak look slower than it is."""
+        return self.batches - self.failed_batches
 
 
 def counted(usage: ProcessUsage, commit: bool) -> int:
@@ -103,14 +109,14 @@ class UsageEstimate:
         usage = report.usage
         if not self.measured:
             self.measured, self.worker = True, usage
-        elif report.batches == 1:
+        elif report.whole_batches <= 1:
             self.worker = larger(self.worker, usage)
         else:
-            before = previous if previous and previous.batches else Report(self.worker, 0, 1)
-            if batches := report.batches - before.batches:
+            before = previous if previous and previous.whole_batches else Report(self.worker, 0, 1)
+            if batches := report.whole_batches - before.whole_batches:
                 rises = (max(0, counted(usage, c) - counted(before.usage, c)) // batches for c in (False, True))
                 self._growths.append(ProcessUsage(*rises))
-                if before.batches < YOUNG_BATCHES:
+                if before.whole_batches < YOUNG_BATCHES:
                     self._young_growth = larger(self._young_growth, self._growths[-1])
 
     def record_batch(self, size_bytes: int, slab_bytes: int) -> bool:

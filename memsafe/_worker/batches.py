@@ -64,6 +64,7 @@ class BatchMaker:
             audit_sample = audit and audit.evidence(request.index, packer.digest(packed))
         except Exception as error:
             outcome = self._failure(request, error)
+            monitor.failed_batches += 1
             packer.forget([slab.name for slab in packer.created])
             packer.begin(None)
         progress.begin(0)
@@ -161,7 +162,7 @@ class BatchMaker:
             return None, False
         before, report = self._monitor.last, self.report()
         rise_bytes = max(0, report.usage.private_bytes - before.usage.private_bytes)
-        gain_bytes = rise_bytes // (report.batches - before.batches)
+        gain_bytes = rise_bytes // max(1, report.whole_batches - before.whole_batches)
         return (
             report,
             outsized or report.usage.private_bytes + report.working_bytes + gain_bytes > request.ceiling_bytes,

@@ -17,7 +17,7 @@ class SelfMonitor:
     def __init__(self) -> None:
         trim_heap()  # Or the first report would take free heap inherited from the parent for working memory.
         self._first_bytes = processes.rough_own_usage().private_bytes
-        self.batches = 0
+        self.batches = self.failed_batches = 0
         self.last = Report(NOTHING, 0, 0)
         self._activity_at_report, self._sleeps = processes.activity()
         self._activity_bytes = self._activity_at_report
@@ -75,7 +75,7 @@ class SelfMonitor:
         allocated_bytes = processes.rough_own_usage().private_bytes - self._first_bytes
         if self.concurrent_bytes:
             usage, working_bytes = self._without_concurrent_reads(usage, working_bytes)
-        self.last = Report(usage, working_bytes, self.batches, allocated_bytes)
+        self.last = Report(usage, working_bytes, self.batches, allocated_bytes, failed_batches=self.failed_batches)
         processes.forget_peak()
         self._activity_at_report = self._activity_bytes = processes.activity()[0]
         now = time.perf_counter()

@@ -72,7 +72,7 @@ class Process:
         self._life, self._is_idle, self._is_blocked = None, False, False
         self._cpu_seconds, self._computes_since, self._busy_since = 0.0, None, None
         self._waits_on_lock = False
-        self._state, self._epoch, self._batches = None, None, 0
+        self._state, self._epoch, self._batches, self._failed_batches = None, None, 0, 0
         self._last, self._routine_at = Report(NOTHING, 0, 0), self.machine.now + _ROUTINE_SECONDS
 
     @property
@@ -199,13 +199,15 @@ class Process:
             else:
                 reply.result.error = reply.outcome.name
         self._batches += 1
+        self._failed_batches += reply.outcome is not Outcome.OK
         reply.timing = seconds, 0.95 * seconds * loader.waits
         is_outsized = reply.size_bytes > request.batch_bytes
         if is_outsized or self.kept_bytes + self.heap_bytes > request.ceiling_bytes or machine.now > self._routine_at:
             before = self._last
             yield machine.delayed(_TRIM_SECONDS), True
             report = reply.report = self._report()
-            gain_bytes = (self.kept_bytes - before.usage.private_bytes) // (report.batches - before.batches)
+            batches = max(1, report.whole_batches - before.whole_batches)
+            gain_bytes = (self.kept_bytes - before.usage.private_bytes) // batches
             reply.paused = is_outsized or self.kept_bytes + report.working_bytes + gain_bytes > request.ceiling_bytes
         return reply
 
@@ -290,7 +292,8 @@ class Process:
             self.executor.check_memory()
 
     def _report(self):
-        self._last = Report(ProcessUsage(self.kept_bytes, self.kept_bytes), self.heap_bytes, self._batches)
+        usage = ProcessUsage(self.kept_bytes, self.kept_bytes)
+        self._last = Report(usage, self.heap_bytes, self._batches, failed_batches=self._failed_batches)
         self.heap_bytes, self._routine_at = 0, self.machine.now + _ROUTINE_SECONDS
         return self._last
 
