@@ -109,11 +109,11 @@ class UsageEstimate:
         usage = report.usage
         if not self.measured:
             self.measured, self.worker = True, usage
-        elif report.whole_batches <= 1:
+        elif report.batches == 1:
             self.worker = larger(self.worker, usage)
         else:
-            before = previous if previous and previous.whole_batches else Report(self.worker, 0, 1)
-            if batches := report.whole_batches - before.whole_batches:
+            before = previous if previous and previous.batches else Report(self.worker, 0, 1)
+            if (batches := report.whole_batches - before.whole_batches) > 0:
                 rises = (max(0, counted(usage, c) - counted(before.usage, c)) // batches for c in (False, True))
                 self._growths.append(ProcessUsage(*rises))
                 if before.whole_batches < YOUNG_BATCHES:

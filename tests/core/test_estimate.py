@@ -21,7 +21,7 @@ def estimate_after(*reports):
         [(40, 1, 0), (70, 2, 0)],
         [(40, 1, 0), (70, 3, 1)],
         [(40, 1, 0), (40, 2, 1), (70, 3, 1)],
-        [(10, 1, 1), (40, 2, 1), (70, 3, 1)],
+        [(40, 1, 1), (70, 2, 1)],
     ],
 )
 def test_failed_batches_do_not_dilute_a_leak(reports):
@@ -31,3 +31,7 @@ def test_failed_batches_do_not_dilute_a_leak(reports):
 
 def test_a_failed_second_batch_says_nothing_about_growth():
     assert not estimate_after((40, 1, 0), (40, 2, 1)).knows_growth
+
+
+def test_what_a_failed_batch_leaks_is_not_the_size_of_a_fresh_worker():
+    assert estimate_after((40, 1, 0), (70, 2, 1)).worker.private_bytes == 40 * MIB

@@ -29,6 +29,11 @@ def test_seeded_runs_break_no_rule():
     assert injected >= {"kill", "crash", "hang", "stop", "allocation", "fork deadlock", "failed start", "neighbour"}
 
 
+@pytest.mark.parametrize("seed", [7111, 7635, 9164])
+def test_a_batch_that_leaks_and_then_raises_does_not_end_the_run(seed):
+    assert simulate(seed).machine.injected["raise"]
+
+
 def test_a_seed_replays_step_for_step():
     def steps(seed):
         trace = simulate(seed).machine.trace
