@@ -66,7 +66,7 @@ def _may_start(state: PoolState) -> bool:
 
 def _start_ahead(state: PoolState) -> None:
     workers = state.workers
-    if not _may_start(state):
+    if not _may_start(state) or any(worker.silence and worker.silence.lacks_room for worker in workers.active):
         return
     wanted = state.memory.startable()
     if state.config.by_position:  # One at a time, so that each is at work while the next starts.

@@ -314,6 +314,8 @@ class MemoryController:
         size_bytes = counted(self.usage(worker), commit)
         if is_busy:
             size_bytes = max(size_bytes + footprint.growth_bytes, footprint.worker_bytes)
+        elif worker.state is STARTING:
+            size_bytes = max(size_bytes, footprint.worker_bytes)
         return size_bytes + (footprint.working_bytes if is_busy or worker.untrimmed else 0)
 
     def _replayed_bytes(self, workers: Collection[Worker], commit: bool) -> int:

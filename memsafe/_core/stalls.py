@@ -171,11 +171,12 @@ def _back_up(state: PoolState, hung: Worker, silence: Silence) -> None:
         # If backups keep failing, let a replacement tell the user why in the end.
         _abandon_in_time(state, hung, silence, _LAST_CHANCE_STALLS)
     elif state.memory.has_room_for_backup(hung, state.workers.all.values(), state.tasks.attempts):
-        silence.backups += 1
+        silence.backups, silence.lacks_room = silence.backups + 1, False
         silence.next_backup_at = state.now + state.config.stall_seconds * (2**silence.backups - 2) / 2
         state.submit(task, state.start_worker(is_backup=True, spawn=silence.needs_spawn or hung.spawned))
         state.plan_is_stale = True
     else:
+        silence.lacks_room = True
         pressure.stop_an_idle_worker(state)
         _abandon_in_time(state, hung, silence, _NO_ROOM_STALLS)
 

@@ -38,6 +38,8 @@ class Silence:
     has_warned: bool = False
     backups: int = 0
     next_backup_at: float = 0.0
+    lacks_room: bool = False
+    """For a backup. An idle worker that goes to make room must not be replaced."""
     needs_spawn: bool = False
     backup_failed: bool = False
 
