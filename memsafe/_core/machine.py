@@ -159,7 +159,7 @@ def _on_template_offered(state: PoolState, event: events.TemplateOffered) -> Non
     config, memory, tuner = state.config, state.memory, state.tuner
     may_start_later = config.may_replace or len(state.workers.active) < config.lanes
     if tuner and not memory.request.num_workers and tuner.is_short(state.batches_to_come):
-        may_start_later = False  # It would cost more than the whole epoch could gain.
+        may_start_later = False  # A worker is unlikely, and the loop's thread can still fork one.
     # A fork commits all of its parent's memory again.
     fits = not config.forks or memory.has_commit_for(config.parent.commit_bytes)
     is_of_use = may_start_later and state.process_cap > 0 and not state.estimate.fork_deadlocks

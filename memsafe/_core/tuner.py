@@ -20,7 +20,8 @@ _MAX_GROWTH_FACTOR = 32
 _WORTHWHILE_GAIN = 1.1
 _TUNING_SECONDS, _EAGER_STEPS = 0.05, 16
 QUICK_BATCH_SECONDS = 0.002
-_FIRST_WORKER_STARTS, _SHORT_EPOCH_STARTS = 2, 4
+# In multiples of the time that a worker takes to start.
+_FIRST_WORKER_STARTS, _WARM_UP_STARTS, _SHORT_EPOCH_STARTS = 2, 4, 50
 
 
 class Tuner:
@@ -74,7 +75,7 @@ class Tuner:
         self.may_inline = self._may_ever_inline
 
     def is_short(self, batches: int | None) -> bool:
-        """Whether loading all of an epoch takes no longer than starting a few workers."""
+        """Whether an epoch loads so quickly that one fork would be a noticeable part of it."""
         known = batches is not None and self._batches
         return bool(known) and (batches or 0) * self.batch_seconds < _SHORT_EPOCH_STARTS * self.start_seconds
 
@@ -101,14 +102,19 @@ class Tuner:
             doubt = 1 if self.has_settled else 4 * _WORKER_SLOWDOWN
         if self.may_inline and batch_seconds < max(cheap_seconds * doubt, _NEGLIGIBLE_SHARE_OF_STEP * step_seconds):
             return 0
+        # A new worker's first batches say little, and a short epoch is over before it has warmed up.
+        is_untried = self.may_inline and computes and not (self.has_run_inline or self.has_settled)
+        if is_untried and batch_seconds < _WARM_UP_STARTS * _FORK_SECONDS and self.is_short(batches_left):
+            return 0
         self._judge_growth(batch_seconds)
         to_keep_fed = math.ceil(_SPARE_CAPACITY * batch_seconds / (step_seconds + _HANDOVER_SECONDS))
         wanted = max(1, min(to_keep_fed, self._to_fill_cpus(), self._ceiling))
         if wanted <= started:
             settled = self._batches_since_change >= _WINDOW_BATCHES
             return wanted if settled or wanted > self.workers else max(1, self.workers)
-        # The first batches are slow for reasons that pass, which matters when batches are quick.
-        if not self.has_settled and len(self._batches) * batch_seconds < self.start_seconds / 2:
+        # The first batches are slow for reasons that pass: after a fork, both sides copy each page that they write.
+        warm_up_seconds = self.start_seconds * (_WARM_UP_STARTS if self._forks else 0.5)
+        if not self.has_settled and len(self._batches) * batch_seconds < warm_up_seconds:
             return self.workers
         left = _UNKNOWN_BATCHES_LEFT if batches_left is None else batches_left
 

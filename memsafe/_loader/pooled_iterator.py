@@ -108,9 +108,8 @@ class PooledIterator(BaseIterator):
             if config.request.persistent_workers and not (self._gather or torch_private.is_datapipe(loader.dataset)):
                 self._fingerprint = Fingerprint(loader.dataset)
         pool = self._start_pool(schedule)
-        if not indices.is_stock(
-            self._index_sampler
-        ):  # It might change the dataset before the first batch is asked for.
+        # Any other sampler might change the dataset before the first batch is asked for.
+        if not indices.is_stock(self._index_sampler):
             pool.offer_template()
 
     def _start_pool(self, schedule: Schedule) -> Pool | GatheringPool:

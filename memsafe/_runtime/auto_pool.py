@@ -17,7 +17,7 @@ from memsafe._runtime.driver import Delivery, Pool
 
 # Small batches are made several at a time, which spreads the cost of putting the caller's state aside.
 _RUN_BATCHES, _RUN_BYTES = 16, 384 * KIB
-_MEASURING_SECONDS = 0.005
+_MEASURING_SECONDS = 0.02
 _NO_STATE = LaneState()
 
 

@@ -35,3 +35,26 @@ def test_it_runs_the_fewest_workers_that_keep_the_loop_fed_and_repay_their_start
 
 def test_it_does_not_pile_workers_on_storage_that_is_at_its_limit():
     assert 4 <= settled(0.2, 0.001, waiting=0.99, cpus=2, storage_lanes=4) <= 8
+
+
+def after_cold_batches(seconds, batches_left):
+    tuner = Tuner(cpus=2, forks=True, may_inline=True)
+    for done, each in enumerate(seconds):
+        tuner.record_batch(each, 0.0, inline=not tuner.workers)
+        tuner.record_step(0.0)
+        tuner.settle_on(tuner.propose(batches_left - done, tuner.workers))
+    return tuner.workers
+
+
+def test_a_slow_first_batch_starts_no_second_worker():
+    assert after_cold_batches([0.012], batches_left=3000) == 1
+    assert after_cold_batches([0.2], batches_left=3000) == 2
+
+
+def test_a_short_epoch_is_tried_in_place_and_stays_there_through_its_cold_batches():
+    assert after_cold_batches([0.012], batches_left=20) == 0
+    assert after_cold_batches([0.012, 0.01, 0.01, 0.0006, 0.0006, 0.0006], batches_left=20) == 0
+
+
+def test_a_short_epoch_of_dear_batches_goes_back_to_workers():
+    assert after_cold_batches([0.02] * 4, batches_left=24) == 2
