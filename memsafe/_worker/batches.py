@@ -1,6 +1,6 @@
 """Answers one request in a worker: makes the batch, packs it, and measures what that cost."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from memsafe._transport.errors import wrap_error
 from memsafe._transport.packing import Packer
 from memsafe._transport.protocol import FetchRequest
 from memsafe._worker.growth import Growth
-from memsafe._worker.read_ahead import ReadAhead
+from memsafe._worker.read_ahead import ReadAhead, Upcoming
 from memsafe._worker.self_monitor import SelfMonitor
 
 _EARLY_SAMPLES = 2
@@ -48,7 +48,7 @@ class BatchMaker:
         self._growth: Growth | None = None
         self._named_bytes, self._what_grew = _LEAST_NAMED_GROWTH_BYTES // 2, ""
 
-    def make(self, request: FetchRequest, upcoming: Iterable[FetchRequest]) -> protocol.Reply:
+    def make(self, request: FetchRequest, upcoming: Upcoming) -> protocol.Reply:
         packer, monitor, progress = self._packer, self._monitor, self._progress
         monitor.start(request.ceiling_bytes)
         self._slab_name = request.slab_name
@@ -95,7 +95,7 @@ class BatchMaker:
             self._named_bytes, self._what_grew = report.allocated_bytes, self._growth.describe()
         return report._replace(what_grew=self._what_grew)
 
-    def _fetch(self, request: FetchRequest, upcoming: Iterable[FetchRequest]) -> tuple[Any, Any, Any]:
+    def _fetch(self, request: FetchRequest, upcoming: Upcoming) -> tuple[Any, Any, Any]:
         runner, spec, is_first = self._runner, self._spec, not self._monitor.batches
         if self._setup_error:
             raise self._setup_error

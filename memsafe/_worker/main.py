@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import os
 import signal
 import socket
@@ -80,6 +81,7 @@ class _Server:
     def __init__(self, channel: Channel, progress: Progress, setup: Setup) -> None:
         self._channel, self._progress, self._setup = channel, progress, setup
         self._sending = threading.Lock()
+        self._unhandled: deque[Any] = deque()
         self._requests: deque[FetchRequest] = deque()
         self._is_paused = False
         self._packer, self._monitor = Packer(), SelfMonitor()
@@ -96,7 +98,9 @@ class _Server:
             self._adopt(self._setup.spec, None)
         try:
             while True:
-                if not self._requests or (self._maker.read_ahead and self._channel.has_data()):
+                if self._unhandled:
+                    self._handle(self._unhandled.popleft())
+                elif not self._requests or (self._maker.read_ahead and self._channel.has_data()):
                     self._receive()
                 else:
                     self._answer()
@@ -105,28 +109,37 @@ class _Server:
                 maker.close()
 
     def _receive(self) -> None:
-        for message in map(protocol.decode, self._channel.receive()):
-            match message:
-                case FetchRequest():
-                    if message.new_slab:
-                        with contextlib.suppress(FileNotFoundError):  # On Windows, a void request's may have gone.
-                            slab = self._packer.slabs[message.new_slab[0]] = self._channel.attach(message.new_slab)
-                            slab.stop_sharing()
-                    if not self._is_paused:
-                        self._requests.append(message)
-                case protocol.Resume():
-                    self._is_paused = False
-                case protocol.Load():
-                    self._load(self._channel.attach(message.segment))
-                case protocol.Forget():
-                    self._packer.forget(message.slab_names)
-                    processes.forget_peak()
-                case protocol.Trim():
-                    self._send(protocol.Measured(report=self._maker.report()))
+        self._unhandled.extend(map(protocol.decode, self._channel.receive()))
+
+    def _upcoming(self) -> list[FetchRequest]:
+        """Looks at new messages without acting on them, which waits for the end of the batch."""
+        if self._monitor.batches and self._channel.has_data():  # A first batch counts the descriptors that it opens.
+            with contextlib.suppress(EOFError):  # No sample's error. `serve` meets it again.
+                self._receive()
+        return [*self._requests, *itertools.takewhile(lambda each: isinstance(each, FetchRequest), self._unhandled)]
+
+    def _handle(self, message: Any) -> None:
+        match message:
+            case FetchRequest():
+                if message.new_slab:
+                    with contextlib.suppress(FileNotFoundError):  # On Windows, a void request's may have gone.
+                        slab = self._packer.slabs[message.new_slab[0]] = self._channel.attach(message.new_slab)
+                        slab.stop_sharing()
+                if not self._is_paused:
+                    self._requests.append(message)
+            case protocol.Resume():
+                self._is_paused = False
+            case protocol.Load():
+                self._load(self._channel.attach(message.segment))
+            case protocol.Forget():
+                self._packer.forget(message.slab_names)
+                processes.forget_peak()
+            case protocol.Trim():
+                self._send(protocol.Measured(report=self._maker.report()))
 
     def _answer(self) -> None:
         self._watchdog.busy_since = time.monotonic()
-        reply = self._maker.make(self._requests.popleft(), self._requests)
+        reply = self._maker.make(self._requests.popleft(), self._upcoming)
         self._watchdog.busy_since = None
         if reply.paused:
             self._is_paused = True

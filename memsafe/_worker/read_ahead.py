@@ -21,6 +21,9 @@ from memsafe._worker.self_monitor import SelfMonitor
 MAX_AUTO_READS = 128
 _THREAD_BYTES = 256 * KIB
 
+Upcoming = Callable[[], Iterable[FetchRequest]]
+"""Gives the requests that have arrived by now, after the one in hand."""
+
 
 class ReadAhead:
     def __init__(
@@ -47,7 +50,7 @@ class ReadAhead:
         else:
             prepare(request)
 
-    def fetch(self, request: FetchRequest, upcoming: Iterable[FetchRequest], on_sample: OnSample | None) -> Any:
+    def fetch(self, request: FetchRequest, upcoming: Upcoming, on_sample: OnSample | None) -> Any:
         runner = self._runner
         if request.isolate or self._has_given_up or (self._reads and self._reads.can_bypass and not self._started):
             if request.isolate:
@@ -59,15 +62,14 @@ class ReadAhead:
         if request.batch_seed:
             self._info.usual = torch_private.swap_worker_info(self._info)
         self._set_width(reads, request)
-        followers = itertools.takewhile(lambda each: each.state is None and not each.isolate, upcoming)
-        for each in (request, *followers) if reads.useful_width > 1 else (request,):
-            if each.task not in self._started:
-                self._started[each.task] = self._submit(reads, each)
-        started = self._started.pop(request.task)
+        started = self._started.pop(request.task) if request.task in self._started else self._submit(reads, request)
+        start_followers = functools.partial(self._start_followers, reads, upcoming)
+        start_followers()
 
         def first_read(offset: int) -> Any:
             if self._monitor.read_bytes:
-                return started.pop(offset).result()
+                # The last reply's successor arrives only now. Left until this batch ends, it would overlap nothing.
+                return started.pop(offset).result(start_followers)
             processes.forget_peak()
             before_bytes = processes.rough_own_usage().private_bytes
             sample = started.pop(offset).result()
@@ -123,6 +125,12 @@ class ReadAhead:
     def _set_width(self, reads: ConcurrentReads, request: FetchRequest) -> None:
         read_bytes = self._monitor.read_bytes
         reads.width = min(self._max_reads, 1 + 2 * request.spare_bytes // read_bytes) if read_bytes else 1
+
+    def _start_followers(self, reads: ConcurrentReads, upcoming: Upcoming) -> None:
+        if reads.useful_width > 1:
+            for request in itertools.takewhile(lambda each: each.state is None and not each.isolate, upcoming()):
+                if request.task not in self._started:
+                    self._started[request.task] = self._submit(reads, request)
 
     def _submit(self, reads: ConcurrentReads, request: FetchRequest) -> dict[int, Read]:
         known_bad = request.substitution.known_bad if request.substitution else {}

@@ -82,6 +82,30 @@ def test_reads_overlap_across_batches(asked, least, most):
     assert least <= torch.cat(list(loader)).max() <= most
 
 
+class WaitingForTheNextBatch:
+    """Gives whether the next batch of two began while this sample was being read."""
+
+    def __init__(self):
+        self.furthest = 0
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        self.furthest, deadline = max(self.furthest, index), time.monotonic() + 0.3
+        while self.furthest // 2 <= index // 2 and time.monotonic() < deadline:
+            time.sleep(0.005)
+        return self.furthest // 2 > index // 2
+
+
+def test_a_request_that_arrives_during_a_read_starts_at_once():
+    overlapped = []
+    for batch in SafeDataLoader(WaitingForTheNextBatch(), 2, num_workers=1, fetch_concurrency=8):
+        overlapped.append(bool(batch.all()))
+        time.sleep(0.02)
+    assert sum(overlapped) >= 15  # Not the first few, which are measured, nor the last.
+
+
 @needs_fork
 @pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
 def test_the_budget_limits_the_reads(still_heap):

@@ -27,6 +27,7 @@ from memsafe._system.stopwatch import stopwatch
 _EARLY_DRAWS_TO_REPORT = 8
 _MIN_LATE_WAIT_SECONDS = 0.001
 _STALL_SECONDS, _UNWIND_SECONDS = 0.5, 0.1
+_FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.0005, 0.25  # Polling ends, so that a worker that hangs is idle.
 _DEADLOCKS_TO_GIVE_UP = 3
 _MAX_INTERRUPTIONS = 100
 
@@ -50,9 +51,12 @@ class Read:
     def __init__(self, reads: "ConcurrentReads", call: Callable[[], Any]) -> None:
         self._reads, self.call = reads, call
 
-    def result(self) -> Any:
-        """On the main thread, once, in the order of submission. Raises the sample's error, or `DrawOrderError`."""
-        return self._reads._collect(self)
+    def result(self, poll: Callable[[], None] | None = None) -> Any:
+        """On the main thread, once, in the order of submission. Raises the sample's error, or `DrawOrderError`.
+
+        `poll` is called now and then while the sample runs on another thread, and may submit more.
+        """
+        return self._reads._collect(self, poll)
 
 
 class _Attempt:
@@ -201,7 +205,7 @@ class ConcurrentReads:
             self._watch.stop()
             self._hooks.remove()
 
-    def _collect(self, read: Read) -> Any:
+    def _collect(self, read: Read, poll: Callable[[], None] | None) -> Any:
         if not self._outstanding or self._outstanding[0] is not read:
             raise RuntimeError("results must be taken once each, in the order of submission, and not after cancel()")
         if self._fault:
@@ -209,7 +213,7 @@ class ConcurrentReads:
         if self._is_rehearsed:
             self._start_reads()
         if not read.is_done:
-            self._finish(read)
+            self._finish(read, poll)
         self._outstanding.popleft()
         value, error, read.value, read.error = read.value, read.error, None, None
         if self._tuner and self._tuner.note(read.width, read.seconds, now := time.perf_counter()):
@@ -223,19 +227,17 @@ class ConcurrentReads:
         finally:
             del error  # Its traceback holds this frame.
 
-    def _finish(self, read: Read) -> None:
+    def _finish(self, read: Read, poll: Callable[[], None] | None) -> None:
         with self._changed:
             read.has_turn = True
-            if read in self._running:
-                if attempt := read.attempt:
-                    attempt.wake.set()
-                while not read.is_done:
-                    self._turn_holder = read.thread_id
-                    self._changed.wait()
-                self._turn_holder = None
-            if read.is_done:
-                return
-            self._unstarted.popleft()
+            if attempt := read.attempt:
+                attempt.wake.set()
+            is_on_thread = read.is_done or read in self._running
+            if not is_on_thread:
+                self._unstarted.popleft()
+        if is_on_thread:
+            self._wait_for(read, poll)
+            return
         read.width = self._tuner.width if self._tuner else 0
         if not self._is_rehearsed and self.useful_width > 1:
             self._rehearse(read)
@@ -250,6 +252,18 @@ class ConcurrentReads:
             except Exception as error:
                 read.error = error
             read.seconds = stop()
+
+    def _wait_for(self, read: Read, poll: Callable[[], None] | None) -> None:
+        seconds = _FIRST_POLL_SECONDS
+        while True:
+            with self._changed:
+                self._turn_holder = read.thread_id
+                if self._changed.wait_for(lambda: read.is_done, seconds if seconds <= _LAST_POLL_SECONDS else None):
+                    self._turn_holder = None
+                    return
+            if poll:
+                poll()
+            seconds *= 2
 
     def _rehearse(self, read: Read) -> None:
         """One sample runs alone. An unseen draw in it is sure to show, and what it makes lazily is made once."""
