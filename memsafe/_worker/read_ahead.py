@@ -20,6 +20,7 @@ from memsafe._worker.self_monitor import SelfMonitor
 
 MAX_AUTO_READS = 128
 _THREAD_BYTES = 256 * KIB
+_ENOUGH_FOLLOWERS = 3
 
 Upcoming = Callable[[], Iterable[FetchRequest]]
 """Gives the requests that have arrived by now, after the one in hand."""
@@ -68,8 +69,9 @@ class ReadAhead:
 
         def first_read(offset: int) -> Any:
             if self._monitor.read_bytes:
-                # The last reply's successor arrives only now. Left until this batch ends, it would overlap nothing.
-                return started.pop(offset).result(start_followers)
+                # The request that answers the last reply arrives in mid-batch. Only a short queue misses it.
+                is_short = len(self._started) < _ENOUGH_FOLLOWERS
+                return started.pop(offset).result(start_followers if is_short else None)
             processes.forget_peak()
             before_bytes = processes.rough_own_usage().private_bytes
             sample = started.pop(offset).result()

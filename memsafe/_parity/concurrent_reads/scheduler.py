@@ -7,6 +7,7 @@
 """
 
 import contextlib
+import math
 import os
 import queue
 import sys
@@ -254,7 +255,7 @@ class ConcurrentReads:
             read.seconds = stop()
 
     def _wait_for(self, read: Read, poll: Callable[[], None] | None) -> None:
-        seconds = _FIRST_POLL_SECONDS
+        seconds = _FIRST_POLL_SECONDS if poll else math.inf
         while True:
             with self._changed:
                 self._turn_holder = read.thread_id
