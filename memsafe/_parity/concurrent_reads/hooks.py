@@ -94,7 +94,7 @@ class DrawHooks:
         for module, names, generator in (
             (np.random, _NUMPY_FUNCTIONS, numpy),
             (torch.random, _TORCH_FUNCTIONS, torch.default_generator),
-            (torch, _TORCH_FUNCTIONS, torch.default_generator),  # Importing `torch._dynamo` wraps some of these.
+            (torch, _TORCH_FUNCTIONS, torch.default_generator),  # Importing Dynamo wraps some of these.
         ):
             for function in (getattr(module, name) for name in names):
                 self._replacements[_identity(function)] = _Hook(function, generator)
