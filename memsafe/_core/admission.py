@@ -103,7 +103,7 @@ def _send_leak_probe(state: PoolState, used: list[Worker]) -> bool:
     tasks, memory, estimate = state.tasks, state.memory, state.estimate
     # With no batches in flight planned, it takes the room of a worker that could be done without, or the slack.
     unused_bytes = (memory.processes - len(used)) * estimate.worker.private_bytes if memory.request.may_share else 0
-    is_next = not tasks.in_flight and state.waiting_since is not None
+    is_next = tasks.in_flight == sum(task.has_failed for task in tasks.pending) and state.waiting_since is not None
     may_borrow_room = is_next and estimate.batch_bytes <= max(unused_bytes, memory.decision.slack_bytes)
     is_sharing = memory.processes < state.config.lanes
     for task in tasks.queued if has_room(state) or may_borrow_room else ():

@@ -231,7 +231,7 @@ def _on_finished(state: PoolState, event: events.Finished) -> None:
     if (event.report or event.outcome is not Outcome.OK) and recovery.retries(state, worker, task, event):
         worker.report = event.report or worker.report  # It holds that much until it has gone.
         return
-    tasks.finish(worker.id, event.result, event.state_changes)
+    tasks.finish(worker.id, event.result, event.state_changes, has_failed=event.outcome is not Outcome.OK)
     if task.faults:
         recovery.settle(state, task.faults)
     worker.replies += 1

@@ -73,6 +73,8 @@ class Task:
     lane: Lane
     state: TaskState = QUEUED
     result: Any = None
+    has_failed: bool = False
+    """Its result is an error, which takes no room."""
     state_after: Any = None
     faults: Faults | None = None
 
@@ -119,7 +121,7 @@ class TaskTable:
         else:
             self.attempts[worker] = deque((task,))
 
-    def finish(self, worker: int, result: Any, state_changes: Any) -> Task:
+    def finish(self, worker: int, result: Any, state_changes: Any, has_failed: bool = False) -> Task:
         """The worker's first task is done. A rival attempt is for the caller to `recall`."""
         attempts = self.attempts[worker]
         task = attempts.popleft()
@@ -130,7 +132,7 @@ class TaskTable:
         if state_changes:
             lane.state = lane.state.updated(state_changes)
         lane.exhausted = lane.exhausted or result is None
-        task.state, task.result, task.state_after = DONE, result, lane.state
+        task.state, task.result, task.state_after, task.has_failed = DONE, result, lane.state, has_failed
         return task
 
     def advance(self, worker: int, state_changes: Any) -> None:

@@ -22,6 +22,8 @@ class Fault(NamedTuple):
     kind: str
     times: int = 1
     sample: int = 1
+    leaks: bool = True
+    """Whether the batch has left its leak behind by then."""
 
 
 class Cost(NamedTuple):

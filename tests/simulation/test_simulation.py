@@ -101,6 +101,15 @@ def test_a_leak_never_passes_the_budget_by_more_than_5_percent(workers):
         assert len(train.batches) == 16 and train.peak_bytes <= BUDGET_TOLERANCE * loader.budget_bytes, loader
 
 
+@pytest.mark.parametrize("batch_bytes", [KIB, MIB])
+def test_a_second_batch_that_raises_leaves_its_room_to_another(batch_bytes):
+    """These budgets range over the point where the four workers fit, with no room for any batch ahead."""
+    for budget_bytes in range(152 * MIB, 176 * MIB, MIB // 2):
+        loader = Loader(workers=4, batches=16, cost=Cost(batch_bytes, 0, 32 * MIB), budget_bytes=budget_bytes)
+        loader.faults = {4: Fault("raise", ALWAYS, sample=0, leaks=False)}
+        assert simulate(0, Scenario(train=loader)).train.peak_bytes <= BUDGET_TOLERANCE * budget_bytes
+
+
 @pytest.mark.parametrize("data", ["indexed", "seekable stream", "replayed stream"])
 def test_500_faults_leave_the_batches_of_an_undisturbed_run(data):
     rng, batches = random.Random(0), 700

@@ -186,7 +186,8 @@ class Process:
             reply.outcome = Outcome.EXHAUSTED
         else:
             reply.result = Result(job, state, replaced=frozenset(request.bad_samples or ()))
-            kept_bytes = cost.leak_bytes + (0 if self._batches else loader.scratch_bytes)
+            leaks = job.position not in loader.faults or loader.faults[job.position].leaks
+            kept_bytes = leaks * cost.leak_bytes + (0 if self._batches else loader.scratch_bytes)
             self.kept_bytes += kept_bytes  # All at once, which is the worst case.
             self.heap_bytes = max(self.heap_bytes, self._cost(request).working_bytes)
             self.executor.check_memory()
