@@ -10,6 +10,7 @@ from types import FrameType
 logger = logging.getLogger("memsafe")
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _EXPLANATION_HEAD = "memsafe:\n"
+_CHAINED_EXPLANATION_HEAD = "on the error below:\n"
 
 
 class MemsafeWarning(UserWarning):
@@ -44,11 +45,32 @@ def attach(error: BaseException, explanation: str) -> None:
     if type(error).__str__ is BaseException.__str__ and [type(each) for each in error.args] in ([], [str]):
         error.args = ("\n".join([*error.args, note]),)
     else:
-        vars(error).setdefault("__notes__", []).append(note)
+        _chain_note(error, f"{_CHAINED_EXPLANATION_HEAD}{explanation}")
 
 
-class _SampleNote(Exception):
+class _Note(Exception):
     __module__, __qualname__ = "memsafe", "note"
+
+
+def _printed_chain(error: BaseException) -> list[BaseException]:
+    """An error and those that its traceback shows above it, newest first."""
+    chain: dict[int, BaseException] = {}
+    link: BaseException | None = error
+    while link is not None and id(link) not in chain:
+        chain[id(link)] = link
+        link = link.__cause__ if link.__suppress_context__ else link.__context__
+    return list(chain.values())
+
+
+def _chained_notes(error: BaseException) -> list[str]:
+    return [str(link) for link in _printed_chain(error) if type(link) is _Note]
+
+
+def _chain_note(error: BaseException, text: str) -> None:
+    """Python 3.10 prints no notes, but it does print the errors that led to one. This joins them as the oldest."""
+    if text not in _chained_notes(error):
+        oldest = _printed_chain(error)[-1]
+        oldest.__context__, oldest.__suppress_context__ = _Note(text), False
 
 
 def name_sample(error: BaseException, which: str) -> None:
@@ -58,10 +80,12 @@ def name_sample(error: BaseException, which: str) -> None:
         return
     if sys.version_info >= (3, 11):
         error.add_note(note)
-    elif not (error.__cause__ or error.__context__):  # Python 3.10 prints no notes, but it does print a context.
-        error.__context__ = _SampleNote(note.removeprefix("memsafe: "))
+    else:
+        _chain_note(error, note.removeprefix("memsafe: "))
 
 
 def is_explained(error: BaseException) -> bool:
+    if any(text.startswith(_CHAINED_EXPLANATION_HEAD) for text in _chained_notes(error)):
+        return True
     texts = *getattr(error, "__notes__", ()), *error.args[:1]
     return any(isinstance(text, str) and _EXPLANATION_HEAD in text for text in texts)
