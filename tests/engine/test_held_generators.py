@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
+from memsafe._loader import state_codec
 from memsafe._parity import reachable
 from memsafe._parity.held_generators import HeldGenerators, merged
 
@@ -125,8 +126,8 @@ PLACES = {
 
 
 def through_a_checkpoint(state):
-    torch.save(state, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    torch.save(state_codec.encode(state, {}), file := io.BytesIO())
+    return state_codec.revive(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
 
 
 def assert_resumes(build, steps=5):

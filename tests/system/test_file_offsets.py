@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from memsafe._system import file_offsets
+from memsafe._system import file_offsets, segments
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="forks"),
@@ -88,7 +88,8 @@ def test_flags_are_kept(path, inheritable):
 
 
 def test_only_regular_files_that_are_open_for_reading_alone_are_recorded(path):
-    others = [*os.pipe(), os.memfd_create("slab"), os.open(os.devnull, os.O_RDONLY), os.open(path.parent, os.O_RDONLY)]
+    slab = segments._memory_file("slab")
+    others = [*os.pipe(), slab, os.open(os.devnull, os.O_RDONLY), os.open(path.parent, os.O_RDONLY)]
     others += [os.open(path, flags) for flags in (os.O_RDWR, os.O_WRONLY | os.O_APPEND, os.O_PATH)]
     recorded = {file.descriptor for file in file_offsets.record()}
     for descriptor in others:
