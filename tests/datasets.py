@@ -104,3 +104,16 @@ class Shards(IterableDataset):
         shard = max(0, worker_identity()[0])
         for row in range(self.lengths[shard]):
             yield self.make(100 * shard + row), noise()
+
+
+class Compiled:
+    """Its class is like that of a Cython function, whose `__module__` is a slot and no string."""
+
+    __module__ = property(lambda _: "compiled")
+
+    def __reduce__(self):
+        return _compiled, ()
+
+
+def _compiled():
+    return Compiled()

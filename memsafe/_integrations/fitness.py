@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from memsafe._base.classes import module_of
 from memsafe._loader import SafeDataLoader, rebuild_detection, service
 from memsafe._parity import torch_private
 
@@ -53,7 +54,7 @@ def _own_classes_and_names(loader: DataLoader[Any]) -> tuple[list[type], set[str
 
 def _why_class_is_unfit(loader: DataLoader[Any]) -> str:
     own_classes, defined, used = _own_classes_and_names(loader)
-    if any(kind.__module__.startswith("torchdata.") for kind in own_classes):
+    if any(module_of(kind).startswith("torchdata.") for kind in own_classes):
         return (
             "it has an iterator of its own. Use memsafe.DataLoader in its place, which has `state_dict()` and "
             "`load_state_dict()` too"

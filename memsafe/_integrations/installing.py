@@ -13,6 +13,7 @@ from typing import Any, Literal
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from memsafe._base import notices
+from memsafe._base.classes import module_of
 from memsafe._base.option_checks import check_option
 from memsafe._integrations import fitness, resuming
 from memsafe._integrations.wrapping import own_options
@@ -158,7 +159,7 @@ def _as_installed(loader: DataLoader[Any]) -> tuple[DataLoader[Any], Options]:
 
 
 def _memory_of(loader: DataLoader[Any]) -> LoaderState:
-    if type(loader).__module__.startswith("ray.") and "_dataloader" in vars(loader):
+    if module_of(type(loader)).startswith("ray.") and "_dataloader" in vars(loader):
         loader = vars(loader)["_dataloader"]  # Ray Train's loader only moves this one's batches to the device.
     if isinstance(loader, SafeDataLoader):
         return loader._memory

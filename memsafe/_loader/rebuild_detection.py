@@ -16,6 +16,7 @@ from types import FunctionType
 from typing import Any
 
 from memsafe._base import notices
+from memsafe._base.classes import module_of
 from memsafe._loader.options import Options
 
 LIGHTNINGS_ASSIGNMENTS, _LIGHTNINGS_ARGUMENTS = "__pl_attrs_record", "__pl_saved_args"
@@ -87,7 +88,7 @@ def _names_taken_by(kind: type) -> frozenset[str]:
     """A subclass that was written before an option existed may have an attribute of that name for its own use."""
     names: set[str] = set()
     for base in kind.__mro__:
-        if not base.__module__.startswith(("memsafe.", "torch.", "typing", "builtins")):
+        if not module_of(base).startswith(("memsafe.", "torch.", "typing", "builtins")):
             codes = [each.__code__ for each in vars(base).values() if isinstance(each, FunctionType)]
             steps = [
                 step for code in codes if {*NEWER_OPTIONS} & {*code.co_names} for step in dis.get_instructions(code)

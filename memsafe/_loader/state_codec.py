@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from memsafe._base.classes import module_of
 from memsafe._parity import randomness
 from memsafe._parity.randomness import RandomState
 from memsafe._parity.state_hooks import OwnState
@@ -92,7 +93,7 @@ def checksum(value: Any) -> int:
 
 
 def _is_record(kind: Any) -> bool:
-    is_ours = isinstance(kind, type) and kind.__module__.startswith("memsafe.")
+    is_ours = isinstance(kind, type) and module_of(kind).startswith("memsafe.")
     return is_ours and (dataclasses.is_dataclass(kind) or hasattr(kind, "_fields"))
 
 

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from memsafe._base.classes import module_of
+
 # A budget is shared out among a value's parts. Each unit pays for about one leaf.
 _BUDGET = 128
 _BYTES_PER_UNIT, _ELEMENTS_PER_UNIT = 64, 8
@@ -88,7 +90,7 @@ def _of_fields(fields: Mapping[Any, Any], budget: int, depth: int) -> int:
 
 def _of_object(value: Any, budget: int, depth: int) -> int:
     kind = type(value)
-    package = kind.__module__.partition(".")[0]
+    package = module_of(kind).partition(".")[0]
     if package == "PIL":
         return digest(value.resize((16, 16), 0).tobytes(), budget)
     if package in sys.stdlib_module_names:

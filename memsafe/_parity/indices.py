@@ -8,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import BatchSampler, RandomSampler
 
+from memsafe._base.classes import module_of
+
 _CHUNK_INDICES = 4096
 
 
@@ -26,7 +28,7 @@ def iterate(sampler: Iterable[Any], *, as_arrays: bool = False) -> Iterator[Any]
 def is_stock(sampler: object) -> bool:
     """Whether it is one of torch's own, which leave the dataset alone."""
     inner = sampler.sampler if type(sampler) is BatchSampler else sampler
-    return type(inner).__module__.startswith("torch.utils.data.")
+    return module_of(type(inner)).startswith("torch.utils.data.")
 
 
 def detached(index: Any) -> Any:

@@ -4,6 +4,7 @@ import sys
 from contextlib import suppress
 from dataclasses import replace
 
+from memsafe._base.classes import module_of
 from memsafe._base.notices import is_explained
 from memsafe._system import snapshot
 from memsafe._tools.explainer import Explanation, explain
@@ -13,7 +14,7 @@ _KILLED_EXIT_CODES = (-9, 137)
 
 def explain_error(error: Exception) -> None:
     """In the program's own process, after its traceback."""
-    if not type(error).__module__.startswith("memsafe") and not is_explained(error):
+    if not module_of(type(error)).startswith("memsafe") and not is_explained(error):
         explanation = explain(error)
         if explanation.kind not in ("not_memory", "worker_exited"):
             _say("the error above, explained", explanation)

@@ -4,13 +4,14 @@ import pickle
 
 import cloudpickle
 
+from memsafe._base.classes import module_of
 from memsafe._parity import torch_private
 
 
 def wrap_error(where: str) -> bytes:
     """The exception being handled, pickled so that opening it can fail safely."""
     wrapper = torch_private.ExceptionWrapper(where=where)
-    if issubclass(wrapper.exc_type, MemoryError) and wrapper.exc_type.__module__.startswith("numpy"):
+    if issubclass(wrapper.exc_type, MemoryError) and module_of(wrapper.exc_type).startswith("numpy"):
         wrapper.exc_type = MemoryError  # NumPy's subclass cannot be made from a message.
     try:
         return pickle.dumps(wrapper)

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from memsafe._base.classes import module_of
 from memsafe._parity.spec import WorkerSpec
 from memsafe._shared_list import SharedList
 from memsafe._system.current import host
@@ -78,7 +79,7 @@ def _is_handle(kind: type) -> bool:
         return True
     if issubclass(kind, ctypes.Array | ctypes.Structure | ctypes.c_int.__base__):
         return kind in ForkingPickler(io.BytesIO()).dispatch_table
-    return any(base.__module__.startswith("multiprocessing.") for base in kind.__mro__)
+    return any(module_of(base).startswith("multiprocessing.") for base in kind.__mro__)
 
 
 def _lacks_room_in_shm(value: object) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from memsafe._base.classes import module_of
 from memsafe._base.text import MIB, format_bytes
 from memsafe._parity import leaves, reachable
 from memsafe._parity.reachable import CACHED_FUNCTION, Found
@@ -108,7 +109,7 @@ class _Sizer:
         kind = type(value)
         if _is_buffer(value):
             return 128 + _extent(value, 0)
-        if kind.__module__.startswith("PIL.") and hasattr(value, "getbands"):
+        if module_of(kind).startswith("PIL.") and hasattr(value, "getbands"):
             return float(value.width * value.height * (1 if len(value.getbands()) == 1 else 4))
         members = value if issubclass(kind, (*_COLLECTIONS, tuple)) else reachable.members_of(value)
         if not depth or not len(members):

@@ -13,9 +13,11 @@ from torch.utils.data import DataLoader as Stock
 from torch.utils.data import Dataset, Subset, get_worker_info
 
 from memsafe import DataLoader
-from tests.datasets import Rows, die
+from memsafe._parity.digests import digest
+from memsafe._worker.growth import Growth
+from tests.datasets import Compiled, Rows, die
 from tests.engine.mishaps import Faults, assert_undisturbed, said
-from tests.oracle import assert_same, freeze, needs_fork
+from tests.oracle import assert_same, assert_same_epochs, freeze, needs_fork
 
 pytestmark = pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
 
@@ -169,3 +171,13 @@ def test_persistent_workers_with_a_stale_dataset_are_pointed_out_once(persistent
         for dataset.epoch in range(3):
             list(loader)
     assert ["`dataset.dataset.epoch` has changed" in text for text in texts] == [True] * persistent
+
+
+def test_a_cython_function_can_be_sent_measured_and_digested():
+    dataset = Rows(8, int)
+    dataset.functions = [Compiled()]
+    assert_same_epochs(dataset, 4, num_workers=1, multiprocessing_context="spawn")
+    growth = Growth(dataset)
+    dataset.functions += [(Compiled(), bytes(100_000) + b"%d" % number) for number in range(200)]
+    assert "dataset.functions" in growth.describe()
+    assert digest([Compiled(), 1]) != digest([Compiled(), 2])
