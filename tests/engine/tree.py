@@ -37,9 +37,10 @@ class Tree:
         """And theirs: a late worker is a child of the template."""
         found = [self._parent]
         for pid in found:
-            for path in Path(f"/proc/{pid}/task").glob("*/children"):
-                with contextlib.suppress(OSError):
-                    found += map(int, path.read_text().split())
+            with contextlib.suppress(OSError):  # The process may end at any point, and so may a thread of it.
+                for thread in os.listdir(f"/proc/{pid}/task"):
+                    with contextlib.suppress(OSError):
+                        found += map(int, Path(f"/proc/{pid}/task/{thread}/children").read_text().split())
         return set(found[1:])
 
     def _inherited_bytes(self, pid):
