@@ -178,6 +178,8 @@ def test_an_error_names_its_sample_and_the_loop_goes_on_as_in_stock():
             except OSError as error:
                 assert loader_class is Stock or "index 5" in str(error)
                 yield "error"
+        # Left to the collector, stock's iterator waits 5 s for its worker, and then ends it without a `join`.
+        assert next(batches, None) is None
 
     assert_same(program, fetch_concurrency=8)
 
