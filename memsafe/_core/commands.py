@@ -79,7 +79,7 @@ class Probe:
 
 @dataclass(slots=True)
 class KeepTemplate:
-    """Make, or let go of, what later workers start from."""
+    """Make, or let go of, what later workers start from. It goes once the workers that were forked from it have."""
 
     keep: bool
 

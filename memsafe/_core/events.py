@@ -24,6 +24,8 @@ class Limits:
     slab_bytes: int = 0
     slabs: int = 0
     template: ProcessUsage = NOTHING
+    template_workers: Sequence[int] = ()
+    """Those that were forked from the template, which cannot end before they do."""
     others_are_releasing: bool = False
 
 

@@ -51,11 +51,7 @@ def drain(state: PoolState) -> bool:
         state.emit(commands.AskOthersToRelease(needs_memory))
     if state.drain is Drain.ASKING_OTHERS:
         return False
-    template_bytes = counted(memory.reading.template, memory.decision.tightest.counts_commit)
-    negligible_bytes = min(_NEGLIGIBLE_TEMPLATE_BYTES, NEGLIGIBLE_SHARE_OF_BUDGET * (state.config.budget_bytes or inf))
-    if template_bytes > negligible_bytes and not memory.decision.restart:
-        state.emit(commands.KeepTemplate(False))
-        state.plan_is_stale = True
+    if not memory.decision.restart and _end_large_template(state):
         return False
     accept_plan(state)
     victims = _choose_victims(state)
@@ -154,6 +150,22 @@ def check_fit(state: PoolState, worker: Worker | None) -> bool:
     return True
 
 
+def _end_large_template(state: PoolState) -> bool:
+    """The workers that it forked must go first, so it stays if they cannot be replaced."""
+    memory = state.memory
+    template_bytes = counted(memory.reading.template, memory.decision.tightest.counts_commit)
+    negligible_bytes = min(_NEGLIGIBLE_TEMPLATE_BYTES, NEGLIGIBLE_SHARE_OF_BUDGET * (state.config.budget_bytes or inf))
+    forked = [worker for worker in state.workers.active if worker.id in memory.reading.template_workers]
+    if template_bytes <= negligible_bytes or (forked and not memory.request.may_restart):
+        return False
+    for worker in forked:
+        _announce(state, worker)
+        state.stop_worker(worker)
+    state.emit(commands.KeepTemplate(False))
+    state.plan_is_stale = True
+    return True
+
+
 def _park(state: PoolState) -> None:
     memory = state.memory
     state.is_parked = state.plan_is_stale = True
@@ -219,6 +231,7 @@ def _kept_worker_refusal(state: PoolState, worker: Worker | None, room: Room) ->
     batches_bytes = (footprint.early_batches + 1) * footprint.batch_bytes
     more_bytes = kept_bytes + footprint.working_bytes + max(0, batches_bytes - memory.reading.slab_bytes)
     held_bytes = counted(memory.claim.held, commit)
+    held_bytes += memory.template_bytes(room.limit) - counted(memory.reading.template, commit)
     if room.limit:
         free_bytes = room.limit.headroom_bytes + state.config.swap_free_bytes * (room.limit.name == "ram")
         # Workers that have stopped growing are doing what has already been seen to work.

@@ -88,12 +88,22 @@ class ProcessExecutor:
         self._events: list[Any] = []
         self._liveness_checked_at = time.monotonic()
         self._next_probe_at = 0.0
+        self._keeps_template = True
         self._handles_sigterm = sigterm.is_handled()
         forks.abandon_in_children(self)
 
     @property
     def has_workers(self) -> bool:
         return bool(self._connections or self._events)
+
+    @property
+    def template_workers(self) -> list[int]:
+        return [each.id for each in self._connections.values() if each.launched and each.launched.from_template]
+
+    def keep_template(self, keep: bool) -> None:
+        self._keeps_template = keep
+        if keep or not self.template_workers:  # They would die with it.
+            self.launcher.keep_template(keep)
 
     def start(self, command: commands.Start, may_fork: bool) -> None:
         try:
@@ -224,7 +234,7 @@ class ProcessExecutor:
             self._hang_up(connection)
             if connection.launched and connection.launched.pickled:  # It would first finish importing torch.
                 connection.process.kill()
-        if not any(each.launched and each.launched.from_template for each in connections):
+        if not self.template_workers:
             self.launcher.begin_to_close()
         deadline = time.monotonic() + grace_seconds
         try:
@@ -407,6 +417,8 @@ class ProcessExecutor:
         self._page.free_slot(connection.slot)
         del self._connections[connection.id]
         connection.launched = None
+        if not self._keeps_template:
+            self.keep_template(False)
         return exit_code, note
 
     def _take_back_slabs(self, connection: _Connection) -> None:

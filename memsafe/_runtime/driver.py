@@ -78,7 +78,7 @@ class Pool:
             commands.Stop: lambda command: processes.stop(command.worker, kill=False),
             commands.Kill: lambda command: processes.stop(command.worker, kill=True),
             commands.Probe: lambda command: self._answer(processes.probe(command)),
-            commands.KeepTemplate: lambda command: processes.launcher.keep_template(command.keep),
+            commands.KeepTemplate: lambda command: processes.keep_template(command.keep),
             commands.ReadLimits: self._read_limits,
             commands.Publish: self._publish,
             commands.AskOthersToRelease: self._ask_others,
@@ -230,7 +230,7 @@ class Pool:
         processes.shed_slabs(command.keep_slabs)
         reading = ledger.read(self._account)
         reading.slab_bytes, reading.slabs = processes.slabs.held_bytes, len(processes.slabs)
-        reading.template = processes.launcher.template_usage()
+        reading.template, reading.template_workers = processes.launcher.template_usage(), processes.template_workers
         self._answer(reading)
 
     def _publish(self, command: commands.Publish) -> None:

@@ -216,10 +216,12 @@ def test_a_stream_runs_fewer_workers_at_once_and_loses_no_shard():
     assert loader.plan.num_workers <= 2
 
 
-def test_an_exact_loader_raises_where_another_would_restart():
+@pytest.mark.parametrize("budget_mib", [80, 81, 82, 83])
+def test_an_exact_loader_raises_where_another_would_restart(budget_mib):
+    """A batch leaks 4 MiB, so the last one that is let in all but fills one of these budgets."""
     with watched_tree() as peak, pytest.raises(MemoryLimitError, match=r"hold .* need .* exact=True.*raise memory_b"):
-        list(SafeDataLoader(Leaky(600), 4, num_workers=2, exact=True, memory_budget="80MiB"))
-    assert peak.value <= 84 * MIB
+        list(SafeDataLoader(Leaky(600), 4, num_workers=2, exact=True, memory_budget=budget_mib * MIB))
+    assert peak.value <= 1.05 * budget_mib * MIB
 
 
 def test_a_budget_too_small_for_one_worker_says_what_would_do():

@@ -1,18 +1,21 @@
 """A worker that starts late is as the first ones were, and the loop is not forked to get it."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
 import threading
+import warnings
 
 import psutil
 import pytest
 from torch.utils.data import DataLoader as Stock
 from torch.utils.data import Dataset
 
-from memsafe import DataLoader
+from memsafe import DataLoader, MemoryLimitError
+from memsafe._executors import launcher
 from tests.conftest import templates
-from tests.datasets import Rows, die
+from tests.datasets import Leaky, Rows, die
 from tests.engine.mishaps import Faults, Samples, needs_linux
 from tests.oracle import assert_same, needs_fork
 from tests.scripts import eventually, is_running, start_script
@@ -137,3 +140,16 @@ def test_a_killed_parent_leaves_neither_the_template_nor_a_late_worker_that_hold
         tree = psutil.Process(parent.pid).children(recursive=True)
         parent.kill()
     assert len(tree) == 3 and eventually(lambda: not any(is_running(each.pid) for each in tree))
+
+
+@needs_linux
+@pytest.mark.parametrize("exact", [False, True])
+def test_ending_the_template_for_its_memory_kills_no_worker_unasked(exact, monkeypatch, still_heap):
+    """Under a budget the second worker starts late, so it is the template's child and would die with it."""
+    monkeypatch.setattr(launcher, "_TEMPLATE_READING_SECONDS", 0)
+    loader = DataLoader(Leaky(200), 4, num_workers=2, exact=exact, memory_budget="80MiB")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with pytest.raises(MemoryLimitError, match="exact=True") if exact else contextlib.nullcontext():
+            assert len(list(loader)) == 50
+    assert not [each for each in caught if "killed" in str(each.message)]

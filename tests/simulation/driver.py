@@ -169,6 +169,7 @@ class Pool:
                     len(executor.slabs) + len(executor.leased_slabs),
                 )
                 reading.template = ProcessUsage(TEMPLATE_BYTES, 300 * MIB) if executor.has_template else NOTHING
+                reading.template_workers = executor.template_workers
                 self._answer(reading)
             case commands.Publish():
                 self.claim = command.claim
@@ -192,7 +193,7 @@ class Pool:
             case commands.Probe():
                 self._answer(executor.probe(command))
             case commands.KeepTemplate():
-                executor.has_template = command.keep and self.loader.forks
+                executor.keep_template(command.keep)
             case commands.AskOthersToRelease():
                 for pool in self.machine.pools:
                     if pool is not self and pool.claim.can_release:

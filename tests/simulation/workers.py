@@ -65,7 +65,7 @@ class Process:
         self.executor, self.machine, self.loader = executor, executor.machine, executor.loader
         self.worker, self.is_spawned = worker, is_spawned
         self.inbox, self.outbox, self.lent = deque(), [], {}
-        self.is_launched = self.is_alive = self.is_leaving = self.is_stopped = False
+        self.is_launched = self.is_alive = self.is_leaving = self.is_stopped = self.is_from_template = False
         self.exit = None
         self.kept_bytes = self.heap_bytes = self.made_slab_bytes = 0
         self.sample, self.samples, self.progress = None, 0, 0
@@ -302,7 +302,7 @@ class Process:
 class Executor:
     def __init__(self, machine, dataset, check_memory):
         self.machine, self.dataset, self.loader, self.check_memory = machine, dataset, dataset.loader, check_memory
-        self.processes, self.has_template = {}, False
+        self.processes, self.has_template, self._keeps_template = {}, False, False
         self.slabs, self.idle_slabs = [], []
         """Those that the loop has no view of, and the idle ones among them."""
         self.leased_slabs = deque()
@@ -321,6 +321,14 @@ class Executor:
     @property
     def descriptors(self):
         return 3 + 3 * len(self.processes) + 2 * (len(self.slabs) + len(self.leased_slabs))
+
+    @property
+    def template_workers(self):
+        return [worker for worker, process in self.processes.items() if process.is_from_template]
+
+    def keep_template(self, keep):
+        self._keeps_template = keep
+        self.has_template = (keep and self.loader.forks) or bool(self.template_workers)
 
     def has_news(self):
         return self._events or any(p.exit or (p.outbox and not p.is_leaving) for p in self.processes.values())
@@ -388,6 +396,7 @@ class Executor:
                     worker=process.worker, how=process.exit, description="it died", sample=process.sample
                 )
                 self._events.append(died)
+                self.keep_template(self._keeps_template)
         found, self._events = self._events, []
         return found
 
@@ -432,6 +441,7 @@ class Executor:
             self._take_back_slabs(self.processes.pop(process.worker))
             self._events.append(events.CannotStart(worker=process.worker, why="no room", error=OSError("no room")))
         else:
+            process.is_from_template = self.has_template and not process.is_spawned
             process.launch(trouble)
 
     def _lend(self, needed_bytes):
