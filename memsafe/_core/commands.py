@@ -89,6 +89,8 @@ class ReadLimits:
     """Close idle slabs down to this many, then answer with `Limits`."""
 
     keep_slabs: int
+    measures_template: bool = False
+    """Whether a refusal may follow, which an old figure for the template would bring too late."""
 
 
 @dataclass(slots=True)

@@ -64,7 +64,7 @@ def _on_tick(state: PoolState, event: events.Tick | events.Taken) -> None:
                 pressure.release(state)
             admission.admit(state)
         if state.plan_is_stale or now >= state.replan_at:
-            state.emit(commands.ReadLimits(_slabs_to_keep(state)))
+            state.emit(commands.ReadLimits(_slabs_to_keep(state), state.memory.is_near_refusal))
             return
     elif state.release_asked_for_memory is not None:
         pressure.confirm_release(state)

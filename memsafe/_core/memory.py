@@ -72,6 +72,11 @@ class MemoryController:
         return is_open and self.decision.slack_bytes < self.processes * estimate.worker.private_bytes
 
     @property
+    def is_near_refusal(self) -> bool:
+        """Whether each batch is let in by the bytes that the budget has left, since no worker can be given up."""
+        return bool(self.config.budget_bytes) and not (self.decision.fits or self.request.may_share)
+
+    @property
     def lacks_descriptors(self) -> bool:
         return self._descriptors_left() < _descriptors(1, 1 + BATCHES_IN_HAND)
 
@@ -204,7 +209,7 @@ class MemoryController:
         batches = 1 + sum(map(len, requests.values()))
         for room in self.tree_rooms:
             footprint, commit = room.footprint, room.counts_commit
-            need_bytes = self.reading.slab_bytes + self.template_bytes(room.limit)
+            need_bytes = self.reading.slab_bytes + self._template_bytes(room.limit)
             need_bytes += batches * footprint.batch_bytes + self._replayed_bytes(workers, commit)
             need_bytes += unmeasured_bytes + footprint.worker_bytes + footprint.working_bytes
             for worker in workers:
@@ -219,14 +224,6 @@ class MemoryController:
         """Beside one process for each worker."""
         size, rooms = PoolSize(self.processes), [room for room in self.tree_rooms if room.counts_commit]
         return all(size.need_bytes(room.footprint) + size_bytes <= room.allowance_bytes for room in rooms)
-
-    def template_bytes(self, limit: Limit | None) -> int:
-        """It is rarely measured, and soon holds the pages that the parent and the workers have all copied."""
-        size_bytes = counted(self.reading.template, bool(limit and limit.counts_commit))
-        if limit or not (size_bytes and self.config.forks):
-            return size_bytes
-        share_bytes = int(_TEMPLATE_SHARE_OF_BUDGET * (self.config.budget_bytes or 0))
-        return max(size_bytes, min(FORKED_WORKER_BYTES, share_bytes))
 
     def record_start(self, usage: ProcessUsage) -> None:
         self._new_worker = usage
@@ -289,7 +286,7 @@ class MemoryController:
         commit = bool(limit and limit.counts_commit)
         young = len(workers) < self.request.num_workers or any(worker.replies < YOUNG_BATCHES for worker in workers)
         usual = estimate.footprint(commit, young)
-        grown_bytes, other_bytes, planned = 0, self.template_bytes(limit) + self.outsized_slab_bytes, 0
+        grown_bytes, other_bytes, planned = 0, self._template_bytes(limit) + self.outsized_slab_bytes, 0
         for worker in workers:
             planned += worker.state is not STOPPING and not worker.is_backup
             if worker.is_backup:
@@ -308,6 +305,14 @@ class MemoryController:
             read_ahead_bytes=usual.batch_bytes if self.config.reads_ahead else 0,
             early_batches=early_batches,
         )
+
+    def _template_bytes(self, limit: Limit | None) -> int:
+        """It is rarely measured, and soon holds the pages that the parent and the workers have all copied."""
+        size_bytes = counted(self.reading.template, bool(limit and limit.counts_commit))
+        if limit or not (size_bytes and self.config.forks):
+            return size_bytes
+        share_bytes = int(_TEMPLATE_SHARE_OF_BUDGET * (self.config.budget_bytes or 0))
+        return max(size_bytes, min(FORKED_WORKER_BYTES, share_bytes))
 
     def _peak_bytes(self, worker: Worker, footprint: Footprint, commit: bool, is_busy: bool) -> int:
         """If it is given no further batch."""

@@ -231,7 +231,6 @@ def _kept_worker_refusal(state: PoolState, worker: Worker | None, room: Room) ->
     batches_bytes = (footprint.early_batches + 1) * footprint.batch_bytes
     more_bytes = kept_bytes + footprint.working_bytes + max(0, batches_bytes - memory.reading.slab_bytes)
     held_bytes = counted(memory.claim.held, commit)
-    held_bytes += memory.template_bytes(room.limit) - counted(memory.reading.template, commit)
     if room.limit:
         free_bytes = room.limit.headroom_bytes + state.config.swap_free_bytes * (room.limit.name == "ram")
         # Workers that have stopped growing are doing what has already been seen to work.

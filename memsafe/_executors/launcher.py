@@ -23,6 +23,7 @@ from memsafe._worker import main, main_guard
 
 _NEW_TEMPLATE_BYTES = MIB
 _TEMPLATE_READING_SECONDS = 5.0
+_URGENT_PAUSE_IN_READINGS = 10
 
 
 def start_method(context: Any) -> str:
@@ -45,7 +46,7 @@ class Launcher:
         stall_seconds = min(config.stall_seconds, config.sample_timeout_seconds or config.stall_seconds)
         self._setup = main.Setup(page=page, stall_seconds=stall_seconds)
         self._template: Template | None = None
-        self._template_usage, self._template_read_at = NOTHING, 0.0
+        self._template_usage, self._template_read_at, self._reading_seconds = NOTHING, 0.0, 0.0
         self._pickled: PickledSpec | None = None
         self._keeps_pickle, self._by_value = True, False
         self.fork_seconds = 0.0
@@ -98,12 +99,16 @@ class Launcher:
                 self._template_usage = ProcessUsage(_NEW_TEMPLATE_BYTES, self._config.parent.commit_bytes)
                 self._template_read_at = time.monotonic()
 
-    def template_usage(self) -> ProcessUsage:
+    def template_usage(self, is_urgent: bool) -> ProcessUsage:
         if self._pickled:
             return ProcessUsage(self._pickled.segment.size_bytes, self._pickled.segment.size_bytes)
-        if self._template and time.monotonic() - self._template_read_at > _TEMPLATE_READING_SECONDS:
-            self._template_read_at = time.monotonic()
+        now = time.monotonic()
+        # A reading walks the page tables of a copy of the loop's process, so even urgent ones leave the loop its time.
+        pause_seconds = _URGENT_PAUSE_IN_READINGS * self._reading_seconds if is_urgent else _TEMPLATE_READING_SECONDS
+        if self._template and now - self._template_read_at > pause_seconds:
             self._template_usage = process_usage(self._template.pid) or NOTHING
+            self._template_read_at = time.monotonic()
+            self._reading_seconds = self._template_read_at - now
         return self._template_usage
 
     def begin_to_close(self) -> None:

@@ -230,7 +230,8 @@ class Pool:
         processes.shed_slabs(command.keep_slabs)
         reading = ledger.read(self._account)
         reading.slab_bytes, reading.slabs = processes.slabs.held_bytes, len(processes.slabs)
-        reading.template, reading.template_workers = processes.launcher.template_usage(), processes.template_workers
+        reading.template = processes.launcher.template_usage(command.measures_template)
+        reading.template_workers = processes.template_workers
         self._answer(reading)
 
     def _publish(self, command: commands.Publish) -> None:

@@ -34,6 +34,14 @@ def test_a_batch_that_leaks_and_then_raises_does_not_end_the_run(seed):
     assert simulate(seed).machine.injected["raise"]
 
 
+def test_workers_that_must_be_kept_are_not_refused_for_room_that_the_template_does_not_use():
+    def run(budget_bytes):
+        return simulate(0, Scenario(train=Loader(exact=True, scratch_bytes=40 * MIB, budget_bytes=budget_bytes))).train
+
+    train = run(run(1024 * MIB).peak_bytes + 2 * MIB)
+    assert len(train.batches) == 12 and not train.errors
+
+
 def test_a_seed_replays_step_for_step():
     def steps(seed):
         trace = simulate(seed).machine.trace
