@@ -121,7 +121,9 @@ def _update(silence: Silence, activity: Activity, now: float) -> None:
     silence.is_blocked = is_resting and activity.cpu_seconds - before.cpu_seconds < LOOK_SECONDS / 2
     allowed_seconds = _IDLE_CPU_SECONDS + _IDLE_CPU_SHARE * (now - silence.idle_since)
     has_computed = activity.cpu_seconds - silence.idle_cpu_seconds > allowed_seconds
-    if has_advanced or has_computed or before.read_bytes != activity.read_bytes:
+    # From Python 3.14, dumping the stack reads each thread's name from /proc.
+    has_read = before.read_bytes != activity.read_bytes and before.stack == activity.stack
+    if has_advanced or has_computed or has_read:
         silence.idle_since, silence.idle_cpu_seconds = now, activity.cpu_seconds
 
 

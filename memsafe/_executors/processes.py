@@ -362,17 +362,20 @@ class ProcessExecutor:
         activity = events.Activity(pid=pid, progress=progress.counter, sample=progress.sample, samples=progress.samples)
         if not pid:
             return activity
+        is_stalled = connection.id in command.stacks_of
+        dump_path = (
+            connection.stack_path if is_stalled and not connection.stack else None
+        )  # Its watchdog lacks the GIL.
+        if dump_path:  # Before the counters, so that what the dump has read shows in the same probe as the stack.
+            connection.stack = stack_dumps.as_traceback(stack_dumps.read(dump_path), PACKAGE_FOLDER)
+        activity.stack = connection.stack
         activity.cpu_seconds, activity.read_bytes, activity.is_runnable = probes.activity_of(pid)
         if command.with_size and not activity.is_runnable and (usage := process_usage(pid)):
             activity.private_bytes = usage.private_bytes
-        activity.stack = connection.stack
-        if connection.id in command.stacks_of:
+        if is_stalled:
             activity.waits_on_lock, activity.is_deadlocked = probes.waits_on_lock(pid), probes.is_deadlocked(pid)
-            if not connection.stack and connection.stack_path:  # Its watchdog cannot get the GIL.
-                dump = stack_dumps.read(connection.stack_path)
-                activity.stack = connection.stack = stack_dumps.as_traceback(dump, PACKAGE_FOLDER)
-                if not activity.stack:
-                    stack_dumps.request(pid)
+        if dump_path and not activity.stack:
+            stack_dumps.request(pid)
         return activity
 
     def _report_death(self, connection: _Connection) -> None:
