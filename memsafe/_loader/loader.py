@@ -170,7 +170,9 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         )
 
     def _get_iterator(self) -> Any:
-        return self._memory.first_iterator(self, lambda: service.make_iterator(self, self._memory, self._options))
+        return self._memory.first_iterator(
+            self, functools.partial(service.make_iterator, self, self._memory, self._options)
+        )
 
     @functools.cached_property
     def _memory(self) -> LoaderState:
