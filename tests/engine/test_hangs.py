@@ -198,7 +198,7 @@ UNGUARDED = """
 
     def epochs(loader_class):
         torch.manual_seed(0)
-        loader = loader_class(Locks(), 2, num_workers=1, persistent_workers=True)
+        loader = loader_class(Locks(), 2, num_workers=1, persistent_workers=True, multiprocessing_context="fork")
         return torch.cat([*loader, *loader])
 
     expected = epochs(torch.utils.data.DataLoader)

@@ -47,12 +47,13 @@ def test_auto_beside_another_thread_changes_neither_ones_numbers(drawer):
 
 
 MANY_LOADERS = """
-    import resource, torch, memsafe
+    import multiprocessing, resource, torch, memsafe
     from tests.datasets import Rows, Shards
 
     def row(_):
         return torch.zeros(20_000)
 
+    multiprocessing.set_start_method("fork")
     resource.setrlimit(resource.RLIMIT_NOFILE, (512, 512))
     for dataset, workers in ((Rows(32, row), 4), (Shards([16] * 2, row), 2)):
         loaders = [memsafe.DataLoader(dataset, 4, num_workers=workers) for _ in range(30)]
@@ -89,7 +90,7 @@ CYCLED = """
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     for _ in range(3):  # Which allocation fails varies from run to run.
         try:
-            for _ in memsafe.DataLoader(Cycled(), 8, num_workers=2, collate_fn=len):
+            for _ in memsafe.DataLoader(Cycled(), 8, num_workers=2, collate_fn=len, multiprocessing_context="fork"):
                 pass
         except (memsafe.MemoryLimitError, MemoryError):
             print("memory")
