@@ -47,12 +47,12 @@ def test_samples_that_wait_are_told_to_overlap():
 
 def test_a_stream_and_its_collate_function_are_watched_too():
     def collate(rows):
-        return np.unique(np.arange(100_000) % len(rows))
+        return np.unique(np.arange(600_000) % len(rows))
 
-    found = profile(DataLoader(Stream(10**6, seconds=0.002), 2, collate_fn=collate), TIME_LIMIT)
+    found = profile(DataLoader(Stream(10**6, seconds=0.005), 2, collate_fn=collate), TIME_LIMIT)
     inside = {line.source: line.inside for line in found.hot_lines}
     assert inside["time.sleep(self.seconds)"] is None and found.collate_seconds > 0
-    assert "return np.unique(np.arange(100_000) % len(rows))" in inside and found.change != "fetch_concurrency"
+    assert "return np.unique(np.arange(600_000) % len(rows))" in inside and found.change != "fetch_concurrency"
 
 
 @pytest.mark.parametrize(("wait_seconds", "is_harmless"), [(0.1, True), (8.0, False)])
