@@ -21,8 +21,9 @@ import torch
 from numpy.typing import NDArray
 
 from memsafe._base.text import KIB, MIB
-from memsafe._parity import collation, torch_private
+from memsafe._parity import collation
 from memsafe._system.segments import Segment
+from memsafe._transport import lazy_views
 
 _INLINE_PART_BYTES = 32 * KIB
 _INLINE_BATCH_BYTES = 48 * KIB
@@ -180,7 +181,7 @@ class Packer:
         else:
             span_bytes = _span_bytes(tensor)
             has_wide_gaps = span_bytes > _FREE_SPAN_BYTES and span_bytes > _MAX_SPAN_RATIO * tensor.nbytes
-            if has_wide_gaps or _is_lazy(tensor):
+            if has_wide_gaps or lazy_views.is_lazy(tensor):
                 tensor, span_bytes = tensor.detach().clone(), tensor.nbytes
             data = self._copy(tensor.data_ptr(), span_bytes)
         return self._add(data, tensor.dtype, tuple(tensor.shape), tensor.stride())
@@ -192,7 +193,7 @@ class Packer:
         if tensor.requires_grad and not tensor.is_leaf:
             return stock_reducer(tensor)
         if not collation.is_plain(tensor):
-            return stock_reducer(_resolved(tensor) if _has_lazy_values(tensor) else tensor)
+            return stock_reducer(lazy_views.resolved(tensor) if lazy_views.has_lazy_values(tensor) else tensor)
         number = self._add_tensor(tensor)
         if type(tensor) is torch.nn.Parameter:
             return torch.nn.Parameter, (_PartNumber(number), tensor.requires_grad)
@@ -297,24 +298,6 @@ def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
 
 def _array_of(tensor: torch.Tensor, dtype: Any, shape: tuple[int, ...], order: Any) -> NDArray[Any]:
     return np.reshape(tensor.numpy().view(dtype), shape, order=order)
-
-
-def _is_lazy(tensor: torch.Tensor) -> bool:
-    """Whether its values are not those in its memory: a conjugated or negated view, or zeros with no memory at all."""
-    return tensor.is_conj() or tensor.is_neg() or not tensor.data_ptr()
-
-
-def _has_lazy_values(tensor: torch.Tensor) -> bool:
-    """For a tensor that is sparse, nested or on another device."""
-    if tensor.layout is torch.sparse_coo:
-        tensor = torch_private.sparse_values(tensor)
-    elif tensor.layout in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc):
-        tensor = tensor.values()
-    return tensor.is_conj() or tensor.is_neg()
-
-
-def _resolved(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 def _span_bytes(tensor: torch.Tensor) -> int:

@@ -17,11 +17,12 @@ from typing import Any
 import torch
 
 from memsafe._base.classes import module_of
+from memsafe._parity import collation
 from memsafe._parity.spec import WorkerSpec
 from memsafe._shared_list import SharedList
 from memsafe._system.current import host
 from memsafe._system.segments import Passed, Segment
-from memsafe._transport import pickling
+from memsafe._transport import lazy_views, pickling
 
 # As a fresh import would make them.
 _FRESH_LOCKS: dict[type, Any] = {
@@ -46,6 +47,8 @@ class PickledSpec:
         self.segment = Segment.holding(file.getbuffer())
 
     def _set_aside(self, value: Any) -> Any:
+        if _would_lose_its_values(value):
+            return _itself, (lazy_views.resolved(value),)
         is_on_device = isinstance(value, torch.Tensor) and not (value.is_cpu or value.is_meta)
         kind: Any = type(value)
         if not (is_on_device or _is_handle(kind)):
@@ -67,6 +70,19 @@ def load(segment: Segment, handles: list[Any]) -> WorkerSpec:
 
 def _handle(number: int) -> Any:
     """A name for pickles to refer to. `load` answers in its place."""
+
+
+def _itself(value: Any) -> Any:
+    return value
+
+
+def _would_lose_its_values(value: Any) -> bool:
+    """Other subclasses pickle their flags, and a tensor that autograd made is left for torch to refuse."""
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or not value.is_leaf:
+        return False
+    if collation.is_plain(value):
+        return bool(value.numel() and lazy_views.is_lazy(value))
+    return lazy_views.has_lazy_values(value)
 
 
 def _new_lock() -> Any:
