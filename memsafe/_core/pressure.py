@@ -55,10 +55,7 @@ def drain(state: PoolState) -> bool:
         return False
     accept_plan(state)
     victims = _choose_victims(state)
-    for victim in victims:
-        _announce(state, victim)
-        state.stop_worker(victim)
-        state.plan_is_stale = True
+    _stop_for_memory(state, victims)
     return not victims
 
 
@@ -158,9 +155,7 @@ def _end_large_template(state: PoolState) -> bool:
     forked = [worker for worker in state.workers.active if worker.id in memory.reading.template_workers]
     if template_bytes <= negligible_bytes or (forked and not memory.request.may_restart):
         return False
-    for worker in forked:
-        _announce(state, worker)
-        state.stop_worker(worker)
+    _stop_for_memory(state, forked)
     state.emit(commands.KeepTemplate(False))
     state.plan_is_stale = True
     return True
@@ -188,6 +183,13 @@ def _choose_victims(state: PoolState) -> list[Worker]:
     if memory.decision.restart and (used := [worker for worker in workers if worker.replies]):
         return [max(used, key=lambda worker: memory.grown_bytes(worker) + memory.grown_bytes(worker, True))]
     return []
+
+
+def _stop_for_memory(state: PoolState, victims: list[Worker]) -> None:
+    for victim in victims:
+        _announce(state, victim)
+        state.stop_worker(victim)
+        state.plan_is_stale = True
 
 
 def _announce(state: PoolState, victim: Worker) -> None:
