@@ -363,9 +363,8 @@ class ProcessExecutor:
         if not pid:
             return activity
         is_stalled = connection.id in command.stacks_of
-        dump_path = (
-            connection.stack_path if is_stalled and not connection.stack else None
-        )  # Its watchdog lacks the GIL.
+        # A stalled worker that has sent no stack has a watchdog that cannot get the GIL.
+        dump_path = connection.stack_path if is_stalled and not connection.stack else None
         if dump_path:  # Before the counters, so that what the dump has read shows in the same probe as the stack.
             connection.stack = stack_dumps.as_traceback(stack_dumps.read(dump_path), PACKAGE_FOLDER)
         activity.stack = connection.stack
