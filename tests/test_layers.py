@@ -9,13 +9,12 @@ from tests.scripts import ROOT
 
 TOOLS_WITHOUT_TORCH = [f"_tools.{name}" for name in ("guard", "explainer", "ending", "doctor", "monitor")]
 WITHOUT_TORCH = ["__version__", "_base", "_system", "_core", *TOOLS_WITHOUT_TORCH]
-ENGINE = ["_shared_list", "_parity", "_transport", "_worker", "_executors", "_runtime", "_loader", "_engine"]
+ENGINE = ["_shared_list", "_parity", "_transport", "_worker", "_executors", "_runtime", "_loader"]
 TOOLS_WITH_TORCH = [f"_tools.{name}" for name in ("shared", "recommend", "estimate", "profile")]
 LAYERS = [
     "_tools.__init__",
     *WITHOUT_TORCH,
     *ENGINE,
-    "_plan",
     *TOOLS_WITH_TORCH,
     "_integrations",
     "_cli",

@@ -1,9 +1,11 @@
 import copy
+import gzip
 import multiprocessing
 import os
 import pickle
 import random
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -94,3 +96,10 @@ def test_a_row_of_a_tensor_does_not_bring_the_whole_tensor():
     table = torch.rand(200, 1000)
     shared = SharedList(zip(table, range(200), strict=True))
     assert torch.equal(shared[7][0], table[7]) and len(pickle.dumps(shared)) < 1.2 * table.nbytes
+
+
+def test_lists_that_an_earlier_release_pickled_keep_their_items():
+    stored = Path(__file__).parent / "stored" / "shared-lists-0.2.0.pickle.gz"
+    pickled, expected = pickle.loads(gzip.decompress(stored.read_bytes()))
+    lists = pickle.loads(pickled)
+    assert [list(each) for each in lists] == expected and list(map(len, lists)) == [0, 1, 3]

@@ -113,9 +113,7 @@ def _refusal(theirs: type, reason: str) -> TypeError:
     return TypeError(f"cannot wrap this {theirs.__name__}: {reason}.")
 
 
-def _blank(theirs: type, options: Options, shadowed: tuple[str, ...] | None = None) -> SafeDataLoader[Any]:
-    if shadowed is None:  # In a pickle from 0.2, any attribute of these names is the loader's own.
-        shadowed = rebuild_detection.NEWER_OPTIONS
+def _blank(theirs: type, options: Options, shadowed: tuple[str, ...]) -> SafeDataLoader[Any]:
     blank: SafeDataLoader[Any] = object.__new__(_safe_class(theirs, options, shadowed))
     return blank
 

@@ -65,13 +65,6 @@ class Checkpoint:
     random_before_read_ahead: RandomState | None = None
     """The same, before the framework read the batches that it was holding back."""
 
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        """A pickled loader may hold a checkpoint of version 1, which alone has a `stream`."""
-        if "stream" in fields:
-            old = {**fields, "lanes": [vars(lane) for lane in fields["lanes"]]}
-            fields = vars(state_codec.decode(Checkpoint, migration.from_version_1(old)))
-        vars(self).update(fields)
-
 
 def shape_of(loader: DataLoader[Any]) -> dict[str, Any]:
     iterable = isinstance(loader.dataset, IterableDataset)

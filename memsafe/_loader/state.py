@@ -92,5 +92,4 @@ class LoaderState:
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         """Measurements stay behind, since a pickle may be opened on another machine."""
-        reporter = fields.get("reporter") or fields["journal"]  # Its name in 0.2.
-        vars(self).update(vars(LoaderState(reporter, checkpoint=fields["checkpoint"])))
+        vars(self).update(vars(LoaderState(fields["reporter"], checkpoint=fields["checkpoint"])))

@@ -91,10 +91,6 @@ class Reporter:
         self._topics: set[str] = set()
         self._changes: deque[PlanChange] = deque(maxlen=_MAX_CHANGES)
 
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        """A pickle from an earlier version lacks the newer fields."""
-        vars(self).update(vars(Reporter()), **fields)
-
     def stats(self) -> Stats:
         figures = self.batches, self.wait_seconds, self.peak_bytes, self.restarts
         return Stats(*figures, tuple(self._changes), tuple(self.bad_samples.values()), self.loop_seconds)
