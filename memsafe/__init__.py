@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if _TYPE_CHECKING:
     from memsafe._base.errors import MemoryLimitError
     from memsafe._base.notices import MemsafeWarning
+    from memsafe._dataloader import DataLoader, SafeDataLoader
     from memsafe._integrations import install, uninstall, wrap
-    from memsafe._loader import DataLoader, SafeDataLoader
     from memsafe._loader.history import loader_stats
     from memsafe._shared_list import SharedList
     from memsafe._system import snapshot
@@ -41,11 +41,11 @@ __all__ = [
 
 # Imported on first use, so that `import memsafe` does not pay for torch.
 _HOMES = {
-    "DataLoader": "_loader",
+    "DataLoader": "_dataloader",
     "MemoryLimitError": "_base.errors",
     "MemsafeWarning": "_base.notices",
     "Monitor": "_tools.monitor",
-    "SafeDataLoader": "_loader",
+    "SafeDataLoader": "_dataloader",
     "SharedList": "_shared_list",
     "check_main_guard": "_tools.guard",
     "explain": "_tools.explainer",

@@ -9,7 +9,8 @@ from tests.scripts import ROOT
 
 TOOLS_WITHOUT_TORCH = [f"_tools.{name}" for name in ("guard", "explainer", "ending", "doctor", "monitor")]
 WITHOUT_TORCH = ["__version__", "_base", "_system", "_core", *TOOLS_WITHOUT_TORCH]
-ENGINE = ["_shared_list", "_parity", "_transport", "_worker", "_executors", "_runtime", "_loader"]
+ENGINE = ["_shared_list", "_torch", "_inspection", "_lanes", "_sampling", "_transport", "_worker", "_executors"]
+ENGINE += ["_runtime", "_checkpoint", "_loader", "_dataloader"]
 TOOLS_WITH_TORCH = [f"_tools.{name}" for name in ("shared", "recommend", "estimate", "profile")]
 LAYERS = [
     "_tools.__init__",
@@ -21,7 +22,7 @@ LAYERS = [
     "__main__",
     "__init__",
 ]
-TOUCH_PRIVATE_NAMES = ("_parity/torch_private.py", "_tools/estimate/torch_private.py")
+TOUCH_PRIVATE_NAMES = ("_torch/torch_private.py", "_tools/estimate/torch_private.py")
 SOURCES = {path.relative_to(ROOT / "memsafe").as_posix(): path for path in (ROOT / "memsafe").rglob("*.py")}
 
 

@@ -17,13 +17,15 @@ from memsafe._core.events import Outcome
 from memsafe._core.tuner import QUICK_BATCH_SECONDS
 from memsafe._core.workers import INLINE
 from memsafe._executors.base import Result
-from memsafe._parity import collation, randomness, torch_private
-from memsafe._parity.jobs import Job
-from memsafe._parity.lane_runner import LaneRunner
-from memsafe._parity.leaves import data_bytes
-from memsafe._parity.spec import WorkerSpec
-from memsafe._parity.substitutes import Substitution
+from memsafe._inspection import randomness
+from memsafe._inspection.leaves import data_bytes
+from memsafe._lanes import collation
+from memsafe._lanes.jobs import Job
+from memsafe._lanes.runner import LaneRunner
+from memsafe._lanes.spec import WorkerSpec
+from memsafe._lanes.substitutes import Substitution
 from memsafe._system import processes
+from memsafe._torch import torch_private
 from memsafe._transport.errors import unwrap_error, wrap_error
 from memsafe._transport.packing import Packer, unpack
 

@@ -8,8 +8,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from memsafe._base.classes import module_of
-from memsafe._loader import SafeDataLoader, rebuild_detection, service
-from memsafe._parity import torch_private
+from memsafe._dataloader import SafeDataLoader
+from memsafe._loader import rebuild_detection, service
+from memsafe._torch import torch_private
 
 _OUR_ATTRIBUTES = ("memory_budget", "exact", "plan", "_memory", "_options")
 

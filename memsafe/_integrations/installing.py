@@ -15,14 +15,15 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from memsafe._base import notices
 from memsafe._base.classes import module_of
 from memsafe._base.option_checks import check_option
+from memsafe._dataloader import SafeDataLoader
 from memsafe._integrations import fitness, resuming
 from memsafe._integrations.wrapping import own_options
-from memsafe._loader import SafeDataLoader, service
+from memsafe._lanes.spec import AutoWorkers
+from memsafe._loader import service
 from memsafe._loader.auto_workers import STREAM_KEEPS_WORKERS, AutoView
 from memsafe._loader.options import Options, left_out
 from memsafe._loader.state import LoaderState
-from memsafe._parity import torch_private
-from memsafe._parity.spec import AutoWorkers
+from memsafe._torch import torch_private
 
 _ABSENT = object()
 _USE_OURS = "use memsafe.DataLoader in its place"

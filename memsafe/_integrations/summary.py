@@ -13,15 +13,16 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from memsafe._base.text import count, format_bytes
-from memsafe._executors.launcher import start_method
-from memsafe._loader import SafeDataLoader, history
+from memsafe._dataloader import SafeDataLoader
+from memsafe._executors.local.launcher import start_method
+from memsafe._lanes.jobs import describe_index
+from memsafe._lanes.substitutes import index_key
+from memsafe._loader import history
 from memsafe._loader.history import Group
 from memsafe._loader.options import Options
 from memsafe._loader.state import LoaderState
-from memsafe._parity import torch_private
-from memsafe._parity.jobs import describe_index
-from memsafe._parity.substitutes import index_key
 from memsafe._runtime.reporter import Reporter, Stats
+from memsafe._torch import torch_private
 
 _MAX_EXAMPLES, _MAX_EXAMPLE_CHARACTERS = 3, 160
 _MAX_PROFILES, _PROFILE_SECONDS, _PROFILE_SECONDS_IF_SPAWNED = 3, 10.0, 30.0

@@ -8,8 +8,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from memsafe._base import notices
 from memsafe._base.option_checks import check_option
+from memsafe._dataloader import SafeDataLoader
 from memsafe._integrations import fitness
-from memsafe._loader import SafeDataLoader, rebuild_detection, service
+from memsafe._loader import rebuild_detection, service
 from memsafe._loader.auto_workers import STREAM_KEEPS_WORKERS, AutoView, auto_settings
 from memsafe._loader.options import Options, left_out
 

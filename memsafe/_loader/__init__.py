@@ -1,5 +1,1 @@
-"""The public class, its iterators and its checkpoints."""
-
-from memsafe._loader.loader import DataLoader, SafeDataLoader
-
-__all__ = ["DataLoader", "SafeDataLoader"]
+"""The options, the iterators, and the choice between the caller's process and workers."""

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from memsafe._lanes.spec import AutoWorkers
 from memsafe._loader.pooled_iterator import PooledIterator
-from memsafe._parity.spec import AutoWorkers
 
 STREAM_KEEPS_WORKERS = "a stream's workers decide its shards, so it keeps those that it was given"
 _STOCK_PREFETCH_FACTOR = 2

@@ -5,13 +5,14 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from memsafe._checkpoint.checkpoint import length_of
 from memsafe._core.model import BadSample
-from memsafe._loader.checkpoint import length_of
+from memsafe._lanes.jobs import describe_index
+from memsafe._lanes.substitutes import Substitution, index_key
 from memsafe._loader.options import Options
-from memsafe._parity.epoch import Epoch
-from memsafe._parity.jobs import describe_index
-from memsafe._parity.substitutes import RememberingIterator, Substitution, index_key
 from memsafe._runtime.reporter import Reporter
+from memsafe._sampling.epoch import Epoch
+from memsafe._sampling.neighbours import RememberingIterator
 
 _LEAST_CAP, _CAP_SHARE, _GREATEST_CAP = 100, 0.01, 10_000
 

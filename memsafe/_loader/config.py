@@ -11,19 +11,19 @@ from torch.utils.data import DataLoader, IterableDataset
 from memsafe._base.errors import MemoryLimitError
 from memsafe._base.sizes import BUDGET_VARIABLE, parse_size_bytes
 from memsafe._base.text import format_bytes
+from memsafe._checkpoint.checkpoint import length_of
 from memsafe._core.estimate import expected_worker
 from memsafe._core.model import PoolConfig, Request
 from memsafe._core.tuner import MAX_WORKERS
-from memsafe._executors.launcher import start_method
-from memsafe._loader.checkpoint import length_of
+from memsafe._executors.local.launcher import start_method
+from memsafe._inspection.dataset_contents import holds_live_source
+from memsafe._lanes.spec import is_auto
 from memsafe._loader.options import Options
-from memsafe._parity import torch_private
-from memsafe._parity.dataset_contents import holds_live_source
-from memsafe._parity.schedule import MAX_WINDOW_BATCHES
-from memsafe._parity.spec import is_auto
+from memsafe._sampling.schedule import MAX_WINDOW_BATCHES
 from memsafe._system import cpus_per_rank, local_ranks, memory_limits, snapshot, torch_has_gpu_support
 from memsafe._system.current import host
 from memsafe._system.processes import rough_own_usage
+from memsafe._torch import torch_private
 
 _DESCRIPTORS_PER_SLAB_ALLOWED = 8  # A slab takes two, which leaves three quarters of them to the program.
 _AUTO_WINDOW_INDICES, _MIN_AUTO_WINDOW, _MAX_AUTO_WINDOW = 1 << 20, 16, 256

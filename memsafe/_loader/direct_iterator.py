@@ -5,17 +5,17 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from memsafe._core.model import PoolConfig
+from memsafe._lanes.state import LaneState
+from memsafe._lanes.substitutes import NoSubstituteError
 from memsafe._loader import resume
 from memsafe._loader.config import device_of
 from memsafe._loader.direct_reader import DirectReader
 from memsafe._loader.iterators import BaseIterator, draw_base_seed
 from memsafe._loader.options import Options
 from memsafe._loader.state import LoaderState
-from memsafe._parity import indices
-from memsafe._parity.epoch import Epoch, SamplerSnapshot
-from memsafe._parity.lane_state import LaneState
-from memsafe._parity.substitutes import NoSubstituteError
 from memsafe._runtime.direct import DirectStages
+from memsafe._sampling import indices
+from memsafe._sampling.epoch import Epoch, SamplerSnapshot
 
 
 class DirectIterator(BaseIterator):

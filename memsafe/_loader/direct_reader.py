@@ -10,15 +10,18 @@ import torch
 from torch.utils.data import DataLoader
 
 from memsafe._core.model import BadSample
-from memsafe._parity import randomness, state_hooks, stream_rebuild, torch_private
-from memsafe._parity.fetch import Fetcher
-from memsafe._parity.held_generators import HeldGenerators
-from memsafe._parity.lane_state import LaneState
-from memsafe._parity.spec import WorkerSpec
-from memsafe._parity.state_hooks import OwnState
-from memsafe._parity.stream_position import StreamPosition
-from memsafe._parity.stream_reader import Stream, StreamReader
-from memsafe._parity.substitutes import Substitution
+from memsafe._inspection import randomness
+from memsafe._inspection.held_generators import HeldGenerators
+from memsafe._lanes import state_hooks
+from memsafe._lanes.fetch import Fetcher
+from memsafe._lanes.spec import WorkerSpec
+from memsafe._lanes.state import LaneState
+from memsafe._lanes.state_hooks import OwnState
+from memsafe._lanes.streams import rebuild
+from memsafe._lanes.streams.position import StreamPosition
+from memsafe._lanes.streams.reader import Stream, StreamReader
+from memsafe._lanes.substitutes import Substitution
+from memsafe._torch import torch_private
 
 
 class DirectReader:
@@ -45,9 +48,7 @@ class DirectReader:
             stream = Stream(spec.dataset, make_fetcher, spec.seeks, shares_random=True)
             position = state.stream or StreamPosition()
             if is_loaded:
-                self.stream = stream_rebuild.open_at(
-                    stream, position, None if position.fetches else randomness.capture()
-                )
+                self.stream = rebuild.open_at(stream, position, None if position.fetches else randomness.capture())
             else:
                 self.stream = StreamReader(stream, position)
         self.has_state = bool(self.stream or self._saves)

@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Sequ
 from memsafe._base import notices
 from memsafe._loader.options import Options
 from memsafe._loader.state import LoaderState
-from memsafe._parity.epoch import samplers
 from memsafe._runtime.reporter import Reporter, Stats, add_up
+from memsafe._sampling.epoch import samplers
 
 _MAX_GROUPS, _MAX_GROUPS_PER_CLASS = 20, 6
 

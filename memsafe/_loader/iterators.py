@@ -11,15 +11,16 @@ from torch.utils.data import DataLoader, IterableDataset
 from memsafe._base import notices
 from memsafe._base.errors import MemoryLimitError, SampleTimeoutError
 from memsafe._core.model import BadSample
+from memsafe._lanes.collation import Buffers
+from memsafe._lanes.gather import Gather
+from memsafe._lanes.state import LaneState
 from memsafe._loader.bad_samples import Replacer
 from memsafe._loader.lightning import ReadAhead
 from memsafe._loader.options import Options
 from memsafe._loader.state import LoaderState, Pass
-from memsafe._parity import indices, torch_private
-from memsafe._parity.collation import Buffers
-from memsafe._parity.epoch import Epoch, capture_members
-from memsafe._parity.gather import Gather
-from memsafe._parity.lane_state import LaneState
+from memsafe._sampling import indices
+from memsafe._sampling.epoch import Epoch, capture_members
+from memsafe._torch import torch_private
 from memsafe._worker.main_guard import MissingGuardError
 
 # These are not about memory, and the engine's own messages for them already give the fix.

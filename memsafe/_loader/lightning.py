@@ -13,12 +13,13 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from memsafe._base import notices
-from memsafe._loader import checkpoint, rank_exchange
-from memsafe._loader.checkpoint import Checkpoint
+from memsafe._checkpoint import checkpoint
+from memsafe._checkpoint.checkpoint import Checkpoint
+from memsafe._inspection import randomness
+from memsafe._loader import rank_exchange
 from memsafe._loader.read_ahead import ReadAhead as BaseReadAhead
 from memsafe._loader.read_ahead import frames_of
-from memsafe._parity import randomness
-from memsafe._parity.epoch import Epoch, samplers
+from memsafe._sampling.epoch import Epoch, samplers
 
 _WAIT_SECONDS = 60.0
 # These save on one rank, or on each at a moment of its own, and the job may be about to be killed.

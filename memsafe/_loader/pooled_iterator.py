@@ -5,27 +5,28 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from memsafe._checkpoint.checkpoint import length_of
 from memsafe._core import wording
 from memsafe._core.model import PoolConfig
 from memsafe._core.tuner import Tuner
+from memsafe._inspection.stale_attributes import Fingerprint
+from memsafe._lanes.jobs import EpochFacts, Job
+from memsafe._lanes.spec import WorkerSpec
+from memsafe._lanes.substitutes import NoSubstituteError
 from memsafe._loader import resume
-from memsafe._loader.checkpoint import length_of
 from memsafe._loader.config import device_of, for_gather, window_batches
 from memsafe._loader.iterators import BaseIterator, draw_base_seed
 from memsafe._loader.options import Options
 from memsafe._loader.state import LoaderState
-from memsafe._parity import indices, torch_private
-from memsafe._parity.epoch import Epoch, SamplerSnapshot
-from memsafe._parity.jobs import EpochFacts, Job
-from memsafe._parity.schedule import Draw, Lane, Schedule
-from memsafe._parity.spec import WorkerSpec
-from memsafe._parity.stale_attributes import Fingerprint
-from memsafe._parity.substitutes import NoSubstituteError
 from memsafe._runtime.auto_pool import AutoPool
 from memsafe._runtime.direct import DirectStages
 from memsafe._runtime.driver import Delivery, Pool
 from memsafe._runtime.gathering import GatheringPool
 from memsafe._runtime.stages import Stages
+from memsafe._sampling import indices
+from memsafe._sampling.epoch import Epoch, SamplerSnapshot
+from memsafe._sampling.schedule import Draw, Lane, Schedule
+from memsafe._torch import torch_private
 
 # Persistent workers are taken to serve this many epochs, when their start is weighed against what they save.
 _PERSISTENT_EPOCHS = 3

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from memsafe._parity import torch_private
+from memsafe._torch import torch_private
 
 _CHUNK_BYTES = 4 * 2**20  # The store refuses a message of over 8 MiB.
 _POLL_SECONDS = 0.005

@@ -7,11 +7,11 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-from memsafe._loader import checkpoint
-from memsafe._loader.checkpoint import Checkpoint
-from memsafe._parity import randomness
-from memsafe._parity.epoch import Epoch
-from memsafe._parity.held_generators import HeldGenerators
+from memsafe._checkpoint import checkpoint
+from memsafe._checkpoint.checkpoint import Checkpoint
+from memsafe._inspection import randomness
+from memsafe._inspection.held_generators import HeldGenerators
+from memsafe._sampling.epoch import Epoch
 
 
 class ReadAhead:

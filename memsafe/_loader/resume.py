@@ -13,17 +13,21 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from memsafe._base import notices
-from memsafe._loader import checkpoint, lightning
-from memsafe._loader.checkpoint import Checkpoint, SavedLane
+from memsafe._checkpoint import checkpoint
+from memsafe._checkpoint.checkpoint import Checkpoint, SavedLane
+from memsafe._inspection import randomness
+from memsafe._inspection.dataset_contents import DatasetSnapshot
+from memsafe._inspection.held_generators import HeldGenerators
+from memsafe._lanes import state_hooks
+from memsafe._lanes.state import LaneState
+from memsafe._lanes.state_hooks import OwnState
+from memsafe._loader import lightning
 from memsafe._loader.direct_reader import DirectReader
-from memsafe._parity import indices, randomness, state_hooks, torch_private
-from memsafe._parity.dataset_contents import DatasetSnapshot
-from memsafe._parity.epoch import Epoch, SamplerSnapshot, capture_members, restore_members, samplers
-from memsafe._parity.held_generators import HeldGenerators
-from memsafe._parity.lane_state import LaneState
-from memsafe._parity.schedule import Draw, Lane, Schedule
-from memsafe._parity.state_hooks import OwnState
 from memsafe._runtime.reporter import Reporter
+from memsafe._sampling import indices
+from memsafe._sampling.epoch import Epoch, SamplerSnapshot, capture_members, restore_members, samplers
+from memsafe._sampling.schedule import Draw, Lane, Schedule
+from memsafe._torch import torch_private
 
 Iterate = Callable[[], Iterator[Any]]
 _TOPIC_LENGTH = 40  # Lanes' notices of one kind start alike.

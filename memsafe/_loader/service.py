@@ -12,6 +12,7 @@ from memsafe._base import notices
 from memsafe._base.text import GIB, count, format_bytes
 from memsafe._core.memory import MemoryController
 from memsafe._core.model import Plan, PoolConfig
+from memsafe._lanes.gather import Gather
 from memsafe._loader import history
 from memsafe._loader.auto_workers import AutoView, AutoViewIterator
 from memsafe._loader.config import budget_bytes, device_of, for_gather, read_config
@@ -20,10 +21,9 @@ from memsafe._loader.iterators import explain
 from memsafe._loader.options import Options
 from memsafe._loader.pooled_iterator import PooledIterator
 from memsafe._loader.state import LoaderState
-from memsafe._parity import torch_private
-from memsafe._parity.gather import Gather
 from memsafe._runtime.ledger import ledger
 from memsafe._runtime.reporter import Reporter
+from memsafe._torch import torch_private
 from memsafe._worker.main_guard import MissingGuardError
 
 # Workers that wait on storage can be many times the CPUs. Past both of these, the number is probably a mistake.

@@ -6,16 +6,16 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from memsafe._checkpoint import checkpoint
+from memsafe._checkpoint.checkpoint import Checkpoint
 from memsafe._core.estimate import UsageEstimate
 from memsafe._core.tuner import Tuner
-from memsafe._loader import checkpoint
-from memsafe._loader.checkpoint import Checkpoint
+from memsafe._inspection import randomness
+from memsafe._inspection.audits import LoaderAudit
+from memsafe._lanes.collation import Buffers
 from memsafe._loader.read_ahead import ReadAhead
-from memsafe._parity import randomness
-from memsafe._parity.audits import LoaderAudit
-from memsafe._parity.collation import Buffers
-from memsafe._parity.epoch import Epoch, capture_members, restore_members
 from memsafe._runtime.reporter import Reporter
+from memsafe._sampling.epoch import Epoch, capture_members, restore_members
 
 
 @dataclass(eq=False)

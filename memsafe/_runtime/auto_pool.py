@@ -10,9 +10,9 @@ from time import perf_counter
 from memsafe._base.text import KIB
 from memsafe._core import events, tuning
 from memsafe._executors.inline import measured
-from memsafe._parity.jobs import Job
-from memsafe._parity.lane_state import LaneState
-from memsafe._parity.leaves import data_bytes
+from memsafe._inspection.leaves import data_bytes
+from memsafe._lanes.jobs import Job
+from memsafe._lanes.state import LaneState
 from memsafe._runtime.driver import Delivery, Pool
 
 # Small batches are made several at a time, which spreads the cost of putting the caller's state aside.

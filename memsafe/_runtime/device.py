@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from memsafe._parity.leaves import leaves
+from memsafe._inspection.leaves import leaves
 
 _EXAMPLES = 'such as "cuda", "cuda:1", "mps" or "cpu"'
 _LEFT_ALONE = (str, bytes, bytearray, int, float, type, np.ndarray, np.generic)

@@ -7,7 +7,7 @@ import torch
 from memsafe._core.estimate import UsageEstimate
 from memsafe._core.memory import MemoryController
 from memsafe._core.model import PoolConfig
-from memsafe._parity.leaves import data_bytes
+from memsafe._inspection.leaves import data_bytes
 from memsafe._runtime.ledger import ledger
 from memsafe._runtime.reporter import Reporter
 from memsafe._runtime.stages import Stages

@@ -20,11 +20,11 @@ from memsafe._core.tuner import Tuner
 from memsafe._core.workers import INLINE
 from memsafe._executors.base import Executor, Result
 from memsafe._executors.inline import InlineExecutor
-from memsafe._executors.processes import ProcessExecutor
-from memsafe._parity.collation import Buffers
-from memsafe._parity.jobs import Job
-from memsafe._parity.lane_state import LaneState
-from memsafe._parity.spec import WorkerSpec
+from memsafe._executors.local.executor import ProcessExecutor
+from memsafe._lanes.collation import Buffers
+from memsafe._lanes.jobs import Job
+from memsafe._lanes.spec import WorkerSpec
+from memsafe._lanes.state import LaneState
 from memsafe._runtime.ledger import ledger
 from memsafe._runtime.reporter import Reporter
 from memsafe._runtime.stages import Stages

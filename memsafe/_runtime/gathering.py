@@ -8,13 +8,14 @@ from memsafe._core.commands import Submit
 from memsafe._core.workers import INLINE
 from memsafe._executors.base import Result
 from memsafe._executors.inline import InlineExecutor
-from memsafe._parity import collation, indices
-from memsafe._parity.gather import Gather
-from memsafe._parity.jobs import Job
-from memsafe._parity.lane_state import LaneState
-from memsafe._parity.spec import WorkerSpec
+from memsafe._lanes import collation
+from memsafe._lanes.gather import Gather
+from memsafe._lanes.jobs import Job
+from memsafe._lanes.spec import WorkerSpec
+from memsafe._lanes.state import LaneState
 from memsafe._runtime.direct import DirectStages
 from memsafe._runtime.driver import Delivery
+from memsafe._sampling import indices
 
 _GATHERED = Result()
 

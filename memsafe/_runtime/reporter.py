@@ -9,7 +9,7 @@ from typing import Any
 from memsafe._base import notices
 from memsafe._base.text import Tabular, count, format_bytes
 from memsafe._core.model import BadSample, Plan
-from memsafe._parity.jobs import describe_index
+from memsafe._lanes.jobs import describe_index
 
 _MAX_CHANGES, _MAX_BAD_SAMPLES_ADDED_UP = 1000, 10_000
 _SUMMARY_PATIENCE_SECONDS = 60

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from memsafe._executors.base import Result
-from memsafe._parity import torch_private
 from memsafe._runtime.device import DeviceCopier, Transfer
 from memsafe._runtime.reporter import Reporter
+from memsafe._torch import torch_private
 
 _REFUSALS = ("CUDA error", "HIP error", "out of memory", "cudaHostAlloc", "cudaErrorMemoryAllocation")
 

@@ -5,7 +5,7 @@ import pickle
 import cloudpickle
 
 from memsafe._base.classes import module_of
-from memsafe._parity import torch_private
+from memsafe._torch import torch_private
 
 
 def wrap_error(where: str) -> bytes:

@@ -2,7 +2,7 @@
 
 import torch
 
-from memsafe._parity import torch_private
+from memsafe._torch import torch_private
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:

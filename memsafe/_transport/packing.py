@@ -21,7 +21,7 @@ import torch
 from numpy.typing import NDArray
 
 from memsafe._base.text import KIB, MIB
-from memsafe._parity import collation
+from memsafe._lanes import collation
 from memsafe._system.segments import Segment
 from memsafe._transport import lazy_views
 

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 from memsafe._base.classes import module_of
-from memsafe._parity import collation
-from memsafe._parity.spec import WorkerSpec
+from memsafe._lanes import collation
+from memsafe._lanes.spec import WorkerSpec
 from memsafe._shared_list import SharedList
 from memsafe._system.current import host
 from memsafe._system.segments import Passed, Segment

@@ -6,7 +6,7 @@ So the pool knows the sample with no message and no thread in the worker, even i
 import errno
 from typing import Any
 
-from memsafe._parity.progress import CELLS, Progress
+from memsafe._lanes.progress import CELLS, Progress
 from memsafe._system.segments import Passed, Segment
 
 _CELL_BYTES = 8

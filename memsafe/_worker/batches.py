@@ -8,12 +8,14 @@ import torch
 from memsafe._base.out_of_memory import is_out_of_memory
 from memsafe._base.text import MIB, format_bytes
 from memsafe._core.estimate import Report
-from memsafe._parity import audits, collation
-from memsafe._parity.fetch import OnSample
-from memsafe._parity.lane_runner import LaneRunner
-from memsafe._parity.leaves import data_bytes
-from memsafe._parity.progress import Progress
-from memsafe._parity.spec import WorkerSpec
+from memsafe._inspection import audits
+from memsafe._inspection.growth import Growth
+from memsafe._inspection.leaves import data_bytes
+from memsafe._lanes import collation
+from memsafe._lanes.fetch import OnSample
+from memsafe._lanes.progress import Progress
+from memsafe._lanes.runner import LaneRunner
+from memsafe._lanes.spec import WorkerSpec
 from memsafe._system import processes
 from memsafe._system.channel import ref
 from memsafe._system.segments import DESCRIPTORS_PER_SEGMENT
@@ -21,7 +23,6 @@ from memsafe._transport import protocol
 from memsafe._transport.errors import wrap_error
 from memsafe._transport.packing import Packer
 from memsafe._transport.protocol import FetchRequest
-from memsafe._worker.growth import Growth
 from memsafe._worker.read_ahead import ReadAhead, Upcoming
 from memsafe._worker.self_monitor import SelfMonitor
 

@@ -16,12 +16,13 @@ from typing import Any
 import torch
 
 from memsafe._base.out_of_memory import is_out_of_memory
-from memsafe._parity import collation, torch_private
-from memsafe._parity.progress import Progress
-from memsafe._parity.spec import WorkerSpec
+from memsafe._lanes import collation
+from memsafe._lanes.progress import Progress
+from memsafe._lanes.spec import WorkerSpec
 from memsafe._system import file_offsets, forks, processes
 from memsafe._system.channel import Channel
 from memsafe._system.segments import Segment
+from memsafe._torch import torch_private
 from memsafe._transport import pickled_spec, protocol
 from memsafe._transport.errors import wrap_error
 from memsafe._transport.packing import Packer

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from memsafe._base.text import KIB
-from memsafe._parity import torch_private
-from memsafe._parity.concurrent_reads import ConcurrentReads, DrawOrderError, Read
-from memsafe._parity.fetch import OnSample
-from memsafe._parity.lane_runner import LaneRunner
-from memsafe._parity.leaves import data_bytes
-from memsafe._parity.progress import Progress
+from memsafe._inspection.leaves import data_bytes
+from memsafe._lanes.concurrent_reads import ConcurrentReads, DrawOrderError, Read
+from memsafe._lanes.fetch import OnSample
+from memsafe._lanes.progress import Progress
+from memsafe._lanes.runner import LaneRunner
 from memsafe._system import processes
+from memsafe._torch import torch_private
 from memsafe._transport import protocol
 from memsafe._transport.protocol import FetchRequest
 from memsafe._worker.self_monitor import SelfMonitor

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from memsafe._core.estimate import UsageEstimate
 from memsafe._core.tuner import Tuner
-from memsafe._parity.schedule import Lane, Schedule
+from memsafe._sampling.schedule import Lane, Schedule
 from tests.simulation import checks
 from tests.simulation.driver import Pool, read_config
 from tests.simulation.machine import Machine

@@ -1,4 +1,4 @@
-"""Fake worker processes, after `memsafe._worker`, and their executor, after `memsafe._executors.processes`."""
+"""Fake worker processes, after `memsafe._worker`, and their executor, after `memsafe._executors.local.executor`."""
 
 from collections import deque
 from dataclasses import dataclass

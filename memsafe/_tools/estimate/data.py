@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from memsafe._parity.leaves import data_bytes, is_image, leaves
+from memsafe._inspection.leaves import data_bytes, is_image, leaves
 from memsafe._tools.estimate.resizing import batch_size_of
 from memsafe._tools.estimate.result import Budget, judge
 from memsafe._tools.estimate.target import Target

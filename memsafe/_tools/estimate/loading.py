@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from memsafe._base.text import count
 from memsafe._core.planner import largest
-from memsafe._loader import SafeDataLoader
-from memsafe._parity.gather import Gather
+from memsafe._dataloader import SafeDataLoader
+from memsafe._lanes.gather import Gather
 from memsafe._system import Snapshot, snapshot
 from memsafe._tools.estimate.result import Budget, judge
 from memsafe._tools.estimate.target import Target

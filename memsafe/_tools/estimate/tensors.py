@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from memsafe._parity.leaves import leaves
+from memsafe._inspection.leaves import leaves
 from memsafe._tools.estimate import torch_private
 
 Convert = Callable[[torch.Tensor], torch.Tensor]

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from memsafe._parity import randomness
+from memsafe._inspection import randomness
 from memsafe._tools.estimate import torch_private
 from memsafe._tools.estimate.as_on_cuda import as_on_cuda
 from memsafe._tools.estimate.fakes import Fakes, Untraceable

@@ -15,7 +15,7 @@ from memsafe._tools.monitor import torch_cuda
 from memsafe._tools.monitor.samples import Sample
 from memsafe._tools.monitor.sections import Sections
 
-_LOADER_MODULES = ("torch.utils.data.", "torchdata.", "memsafe._runtime.", "memsafe._loader")
+_LOADER_MODULES = ("torch.utils.data.", "torchdata.", "memsafe._runtime.", "memsafe._loader.", "memsafe._dataloader")
 
 
 class Subject(Protocol):

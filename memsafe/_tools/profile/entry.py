@@ -7,9 +7,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from memsafe._loader import SafeDataLoader
-from memsafe._parity.gather import Gather
-from memsafe._parity.spec import AutoWorkers
+from memsafe._dataloader import SafeDataLoader
+from memsafe._lanes.gather import Gather
+from memsafe._lanes.spec import AutoWorkers
 from memsafe._system import cpus_per_rank
 from memsafe._tools.profile import tasks
 from memsafe._tools.profile.advice import AUTO_READS_AT_ONCE, Advice, Loop, advise

@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from memsafe._parity import randomness
+from memsafe._inspection import randomness
 from memsafe._system.processes import queued_seconds
 from memsafe._tools.profile.lines import HotLine, LineSampler
 from memsafe._tools.shared.child_main import TaskContext

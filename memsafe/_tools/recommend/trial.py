@@ -14,8 +14,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from memsafe._base.text import KIB
-from memsafe._parity.collation import is_plain
-from memsafe._parity.leaves import data_bytes, leaves
+from memsafe._inspection.leaves import data_bytes, leaves
+from memsafe._lanes.collation import is_plain
 from memsafe._system import ProcessUsage, process_usage, trim_heap
 from memsafe._system.processes import bytes_below_peak, forget_peak
 from memsafe._tools.shared.child_main import TaskContext, WorkerPids
@@ -159,7 +159,7 @@ def _loader(setup: LoaderSetup, trial: TrialSettings, by_value: bool) -> DataLoa
     if trial.num_workers:
         kwargs["persistent_workers"] = True  # They must still be there to be weighed if the epoch ends.
     if trial.memsafe_options:
-        from memsafe._loader import SafeDataLoader  # Only now: stock's forked workers would inherit its imports.
+        from memsafe._dataloader import SafeDataLoader  # Only now: stock's forked workers would inherit its imports.
 
         return SafeDataLoader(setup.dataset, **kwargs, **trial.memsafe_options)
     loader = DataLoader(setup.dataset, **kwargs)

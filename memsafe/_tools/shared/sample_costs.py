@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from memsafe._base.text import MIB, format_bytes
-from memsafe._parity.leaves import data_bytes
+from memsafe._inspection.leaves import data_bytes
 from memsafe._system import ProcessUsage, process_usage, processes, trim_heap
 from memsafe._tools.shared.child import Failure, GuardedChild
 from memsafe._tools.shared.child_main import TaskContext

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Subset
 
-from memsafe._parity import torch_private
 from memsafe._system import processes
 from memsafe._tools.shared.child_main import BadInput, TaskContext
 from memsafe._tools.shared.loader_setup import LoaderSetup
+from memsafe._torch import torch_private
 
 
 class _WatchedWorkerInfo:

@@ -49,7 +49,7 @@ class Model(lightning.LightningModule):
         self.early = LOADERS[name]() if name.endswith("made early") else None
 
     def train_dataloader(self):
-        assert self.early or "memsafe._loader" not in sys.modules
+        assert self.early or "memsafe._dataloader" not in sys.modules
         return self.early or LOADERS[self.name]()
 
     def training_step(self, batch, _):

@@ -1,0 +1,207 @@
+"""A loader's position, and its stored form. A new field needs only a line here, with a type and a default."""
+
+import operator
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from memsafe._checkpoint import migration, state_codec
+from memsafe._inspection.held_generators import HeldGenerators
+from memsafe._inspection.randomness import RandomState
+from memsafe._lanes.spec import is_auto
+from memsafe._lanes.state import LaneState
+from memsafe._lanes.state_hooks import OwnState
+from memsafe._sampling import indices
+from memsafe._sampling.epoch import Epoch, SamplerSnapshot, capture_members, capture_own_states, samplers
+from memsafe._torch import torch_private
+
+VERSION = 2
+OTHER_RANKS = "other_ranks"
+"""A key beside rank 0's fields, for the whole states of ranks 1 and up."""
+_NEW_LANE = LaneState()
+
+
+@dataclass(frozen=True)
+class SavedLane:
+    state: LaneState = _NEW_LANE
+    batches: int = 0
+    ended: bool = False
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    shape: dict[str, Any]
+    """What must be the same for the position to mean the same."""
+    num_workers: int | str
+    rank: int
+    initial_seed: str
+    members: dict[str, Any]
+    finished: bool = True
+    """True between epochs."""
+    continues_pool: bool = False
+    base_seed: int = 0
+    datapipe_seed: int | None = None
+    start: SamplerSnapshot | None = None
+    first_pull: SamplerSnapshot | None = None
+    first_index: list[Any] | int | None = None
+    batches: int = 0
+    pulled: int = 0
+    exhausted: bool = False
+    """Whether the sampler has said that it has no more, which for a shuffle takes a draw of its own."""
+    pending: tuple[tuple[int, int, Any], ...] = ()
+    """Position, lane and, if they are plain, indices of each batch that was drawn and not handed over."""
+    next_lane: int = 0
+    lanes: tuple[SavedLane, ...] = ()
+    without_workers: LaneState = _NEW_LANE
+    sampler_states: tuple[OwnState | None, ...] = ()
+    round: int = 0
+    bad_samples: tuple[tuple[Any, str, str], ...] = ()
+    """Index, kind and message."""
+    random_at_save: RandomState | None = None
+    """The loop's global generators, in a framework's checkpoint only."""
+    random_before_read_ahead: RandomState | None = None
+    """The same, before the framework read the batches that it was holding back."""
+
+
+def shape_of(loader: DataLoader[Any]) -> dict[str, Any]:
+    iterable = isinstance(loader.dataset, IterableDataset)
+    return {
+        "dataset length": length_of(loader.dataset),
+        "number of batches": None if iterable else length_of(torch_private.index_sampler(loader)),
+        "batch_size": getattr(loader.batch_sampler, "batch_size", None),
+        "drop_last": bool(loader.drop_last),
+        # An iterable's workers decide its shards.
+        "num_workers": int(loader.num_workers) if iterable else None,
+    }
+
+
+def workers_of(loader: DataLoader[Any]) -> int | str:
+    return "auto" if is_auto(loader) else int(loader.num_workers)
+
+
+def lanes_for(num_workers: int | str) -> int:
+    return 1 if num_workers == "auto" else operator.index(num_workers)  # type: ignore[arg-type]
+
+
+def rank_of(loader: DataLoader[Any]) -> int:
+    for sampler in samplers(loader):
+        if type(rank := getattr(sampler, "rank", None)) is int:
+            return rank
+    world_size, rank = torch_private.world_size_and_rank()
+    named = os.environ.get("RANK", "")
+    return int(named) if world_size == 1 and named.isdecimal() else rank
+
+
+def take(loader: DataLoader[Any], epoch: Epoch | None, held: HeldGenerators | None = None) -> Checkpoint:
+    """It may be called in a signal handler, at any point of `next()`."""
+    members, own = capture_members(loader), epoch.without_workers if epoch else _NEW_LANE
+    schedule = epoch.schedule.committed() if epoch and epoch.schedule else None
+    if epoch and (schedule or epoch).is_drawing:  # Running the sampler again will leave them as they were before.
+        members = {path: value for path, value in members.items() if type(value) is int}
+    known = shape_of(loader), workers_of(loader), rank_of(loader), str(torch.initial_seed()), members
+    if epoch is None:
+        return Checkpoint(*known)
+    if not (schedule or own.stream):
+        own = own._replace(held=(held or HeldGenerators(loader.dataset, loader.collate_fn)).state() or None)
+    batches, pending = epoch.batches, schedule.pending.values() if schedule else ()
+    return Checkpoint(
+        *known,
+        finished=epoch.finished,
+        continues_pool=bool(loader.persistent_workers),
+        base_seed=epoch.base_seed,
+        datapipe_seed=epoch.datapipe_seed,
+        start=epoch.start,
+        first_pull=epoch.first_pull,
+        first_index=indices.as_plain(epoch.first_index),
+        batches=batches,
+        pulled=schedule.pulled if schedule else batches,
+        pending=tuple((position, lane, indices.as_plain(index)) for position, lane, index in pending),
+        exhausted=bool(schedule and schedule.exhausted),
+        next_lane=schedule.next_lane if schedule else 0,
+        lanes=tuple(SavedLane(it.delivered, it.delivered_batches, it.ended) for it in schedule.lanes)
+        if schedule
+        else (),
+        without_workers=own,
+        sampler_states=capture_own_states(loader),
+        round=epoch.round,
+    )
+
+
+def to_state(checkpoint: Checkpoint) -> dict[str, Any]:
+    places = {f" in DataLoader worker {number}": lane.state for number, lane in enumerate(checkpoint.lanes)}
+    for place, lane in {**places, "": checkpoint.without_workers}.items():
+        if lane.stream and lane.stream.fetches and (own := lane.stream.own_state) and own.error:
+            raise RuntimeError(
+                f'the dataset\'s `state_dict` failed{place}: {own.error}. Fix it, or pass stream_resume="replay".'
+            )
+    lanes = tuple(replace(lane, state=lane.state.afresh(tolerant=False)) for lane in checkpoint.lanes)
+    own_lane = checkpoint.without_workers.afresh(tolerant=False)
+    fields = state_codec.encode(replace(checkpoint, lanes=lanes, without_workers=own_lane), {})
+    return {"version": VERSION, "checksum": state_codec.checksum(fields), **fields}
+
+
+def from_state(state: object) -> Checkpoint:
+    """Of a state that holds every rank's, this rank's."""
+    if not isinstance(state, Mapping):
+        raise TypeError(f"expected the dict that `state_dict()` returns, not {type(state).__name__}")
+    fields = dict(state)
+    others, (world_size, rank) = fields.pop(OTHER_RANKS, ()), torch_private.world_size_and_rank()
+    if not isinstance(others, list | tuple):
+        raise ValueError(
+            f"this loader state is damaged: `{OTHER_RANKS}` is no list. Load an earlier one, or start afresh"
+        )
+    if rank and len(others) == world_size - 1 and others[rank - 1] is not None:
+        return from_state(others[rank - 1])
+    version = fields.pop("version", None)
+    if type(version) is not int or version < 1:
+        raise ValueError("this is not a memsafe loader's state, or it is damaged: it has no valid `version`")
+    if version > VERSION:
+        raise ValueError(f"this state has format version {version}, newer than {VERSION}; upgrade memsafe to load it")
+    try:
+        if version > 1 and fields.pop("checksum") != state_codec.checksum(fields):
+            raise ValueError("it does not match its checksum")
+        fields = state_codec.revive(fields)
+        checkpoint: Checkpoint = state_codec.decode(
+            Checkpoint, migration.from_version_1(fields) if version == 1 else fields
+        )
+        _check_parts_agree(checkpoint)
+    except (LookupError, TypeError, ValueError, RuntimeError, AttributeError) as error:
+        problem = f"{error} is missing" if type(error) is KeyError else error
+        raise ValueError(f"this loader state is damaged: {problem}. Load an earlier one, or start afresh") from error
+    return checkpoint
+
+
+def length_of(thing: Any) -> int | None:
+    try:
+        return len(thing)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _check_parts_agree(saved: Checkpoint) -> None:
+    lanes, iterable = lanes_for(saved.num_workers), saved.shape["num_workers"] is not None
+    if saved.finished:
+        if saved.continues_pool and len(saved.lanes) != lanes:
+            raise ValueError("a worker's state is missing")
+        return
+    if saved.start is None or len(saved.lanes) != lanes:
+        raise ValueError("part of the epoch is missing")
+    by_lanes, ended = sum(lane.batches for lane in saved.lanes), sum(lane.ended for lane in saved.lanes)
+    # Map-style lanes count from zero again when the number of workers changes.
+    if by_lanes > saved.batches or (by_lanes != saved.batches and lanes if iterable else ended):
+        raise ValueError("its workers' batches do not add up to its own")
+    positions = [position for position, _, _ in saved.pending]
+    # What was drawn and is neither handed over nor pending went to a lane that had run dry.
+    unanswered = saved.pulled - saved.batches - len(positions)
+    if (
+        unanswered < ended
+        or (unanswered and not ended)
+        or len(set(positions)) < len(positions)
+        or saved.next_lane >= max(1, lanes)
+        or any(position >= saved.pulled or lane >= lanes for position, lane, _ in saved.pending)
+    ):
+        raise ValueError("its pending batches do not match its position")

@@ -1,0 +1,117 @@
+"""Records to plain values and tensors, which `weights_only=True` can load, and back by their type annotations."""
+
+import base64
+import copy
+import dataclasses
+import functools
+import json
+import pickle
+import types
+import typing
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from memsafe._base.classes import module_of
+from memsafe._inspection import randomness
+from memsafe._inspection.randomness import RandomState
+from memsafe._lanes.state_hooks import OwnState
+
+_TAG = "__memsafe__"
+_field_types: Any = functools.cache(typing.get_type_hints)
+
+
+def encode(value: Any, texts: dict[bytes, str]) -> Any:
+    """`texts` lets equal generator states share one string, which a pickle then holds once."""
+    if isinstance(value, OwnState):
+        # Never the pickle itself: opening that would get round `weights_only`.
+        return {"value": _plain(value.value(), texts)} if value.pickled else {"error": value.error}
+    if type(value) is not RandomState and _is_record(type(value)):
+        return {name: encode(getattr(value, name), texts) for name in _field_types(type(value))}
+    if type(value) in (tuple, RandomState):
+        return tuple(encode(item, texts) for item in value)
+    if type(value) is dict:
+        return {key: encode(item, texts) for key, item in value.items()}
+    return _plain(value, texts)
+
+
+def decode(kind: Any, value: Any, name: str = "state") -> Any:
+    """From what `revive` gave. A field that is missing takes its default."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return value
+    if origin in (types.UnionType, typing.Union):
+        return decode(next((each for each in arguments if each is type(value)), arguments[0]), value, name)
+    if kind is OwnState and type(value) is dict:
+        return OwnState(None, value["error"]) if "error" in value else OwnState(pickle.dumps(value["value"]))
+    if kind is RandomState and isinstance(value, list | tuple):
+        randomness.check(state := RandomState(value[0], tuple(value[1]), tuple(value[2])))
+        return state
+    if _is_record(kind) and type(value) is dict:
+        return kind(**{key: decode(each, value[key], key) for key, each in _field_types(kind).items() if key in value})
+    if origin is tuple and isinstance(value, list | tuple):
+        kinds = arguments[:1] * len(value) if arguments[-1] is ... else arguments
+        return tuple(decode(each, item, name) for each, item in zip(kinds, value, strict=True))
+    if origin is dict and type(value) is dict:
+        return {key: decode(arguments[1], item, name) for key, item in value.items()}
+    if origin is list and type(value) is list:
+        return [decode(arguments[0], item, name) for item in value]
+    if type(value) is not kind or (kind is int and value < 0):
+        raise ValueError(f"`{name}` cannot be {value!r:.60}")
+    return value
+
+
+def revive(value: Any) -> Any:
+    """A copy with what was spelt out put back."""
+    if type(value) in (list, tuple):
+        return type(value)(map(revive, value))
+    if type(value) is not dict:
+        return copy.deepcopy(value)
+    if _TAG not in value:
+        return {key: revive(item) for key, item in value.items()}
+    kind, data = value[_TAG], revive(value["data"])
+    if kind in ("array", "scalar"):
+        array = np.frombuffer(data, value["dtype"]).reshape(value["shape"]).copy()
+        return array if kind == "array" else array[()]
+    return {
+        "base64": lambda: base64.b64decode(data),
+        "bytes": lambda: data.cpu().numpy().tobytes(),  # Version 1.
+        "set": lambda: set(data),
+        "int": lambda: int(data, 16),
+    }[kind]()
+
+
+def checksum(value: Any) -> int:
+    """Of the plain values. It outlasts a store that sorts keys, moves tensors or makes lists of tuples."""
+    if isinstance(value, Mapping):
+        return sum(checksum((str(key), item)) for key, item in value.items() if isinstance(key, str | int)) % 2**32
+    if isinstance(value, list | tuple):
+        return zlib.crc32(repr([checksum(item) for item in value]).encode())
+    return zlib.crc32(json.dumps(value).encode()) if isinstance(value, str | int | float | None) else 0
+
+
+def _is_record(kind: Any) -> bool:
+    is_ours = isinstance(kind, type) and module_of(kind).startswith("memsafe.")
+    return is_ours and (dataclasses.is_dataclass(kind) or hasattr(kind, "_fields"))
+
+
+def _plain(value: Any, texts: dict[bytes, str]) -> Any:
+    """A copy in which the types that not every torch loads with `weights_only=True` are spelt out."""
+    if type(value) is bytes:
+        return {_TAG: "base64", "data": texts.setdefault(value, base64.b64encode(value).decode())}
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSU":
+        kind, data = "array" if isinstance(value, np.ndarray) else "scalar", _plain(value.tobytes(), texts)
+        return {_TAG: kind, "dtype": value.dtype.str, "shape": list(value.shape), "data": data}
+    if type(value) in (set, frozenset):
+        return {_TAG: "set", "data": _plain(list(value), texts)}
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        return {_TAG: "int", "data": hex(value)}
+    if type(value) in (int, str, bool):
+        return value
+    if type(value) is dict:
+        return {key: _plain(item, texts) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_plain(item, texts) for item in value)
+    return copy.deepcopy(value)

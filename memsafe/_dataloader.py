@@ -1,0 +1,188 @@
+"""The subclass: arguments in, iterator out."""
+
+import functools
+import multiprocessing.context
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+import torch
+from torch.utils.data import DataLoader as StockDataLoader
+from torch.utils.data import Dataset, IterableDataset, Sampler
+
+from memsafe._core.model import Plan
+from memsafe._lanes.spec import AutoWorkers
+from memsafe._loader import lightning, rebuild_detection, resume, service
+from memsafe._loader.options import Options
+from memsafe._loader.state import LoaderState
+from memsafe._runtime.device import checked_device
+from memsafe._runtime.reporter import Stats
+from memsafe._system import cpus_per_rank
+
+_T_co = TypeVar("_T_co", covariant=True)
+# What a framework that builds a stock loader from our attributes is given for "auto", at most.
+_AUTO_WORKERS = 8
+
+
+class SafeDataLoader(StockDataLoader[_T_co]):
+    """A `DataLoader` that gives the same batches, using only as much of the machine as is safe.
+
+    The arguments as written define the batches, and the attributes keep them. `plan` says how they are being made.
+
+    Args:
+        num_workers: As in stock, or `"auto"` to have it tuned while the loop runs. Each batch is then seeded from its
+            position, so the batches are the same on any machine.
+        memory_budget: The most that workers and waiting batches may hold together: bytes, or text such as `"2GiB"`
+            or `"25%"`. The default comes from `MEMSAFE_MEMORY_BUDGET`. The machine's own limits apply in any case.
+        exact: Raise an error rather than replace a worker or have workers share a process. Those steps keep the
+            batches the same only if the dataset keeps no state of its own in the worker.
+        stream_resume: How an iterable dataset gets back to its place. `"auto"` tries its own `state_dict` first.
+            `"replay"` never calls that, and reads the epoch again from its start. Either way the rows are checked.
+        on_error: With `"replace"`, a sample of a map-style dataset that raises, crashes, passes `sample_timeout` or
+            alone overruns the budget is tried again, and then another takes its place. `stats()` lists them.
+        sample_timeout: Seconds after which a worker that is still on one sample is killed.
+        max_bad_samples: How many may be replaced. By default 1% of the dataset, but from 100 to 10,000.
+        fetch_concurrency: How many samples each worker reads at once, or `"auto"`. The dataset must be thread-safe.
+        device: Where batches arrive. They are copied there ahead of the loop.
+    """
+
+    # A class that `wrap` makes has its own, so that they outlast a framework's rebuilding of the loader.
+    memory_budget: int | str | None = None
+    exact: bool = False
+    stream_resume: Literal["auto", "replay"] = "auto"
+    on_error: Literal["raise", "replace"] = "raise"
+    sample_timeout: float | None = None
+    max_bad_samples: int | None = None
+    fetch_concurrency: int | Literal["auto"] | None = None
+    device: Any = None
+    if not TYPE_CHECKING:
+        pin_memory = rebuild_detection.PinMemory()
+
+    def __init__(
+        self,
+        dataset: Dataset[_T_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Sampler[Any] | Iterable[Any] | None = None,
+        batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        num_workers: int | Literal["auto"] = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: str | multiprocessing.context.BaseContext | None = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        memory_budget: int | str | None = None,
+        exact: bool = False,
+        stream_resume: Literal["auto", "replay"] = "auto",
+        on_error: Literal["raise", "replace"] = "raise",
+        sample_timeout: float | None = None,
+        max_bad_samples: int | None = None,
+        fetch_concurrency: int | Literal["auto"] | None = None,
+        device: torch.device | str | int | None = None,
+    ) -> None:
+        if stream_resume not in ("auto", "replay"):
+            raise ValueError(f'stream_resume must be "auto" or "replay", not {stream_resume!r}')
+        self.stream_resume = stream_resume
+        if isinstance(num_workers, str):
+            if num_workers != "auto":
+                raise TypeError(f'num_workers must be an integer or "auto", not {num_workers!r}')
+            num_workers = AutoWorkers(
+                1 if isinstance(dataset, IterableDataset) else min(cpus_per_rank(), _AUTO_WORKERS)
+            )
+        options = Options(memory_budget, exact, on_error, sample_timeout, max_bad_samples, fetch_concurrency).checked()
+        merged = options.over(rebuild_detection.options_of(type(self)))
+        for name, value in rebuild_detection.as_attributes(merged, rebuild_detection.shadowed_options(self)).items():
+            setattr(self, name, value)
+        if device is not None:
+            self._target_device, self.device = checked_device(device), device
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+        )
+        rebuild_detection.correct_lightnings_record(self)
+        self.in_order = in_order  # Not passed on, since torch before 2.6 does not take it.
+        service.refuse_misfits(self, options)
+        service.make_first_plan(self, self._memory, self._options)
+
+    @property
+    def plan(self) -> Plan:
+        """The settings in effect now, and the reason for each that is lower than asked."""
+        return self._memory.reporter.plan
+
+    def stats(self) -> Stats:
+        """Batches, waiting time, peak memory, restarts and changes of plan, since the loader was built."""
+        return self._memory.reporter.stats()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was handed over, for `load_state_dict`."""
+        return lightning.to_state(self._memory.position(self), self) if service.is_available() else {}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next iteration go on from a saved position. The global random state is left alone."""
+        if service.is_available():
+            self._memory.checkpoint = resume.load(state_dict, self)
+
+    def check_worker_number_rationality(self) -> None:
+        """The plan takes the place of stock's warning."""
+
+    def __iter__(self) -> Any:
+        lightning.load_what_was_left_out()
+        if self._memory.checkpoint and self._iterator is not None:
+            self._iterator._shutdown_workers()  # type: ignore[attr-defined]
+            self._iterator = None
+        return super().__iter__()
+
+    def __copy__(self) -> "SafeDataLoader[_T_co]":
+        """A copy may be given other settings, so it shares no measurements, position or workers."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _memory=LoaderState(), _iterator=None)
+        twin._memory.reporter.plan = self.plan
+        return twin
+
+    def __repr__(self) -> str:
+        settings = []
+        for name, planned in self.plan._settings().items():
+            asked = getattr(self, name)
+            asked = "'auto'" if isinstance(asked, AutoWorkers) else asked
+            settings.append(f"{name}={asked}" + f" (planned {planned})" * (planned != asked))
+        return (
+            f"{type(self).__name__}({type(self.dataset).__name__}, batch_size={self.batch_size}, {', '.join(settings)})"
+        )
+
+    def _get_iterator(self) -> Any:
+        return self._memory.first_iterator(
+            self, functools.partial(service.make_iterator, self, self._memory, self._options)
+        )
+
+    @functools.cached_property
+    def _memory(self) -> LoaderState:
+        """Made on demand, since another library's subclass may call stock's constructor and not ours."""
+        return LoaderState()
+
+    @property
+    def _options(self) -> Options:
+        return rebuild_detection.options_of(self)
+
+
+setattr(SafeDataLoader, rebuild_detection.LIGHTNINGS_ASSIGNMENTS, rebuild_detection.OptionAssignments())
+DataLoader = SafeDataLoader

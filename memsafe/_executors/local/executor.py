@@ -1,0 +1,428 @@
+"""Makes batches in worker processes: carries the core's commands to them, and turns what they say into events."""
+
+import contextlib
+import functools
+import selectors
+import signal
+import socket
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from memsafe._base.notices import PACKAGE_FOLDER
+from memsafe._core import commands, events, wording
+from memsafe._core.events import Exit, Outcome
+from memsafe._core.model import PoolConfig
+from memsafe._core.state import GRACE_SECONDS
+from memsafe._executors.base import Result
+from memsafe._executors.local import sigterm
+from memsafe._executors.local.launcher import Launched, Launcher
+from memsafe._lanes.jobs import Job
+from memsafe._lanes.spec import WorkerSpec
+from memsafe._system import forks, memory_limits, probes, process_usage, stack_dumps
+from memsafe._system.channel import Channel, Selector, ref
+from memsafe._system.processes import describe_exit, was_killed
+from memsafe._system.segments import Segment
+from memsafe._transport import protocol
+from memsafe._transport.errors import unwrap_error
+from memsafe._transport.packing import Packed
+from memsafe._transport.progress_page import ProgressPage
+from memsafe._transport.slabs import Slabs
+from memsafe._worker import main_guard
+
+_EXIT_POLL_SECONDS = 0.001
+_LIVENESS_SECONDS = 0.5
+
+
+@dataclass(eq=False)
+class _Connection:
+    id: int
+    slot: int
+    spawn: bool
+    channel: Channel
+    their_end: socket.socket | None
+    """Until the process has been started."""
+    started_at: float = field(default_factory=time.monotonic)
+    launched: Launched | None = None
+    unsent: list[commands.Submit] = field(default_factory=list)
+    lent: dict[int, str] = field(default_factory=dict)
+    """The slab for each task that it has not answered."""
+    mapped: set[str] = field(default_factory=set)
+    is_leaving: bool = False
+    was_terminated: bool = False
+    stack: str = ""
+    stack_path: str = ""
+
+    @property
+    def process(self) -> Any:
+        return self.launched and self.launched.process
+
+    def send(self, message: tuple[Any, ...], segments: Sequence[Segment] = ()) -> None:
+        try:  # noqa: SIM105 (this runs for every batch)
+            self.channel.send(protocol.encode(message), segments)
+        except ConnectionError:  # Its death is dealt with when its socket is read.
+            pass
+
+
+class _InSlabs(Result):
+    __slots__ = ("_slabs",)
+    _slabs: Slabs
+
+    def open(self) -> Any:
+        return self._slabs.open(self._batch)
+
+    def discard(self) -> None:
+        self._slabs.release(self._batch)
+
+
+class ProcessExecutor:
+    """Each worker has a socket of its own and no lock is shared, so one can be killed at any point."""
+
+    def __init__(self, spec: WorkerSpec, context: Any, config: PoolConfig, notify: Callable[[str, str], None]) -> None:
+        self._config, self._notify = config, notify
+        self._page = ProgressPage(3 * config.lanes + 8)  # With room for backups, and for workers that are leaving.
+        self.launcher, self.slabs = Launcher(spec, context, config, self._page), Slabs()
+        self._connections: dict[int, _Connection] = {}
+        self._selector = Selector()
+        self._events: list[Any] = []
+        self._liveness_checked_at = time.monotonic()
+        self._next_probe_at = 0.0
+        self._keeps_template = True
+        self._handles_sigterm = sigterm.is_handled()
+        forks.abandon_in_children(self)
+
+    @property
+    def has_workers(self) -> bool:
+        return bool(self._connections or self._events)
+
+    @property
+    def template_workers(self) -> list[int]:
+        return [each.id for each in self._connections.values() if each.launched and each.launched.from_template]
+
+    def keep_template(self, keep: bool) -> None:
+        self._keeps_template = keep
+        if keep or not self.template_workers:  # They would die with it.
+            self.launcher.keep_template(keep)
+
+    def start(self, command: commands.Start, may_fork: bool) -> None:
+        try:
+            if self._page.is_full:
+                raise OSError("too many workers have yet to exit")
+            ours, theirs = socket.socketpair()
+        except OSError as error:
+            self._events.append(events.CannotStart(worker=command.worker, why=str(error), error=error))
+            return
+        slot, channel = self._page.take_slot(), Channel(ours, blocking=False)
+        connection = self._connections[command.worker] = _Connection(
+            command.worker, slot, command.spawn, channel, theirs
+        )
+        self._selector.register(ours, selectors.EVENT_READ, connection)
+        if may_fork or self.launcher.can_launch_from_any_thread(command.spawn):
+            self._launch(connection)
+
+    def launch_deferred(self) -> None:
+        """Start the workers that another thread asked for, and only the loop's may start."""
+        for connection in [each for each in self._connections.values() if each.their_end]:
+            self._launch(connection)
+
+    def submit(self, request: commands.Submit) -> None:
+        connection = self._connections.get(request.worker)
+        if connection is None:  # It could not start, as the core is about to hear.
+            return
+        if connection.their_end:
+            connection.unsent.append(request)
+            return
+        job: Job = request.job  # type: ignore[assignment]
+        slab = self.slabs.lend(request.slab_bytes, connection.mapped) if request.slab_bytes else None
+        is_new = slab is not None and slab.name not in connection.mapped
+        if slab:
+            connection.lent[request.task] = slab.name
+            connection.mapped.add(slab.name)
+        epoch = job.epoch
+        message = protocol.FetchRequest(
+            task=request.task,
+            lane=request.lane,
+            index=job.index,
+            state=request.state,
+            batch_seed=(epoch.base_seed, job.position) if self._config.by_position else None,
+            epoch=epoch.number,
+            datapipe_seed=epoch.datapipe_seed,
+            slab_name=slab.name if slab else None,
+            new_slab=ref(slab) if slab and is_new else None,
+            ceiling_bytes=request.ceiling_bytes,
+            batch_bytes=request.batch_bytes,
+            spare_bytes=request.spare_bytes,
+            substitution=job.substitution and job.substitution.also_bad(request.bad_samples),
+            isolate=request.isolate,
+            sample_limit_bytes=request.sample_limit_bytes,
+            audit=job.audit,
+        )
+        connection.send(message, (slab,) if slab and is_new else ())
+
+    def cancel(self, worker: int) -> None:
+        if connection := self._connections.get(worker):
+            self._take_back_slabs(connection)
+            connection.send(protocol.Resume())
+
+    def trim(self, worker: int) -> None:
+        if connection := self._connections.get(worker):
+            connection.send(protocol.Trim())
+
+    def stop(self, worker: int, kill: bool) -> None:
+        if connection := self._connections.get(worker):
+            self._hang_up(connection)
+            if kill and connection.process:
+                connection.process.kill()
+
+    def shed_slabs(self, keep: int) -> None:
+        self.slabs.shed(keep)
+        if names := self.slabs.take_closed_names():
+            for connection in self._connections.values():
+                if not connection.is_leaving and (known := connection.mapped.intersection(names)):
+                    connection.mapped -= known
+                    connection.send(protocol.Forget(slab_names=list(known)))
+
+    def probe(self, command: commands.Probe) -> events.Probed:
+        """Reading many large workers can outlast the core's pause, and probes would then leave no time to poll."""
+        if (started_at := time.perf_counter()) < self._next_probe_at:
+            return events.Probed({})
+        connections = (self._connections.get(worker) for worker in command.workers)
+        started = (each for each in connections if each and each.process and not each.is_leaving)
+        activities = {each.id: self._activity(each, command) for each in started}
+        self._next_probe_at = 2 * time.perf_counter() - started_at
+        return events.Probed(activities)
+
+    def poll(self, timeout_seconds: float) -> list[Any]:
+        is_leaving = False
+        for connection in self._connections.values():
+            if connection.is_leaving:
+                is_leaving = True
+            elif connection.channel.unsent:
+                timeout_seconds = min(timeout_seconds, _EXIT_POLL_SECONDS)
+                with contextlib.suppress(ConnectionError):
+                    connection.channel.flush()
+        timeout_seconds = (
+            0 if self._events else min(timeout_seconds, _EXIT_POLL_SECONDS) if is_leaving else timeout_seconds
+        )
+        checks_liveness = time.monotonic() - self._liveness_checked_at > _LIVENESS_SECONDS
+        # Another process may be holding a dead worker's socket open. Its last words are read first.
+        dead = (
+            [c for c in self._connections.values() if c.process and not c.process.is_alive()] if checks_liveness else ()
+        )
+        if self._selector.get_map():
+            for key, _ in self._selector.select(0 if dead else timeout_seconds):
+                self._receive(key.data)
+                dead = dead and [each for each in dead if each is not key.data]
+        elif timeout_seconds:
+            time.sleep(timeout_seconds)
+        if checks_liveness:
+            self._liveness_checked_at = time.monotonic()
+            self._obey_sigterm()
+        if is_leaving or dead:
+            for connection in list(self._connections.values()):
+                if connection in dead or (
+                    connection.is_leaving and not (connection.process and connection.process.is_alive())
+                ):
+                    self._report_death(connection)
+        found, self._events = self._events, []
+        return found
+
+    def close(self, grace_seconds: float) -> None:
+        connections = list(self._connections.values())
+        for connection in connections:
+            self._hang_up(connection)
+            if connection.launched and connection.launched.pickled:  # It would first finish importing torch.
+                connection.process.kill()
+        if not self.template_workers:
+            self.launcher.begin_to_close()
+        deadline = time.monotonic() + grace_seconds
+        try:
+            for connection in connections:
+                self._reap(connection, deadline)
+        except KeyboardInterrupt:
+            self.close(0)
+            raise
+        self.launcher.close()
+        self.slabs.close()
+        self._page.close()
+
+    def abandon(self) -> None:
+        for connection in self._connections.values():
+            connection.channel.close()
+        self._connections = {}
+
+    def _obey_sigterm(self) -> None:
+        """A handler counts once it has been seen, since many put the default back as they run."""
+        self._handles_sigterm = self._handles_sigterm or sigterm.is_handled()
+        for connection in () if self._handles_sigterm else self._connections.values():
+            if connection.process and self._page.progress(connection.slot).got_sigterm:
+                connection.was_terminated = True
+                connection.process.kill()
+
+    def _launch(self, connection: _Connection) -> None:
+        their_end, connection.their_end, connection.started_at = connection.their_end, None, time.monotonic()
+        assert their_end
+        try:
+            with their_end:
+                launched = connection.launched = self.launcher.launch(their_end, connection.slot, connection.spawn)
+        except Exception as error:
+            self._reap(connection, 0)
+            is_fatal = not isinstance(error, OSError | MemoryError)
+            why = str(error).rstrip(".")
+            self._events.append(events.CannotStart(worker=connection.id, why=why, error=error, is_fatal=is_fatal))
+            return
+        if launched.pickled:
+            connection.send(protocol.Load(segment=ref(launched.pickled.segment)), [launched.pickled.segment])
+        while connection.unsent:
+            self.submit(connection.unsent.pop(0))
+
+    def _receive(self, connection: _Connection) -> None:
+        try:
+            for encoded in connection.channel.receive():
+                message = protocol.decode(encoded)
+                if type(message) is protocol.Reply:
+                    self._events.append(self._finished(connection, message))
+                else:
+                    self._handle(connection, message)
+        except (EOFError, FileNotFoundError):  # On Windows, a slab goes with the worker that made it.
+            if connection.id in self._connections:
+                self._report_death(connection)
+
+    def _finished(self, connection: _Connection, reply: protocol.Reply) -> events.Finished:
+        slabs, outcome = self.slabs, protocol.decode(reply.outcome)
+        for slab_ref in reply.new_slabs:
+            connection.mapped.add(slabs.adopt(connection.channel.attach(slab_ref)).name)
+        connection.stack = ""
+        event = events.Finished(
+            worker=connection.id,
+            task=reply.task,
+            outcome=Outcome.EXHAUSTED,
+            state_changes=reply.state_changes,
+            timing=reply.timing,
+            report=reply.report,
+            paused=reply.paused,
+        )
+        lent = connection.lent.pop(reply.task, None)
+        match outcome:
+            case protocol.Ok():
+                packed = Packed._make(outcome.packed)
+                result = event.result = _InSlabs(packed, None, outcome.bad_samples, reply.audit_sample)
+                event.outcome, event.size_bytes, result._slabs = Outcome.OK, packed.size_bytes, slabs
+                if packed.used_bytes:
+                    event.slab_bytes = packed.slab_bytes
+                    slabs.record_filled(packed.used_bytes)
+                    lent = None if lent in packed.used_bytes else lent
+            case protocol.Raised():
+                event.outcome = Outcome.SETUP_FAILED if outcome.in_setup else Outcome.RAISED
+                event.result = Result(error=functools.partial(unwrap_error, outcome.error))
+            case protocol.OutOfMemory():
+                error = functools.partial(unwrap_error, outcome.error, wording.memory_advice(memory_limits()))
+                event.outcome, event.result, event.sample = Outcome.OUT_OF_MEMORY, Result(error=error), outcome.sample
+        if lent:
+            slabs.take_back(lent)
+        return event
+
+    def _handle(self, connection: _Connection, message: Any) -> None:
+        worker, tell, launched = connection.id, self._events.append, connection.launched
+        assert launched
+        match message:
+            case protocol.Ready():
+                # A fork costs about as much again in page faults, and when it ends.
+                seconds = (
+                    time.monotonic() - connection.started_at if launched.pickled else 2 * self.launcher.fork_seconds
+                )
+                connection.launched, connection.stack_path = launched._replace(pickled=None), message.stack_path
+                tell(events.Ready(worker=worker, report=message.report, start_seconds=seconds))
+            case protocol.EarlyEstimate():
+                tell(events.EarlyEstimate(**message._asdict()))
+            case protocol.Measured():
+                tell(events.Measured(worker=worker, report=message.report))
+            case protocol.Advanced():
+                tell(events.Advanced(worker=worker, state_changes=message.state_changes))
+            case protocol.OpenedFiles() if self._config.forks:  # Opened here, they would be shared by later forks.
+                tell(events.InlineForbidden(for_good=True))
+            case protocol.Stack():
+                connection.stack = stack_dumps.as_traceback(message.text, PACKAGE_FOLDER)
+            case protocol.Notice():
+                self._notify(message.topic, message.text)
+            case protocol.CannotLoad():
+                self._reap(connection, 0)
+                failure = events.CannotStart(worker=worker, why="it ran out of memory while loading the dataset")
+                if not message.out_of_memory and launched.pickled and launched.pickled.by_value:
+                    failure.error, failure.is_fatal = unwrap_error(message.error), True
+                    failure.why = str(failure.error).strip().splitlines()[-1]
+                elif not message.out_of_memory:
+                    self.launcher.send_by_value()
+                    failure.is_cured = True
+                tell(failure)
+
+    def _activity(self, connection: _Connection, command: commands.Probe) -> events.Activity:
+        pid, progress = connection.process.pid, self._page.progress(connection.slot)
+        activity = events.Activity(pid=pid, progress=progress.counter, sample=progress.sample, samples=progress.samples)
+        if not pid:
+            return activity
+        is_stalled = connection.id in command.stacks_of
+        # A stalled worker that has sent no stack has a watchdog that cannot get the GIL.
+        dump_path = connection.stack_path if is_stalled and not connection.stack else None
+        if dump_path:  # Before the counters, so that what the dump has read shows in the same probe as the stack.
+            connection.stack = stack_dumps.as_traceback(stack_dumps.read(dump_path), PACKAGE_FOLDER)
+        activity.stack = connection.stack
+        activity.cpu_seconds, activity.read_bytes, activity.is_runnable = probes.activity_of(pid)
+        if command.with_size and not activity.is_runnable and (usage := process_usage(pid)):
+            activity.private_bytes = usage.private_bytes
+        if is_stalled:
+            activity.waits_on_lock, activity.is_deadlocked = probes.waits_on_lock(pid), probes.is_deadlocked(pid)
+        if dump_path and not activity.stack:
+            stack_dumps.request(pid)
+        return activity
+
+    def _report_death(self, connection: _Connection) -> None:
+        progress, pid = self._page.progress(connection.slot), connection.process and connection.process.pid
+        exit_code, note = self._reap(connection, time.monotonic() + GRACE_SECONDS)
+        if note:
+            error = main_guard.MissingGuardError(note)
+            self._events.append(events.CannotStart(worker=connection.id, why=note, error=error, is_fatal=True))
+            return
+        exit_code = -signal.SIGTERM if connection.was_terminated else exit_code
+        how, text = Exit.KILLED if was_killed(exit_code) else Exit.CRASHED, describe_exit(exit_code)
+        if progress.ran_out_of_memory:
+            how, text = Exit.OUT_OF_MEMORY, "ran out of memory"
+        text = f"DataLoader worker (pid {pid}) {text}"
+        self._events.append(
+            events.Died(worker=connection.id, how=how, description=text, sample=progress.sample_to_blame)
+        )
+
+    def _hang_up(self, connection: _Connection) -> None:
+        if not connection.is_leaving:
+            connection.is_leaving = True
+            self._selector.unregister(connection.channel.socket)
+            with contextlib.suppress(OSError):  # Closing would not be enough if another process had a copy.
+                connection.channel.socket.shutdown(socket.SHUT_RDWR)
+            connection.channel.close()
+            if their_end := connection.their_end:
+                connection.their_end = None
+                their_end.close()
+
+    def _reap(self, connection: _Connection, deadline: float) -> tuple[int | None, str]:
+        """Its exit code, and why it died before it had its socket if it could say."""
+        self._hang_up(connection)
+        exit_code, note = None, ""
+        if process := connection.process:
+            process.join(max(0.0, deadline - time.monotonic()))
+            if (exit_code := process.exitcode) is None:
+                process.kill()
+                process.join(GRACE_SECONDS)  # A process that is stuck in the kernel cannot be waited for.
+            note = main_guard.collect_note(process)
+        stack_dumps.remove(connection.stack_path)
+        self._take_back_slabs(connection)  # Only now: until it had gone, it might have written to them.
+        self._page.free_slot(connection.slot)
+        del self._connections[connection.id]
+        connection.launched = None
+        if not self._keeps_template:
+            self.keep_template(False)
+        return exit_code, note
+
+    def _take_back_slabs(self, connection: _Connection) -> None:
+        while connection.lent:
+            self.slabs.take_back(connection.lent.popitem()[1])

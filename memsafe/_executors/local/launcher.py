@@ -1,0 +1,135 @@
+"""Starts worker processes so that each, however late, has the dataset as it was at `iter()`."""
+
+import contextlib
+import multiprocessing
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib.machinery import ModuleSpec
+from typing import Any, NamedTuple
+
+from memsafe._base.text import MIB
+from memsafe._core.estimate import NOTHING
+from memsafe._core.model import PoolConfig
+from memsafe._executors.local import sigterm
+from memsafe._executors.local.template import Template
+from memsafe._lanes.spec import WorkerSpec
+from memsafe._system import ProcessUsage, file_offsets, process_usage
+from memsafe._transport.pickled_spec import PickledSpec
+from memsafe._transport.progress_page import ProgressPage
+from memsafe._worker import main, main_guard
+
+_NEW_TEMPLATE_BYTES = MIB
+_TEMPLATE_READING_SECONDS = 5.0
+_URGENT_PAUSE_IN_READINGS = 10
+
+
+def start_method(context: Any) -> str:
+    """Asking the default context directly would fix its choice, and a later `set_start_method` would fail."""
+    if context is not None:
+        return str(context.get_start_method())
+    return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+
+
+class Launched(NamedTuple):
+    process: Any
+    pickled: PickledSpec | None
+    """What the worker is to be sent, unless it was forked."""
+    from_template: bool = False
+
+
+class Launcher:
+    def __init__(self, spec: WorkerSpec, context: Any, config: PoolConfig, page: ProgressPage) -> None:
+        self._spec, self._context, self._config = spec, context or multiprocessing, config
+        stall_seconds = min(config.stall_seconds, config.sample_timeout_seconds or config.stall_seconds)
+        self._setup = main.Setup(page=page, stall_seconds=stall_seconds)
+        self._template: Template | None = None
+        self._template_usage, self._template_read_at, self._reading_seconds = NOTHING, 0.0, 0.0
+        self._pickled: PickledSpec | None = None
+        self._keeps_pickle, self._by_value = True, False
+        self.fork_seconds = 0.0
+
+    def can_launch_from_any_thread(self, spawn: bool) -> bool:
+        """Otherwise only the loop's own may: from another, a fork would catch the loop at any point."""
+        if self._template and not self._template.is_alive():
+            self.close()
+        return bool(self._template) and not spawn
+
+    def launch(self, connection: socket.socket, slot: int, spawn: bool) -> Launched:
+        if multiprocessing.current_process().daemon:
+            raise ChildProcessError("this is a daemonic process, and those may not have children")
+        if self._template and self.can_launch_from_any_thread(spawn):
+            process = self._template.process(connection, slot)
+            process.start()
+            return Launched(process, None, from_template=True)
+        if self._config.forks and not spawn:
+            process = self._context.Process(target=main.main, args=(connection, slot, self._forked()), daemon=True)
+            started_at = time.perf_counter()
+            process.start()
+            self.fork_seconds = time.perf_counter() - started_at
+            return Launched(sigterm.adopt(process), None)
+        main_guard.refuse_while_importing()
+        pickled = self._pickled or PickledSpec(self._spec, by_value=self._by_value or spawn, with_fresh_locks=spawn)
+        self._pickled = pickled if self._keeps_pickle else None
+        context: Any = multiprocessing.get_context("spawn") if spawn else self._context
+        arguments = connection, slot, replace(self._setup, handles=pickled.handles)
+        process = context.Process(target=main.main, args=arguments, daemon=True)
+        with _without_main_module() if spawn else main_guard.offering_note(process):
+            process.start()
+        return Launched(sigterm.adopt(process), pickled)
+
+    def send_by_value(self) -> None:
+        """For when a worker cannot find the dataset's classes by name."""
+        if self._pickled and not self._pickled.by_value:
+            self._pickled = None
+        self._by_value = True
+
+    def keep_template(self, keep: bool) -> None:
+        if not self._config.forks:
+            self._keeps_pickle = keep
+            self._pickled = self._pickled if keep else None
+        elif not keep:
+            self.close()
+        elif not (self._template or multiprocessing.current_process().daemon):
+            setup = self._forked()
+            with contextlib.suppress(OSError, MemoryError):
+                self._template = Template(lambda connection, slot: main.main(connection, slot, setup))
+                self._template_usage = ProcessUsage(_NEW_TEMPLATE_BYTES, self._config.parent.commit_bytes)
+                self._template_read_at = time.monotonic()
+
+    def template_usage(self, is_urgent: bool) -> ProcessUsage:
+        if self._pickled:
+            return ProcessUsage(self._pickled.segment.size_bytes, self._pickled.segment.size_bytes)
+        now = time.monotonic()
+        # A reading walks the page tables of a copy of the loop's process, so even urgent ones leave the loop its time.
+        pause_seconds = _URGENT_PAUSE_IN_READINGS * self._reading_seconds if is_urgent else _TEMPLATE_READING_SECONDS
+        if self._template and now - self._template_read_at > pause_seconds:
+            self._template_usage = process_usage(self._template.pid) or NOTHING
+            self._template_read_at = time.monotonic()
+            self._reading_seconds = self._template_read_at - now
+        return self._template_usage
+
+    def begin_to_close(self) -> None:
+        if self._template:
+            self._template.kill()
+
+    def close(self) -> None:
+        template, self._template, self._template_usage = self._template, None, NOTHING
+        if template:
+            template.close()
+
+    def _forked(self) -> main.Setup:
+        return replace(self._setup, spec=self._spec, open_files=file_offsets.record())
+
+
+@contextlib.contextmanager
+def _without_main_module() -> Iterator[None]:
+    """A script that counts on fork may have no guard. `multiprocessing` never imports a module named `__main__`."""
+    module = sys.modules["__main__"]
+    usual_spec, module.__spec__ = module.__spec__, ModuleSpec("__main__", None)
+    try:
+        yield
+    finally:
+        module.__spec__ = usual_spec

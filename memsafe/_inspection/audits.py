@@ -1,0 +1,171 @@
+"""Spots mistakes that spoil a run without any error. The batches are left as they are."""
+
+import contextlib
+import pickle
+import sys
+import zlib
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from memsafe._inspection import generators
+from memsafe._inspection.held_generators import HeldGenerators
+from memsafe._torch import torch_private
+
+_AUDITED_EPOCHS, _AUDITED_LANES, _AUDITED_BATCHES = 3, 2, 2
+_MAX_GENERATORS = 64
+_TRACED_DRAWS = 50_000  # How far a Mersenne Twister is run forward, to see whether it reaches a later state.
+_FIX = (
+    "The batches are unchanged. To fix it, seed that generator in a worker_init_fn from "
+    "`torch.utils.data.get_worker_info().seed`."
+)
+
+Finding = tuple[str, str]
+"""A topic, which deserves one warning, and that warning's text."""
+
+
+class Use(NamedTuple):
+    """What a batch did to a generator. The states are checksums."""
+
+    before: int
+    after: int
+    only_drew: bool
+    """False if it may have been seeded, as by a dataset that seeds it from each index."""
+
+
+class Evidence(NamedTuple):
+    batch_digest: int
+    indices_digest: int
+    uses: dict[str, Use]
+
+
+class BatchAudit:
+    """In a worker. Build it just before a batch that `LoaderAudit.wants`."""
+
+    def __init__(self, dataset: object, collate_fn: object, held: HeldGenerators | None = None) -> None:
+        self._held = held or HeldGenerators(dataset, collate_fn)
+        # A datapipe shuffles alike in all workers on purpose, and then takes its shard.
+        audited = [] if torch_private.is_datapipe(dataset) else self._held.current()[:_MAX_GENERATORS]
+        self._before = [(each, each.access.read()) for each in audited]
+
+    def evidence(self, indices: object, batch_digest: int) -> Evidence:
+        still_held = {each.access for each in self._held.current()}
+        uses = {
+            each.path: Use(_checksum(before), _checksum(after), _only_drew(each.access.kind, before, after))
+            for each, before in self._before
+            if each.access in still_held and (after := each.access.read()) != before
+        }
+        indices_digest = 0
+        with contextlib.suppress(Exception):  # An index may be anything, and an audit must never fail a batch.
+            indices_digest = zlib.crc32(pickle.dumps(indices))
+        return Evidence(batch_digest, indices_digest, uses)
+
+
+class LoaderAudit:
+    """In the parent, for the loader's life. It compares the first batches of the first workers and epochs."""
+
+    def __init__(self) -> None:
+        self.epoch_number = 0
+        """Of the epoch that began last. A look at the first batch is no epoch."""
+        self._lanes, self._iterable = 0, False
+        self._passes_in_one_order = 0.0
+        self._evidence: dict[tuple[int, int], list[Evidence | None]] = defaultdict(list)
+
+    def start_epoch(self, loader: DataLoader[Any], batches: int, finished: bool) -> list[Finding]:
+        """`batches` and `finished` describe the pass before this one."""
+        self._lanes, self._iterable = int(loader.num_workers), isinstance(loader.dataset, IterableDataset)
+        if finished or batches > 1:
+            self.epoch_number += 1
+        elif self.epoch_number < _AUDITED_EPOCHS:
+            for lane in range(_AUDITED_LANES):
+                self._evidence.pop((self.epoch_number, lane), None)
+        return self._forgotten_set_epoch(loader, batches, finished)
+
+    def wants(self, epoch_number: int, lane: int) -> bool:
+        if epoch_number >= _AUDITED_EPOCHS or lane >= (1 if epoch_number else _AUDITED_LANES):
+            return False
+        return len(self._evidence[epoch_number, lane]) < _AUDITED_BATCHES
+
+    def record(self, epoch_number: int, lane: int, evidence: Evidence | None) -> list[Finding]:
+        """Takes a lane's batches in order, with None where a stream had run dry."""
+        if not self.wants(epoch_number, lane):
+            return []
+        self._evidence[epoch_number, lane].append(evidence)
+        if epoch_number:
+            if path := self._repeated((epoch_number - 1, 0), (epoch_number, 0)):
+                message = f"every epoch draws the same random numbers: each starts with `{path}` in the same state."
+                return [("held generator", f"{message} {_FIX}")]
+            return []
+        findings = self._unsharded()
+        if path := self._repeated((0, 0), (0, 1)):
+            message = f"every worker draws the same random numbers: each has a copy of `{path}` in the same state."
+            findings.append(("held generator", f"{message} {_FIX}"))
+        return findings
+
+    def _repeated(self, *runs: tuple[int, int]) -> str | None:
+        """A generator that gave the same numbers in both of two runs, each an epoch's lane."""
+        first, second = ([each for each in self._evidence[run] if each] for run in runs)
+        if self._iterable and min(len(first), len(second)) < _AUDITED_BATCHES:
+            return None
+        for ours, theirs in zip(first, second, strict=False):
+            for path, use in ours.uses.items():
+                other = theirs.uses.get(path)
+                uses = [each.uses.get(path) for each in first + second]
+                # A stream that draws only as it starts is shuffling its shards, which all workers must do alike.
+                if other is None or use.before != other.before or (self._iterable and None in uses):
+                    continue
+                if all(each.only_drew for each in uses if each):
+                    return path
+                # One that is seeded from each index would not end in the same state after other indices.
+                if use.after == other.after and ours.indices_digest != theirs.indices_digest:
+                    return path
+        return None
+
+    def _unsharded(self) -> list[Finding]:
+        first, second = ([each and each.batch_digest for each in self._evidence[0, lane]] for lane in (0, 1))
+        # Rows that never vary are the same in every worker however well they are sharded.
+        if not self._iterable or first != second or len(set(first)) < _AUDITED_BATCHES or first[0] is None:
+            return []
+        message = (
+            f"every worker of this iterable dataset gives the same rows, so each row comes {self._lanes} times. "
+            "The batches are unchanged. To fix it, have `__iter__` pick its shard by "
+            "`torch.utils.data.get_worker_info()`, or use one worker."
+        )
+        return [("unsharded", message)]
+
+    def _forgotten_set_epoch(self, loader: DataLoader[Any], batches: int, finished: bool) -> list[Finding]:
+        """A shuffling `DistributedSampler` repeats its order unless it is told the epoch."""
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        if not isinstance(sampler, DistributedSampler) or not sampler.shuffle:
+            return []
+        if sampler.epoch != 0:
+            self._passes_in_one_order = float("-inf")
+        # One short pass may be a trial.
+        self._passes_in_one_order += 1 if finished or batches >= len(loader) else 0.5 * (batches > 1)
+        message = (
+            "this epoch has the same order as the last, because the DistributedSampler's `set_epoch` was not "
+            "called. The batches are unchanged. To fix it, call `sampler.set_epoch(epoch)` before each epoch."
+        )
+        return [("set_epoch", message)] if self._passes_in_one_order >= 1 else []
+
+
+def _checksum(state: object) -> int:
+    return zlib.crc32(repr(state).encode())
+
+
+def _only_drew(kind: str, before: Any, after: Any) -> bool:
+    if kind == "torch":
+        return bool(before[:8] == after[:8])  # Its state starts with its seed.
+    if isinstance(before, dict):
+        # Seeding sets PCG's increment and Philox's key, and drawing leaves them.
+        numbers, later = before.get("state"), after.get("state")
+        return isinstance(numbers, dict) and any(numbers[key] == later[key] for key in {"inc", "key"} & numbers.keys())
+    if before[0][:-4] == after[0][:-4]:
+        return int.from_bytes(before[0][-4:], sys.byteorder) <= int.from_bytes(after[0][-4:], sys.byteorder)
+    twister = generators.access(np.random.MT19937(0))
+    twister.write((after[0], None))
+    sequel = twister.generator.random_raw(4).tobytes()
+    twister.write((before[0], None))
+    return sequel in twister.generator.random_raw(_TRACED_DRAWS).tobytes()

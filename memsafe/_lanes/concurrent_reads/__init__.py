@@ -1,0 +1,6 @@
+"""Many `dataset[index]` calls at once in a worker, drawing the random numbers that they would draw one by one."""
+
+from memsafe._lanes.concurrent_reads.scheduler import ConcurrentReads, Read
+from memsafe._lanes.concurrent_reads.watch import DrawOrderError
+
+__all__ = ["ConcurrentReads", "DrawOrderError", "Read"]

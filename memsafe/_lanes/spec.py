@@ -1,0 +1,88 @@
+"""What a worker is told about its loader."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from memsafe._core.tuner import MAX_WORKERS
+from memsafe._lanes import collation
+from memsafe._torch import torch_private
+
+
+class AutoWorkers(int):
+    """What `num_workers="auto"` leaves in the attribute. Frameworks need an integer, and rebuild loaders from it."""
+
+
+def is_auto(loader: DataLoader[Any]) -> bool:
+    """An iterable's "auto" is simply one worker, since the number of workers decides its shards."""
+    return isinstance(loader.num_workers, AutoWorkers) and not isinstance(loader.dataset, IterableDataset)
+
+
+class Modes(NamedTuple):
+    """What a forked worker inherits from the thread that starts the epoch, and a later process must be given."""
+
+    gradients: bool = True
+    inference: bool = False
+    autocast: torch.dtype | None = None
+
+    @classmethod
+    def current(cls) -> "Modes":
+        autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
+
+    def applied(self) -> contextlib.AbstractContextManager[Any]:
+        if self == Modes.current():
+            return contextlib.nullcontext()
+        stack = contextlib.ExitStack()
+        stack.enter_context(torch.inference_mode(self.inference))
+        stack.enter_context(torch.set_grad_enabled(self.gradients))
+        stack.enter_context(torch.autocast("cpu", self.autocast, enabled=self.autocast is not None))
+        return stack
+
+
+@dataclass
+class WorkerSpec:
+    """All that a worker knows of its loader."""
+
+    dataset: Any
+    collate_fn: Any
+    worker_init_fn: Callable[[int], None] | None
+    iterable: bool
+    batched: bool
+    drop_last: bool
+    lanes: int
+    base_seed: int
+    modes: Modes
+    world_size: int
+    rank: int
+    seeks: bool = True
+    """Whether a stream's own `state_dict` is used."""
+    fetch_concurrency: int | str | None = None
+
+    @classmethod
+    def of(cls, loader: DataLoader[Any], base_seed: int, forks: bool = False) -> "WorkerSpec":
+        world_size, rank = torch_private.world_size_and_rank()
+        return cls(
+            loader.dataset,
+            loader.collate_fn,
+            loader.worker_init_fn,
+            isinstance(loader.dataset, IterableDataset),
+            loader.batch_sampler is not None,
+            loader.drop_last,
+            max(MAX_WORKERS, loader.num_workers) if is_auto(loader) else int(loader.num_workers),
+            base_seed,
+            Modes.current() if forks and not is_auto(loader) else Modes(),
+            world_size,
+            rank,
+            getattr(loader, "stream_resume", "auto") != "replay",
+        )
+
+    def collation(self, stacker: Callable[..., torch.Tensor]) -> Callable[[Any], Any]:
+        return collation.collate_with(stacker) if collation.is_stock_collation(self.collate_fn) else self.collate_fn
+
+    def stream_fetcher(self, stacker: Callable[..., torch.Tensor]) -> Any:
+        return torch_private.make_fetcher(self.dataset, True, self.batched, self.collation(stacker), self.drop_last)

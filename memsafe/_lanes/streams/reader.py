@@ -1,0 +1,137 @@
+"""Reads one epoch of an iterable dataset as stock does, in a worker or in the loop, and keeps its position."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from memsafe._inspection import dataset_contents, randomness
+from memsafe._inspection.dataset_contents import DatasetSnapshot
+from memsafe._inspection.digests import digest
+from memsafe._inspection.randomness import RandomState
+from memsafe._lanes import state_hooks
+from memsafe._lanes.state_hooks import OwnState
+from memsafe._lanes.streams.position import Fetch, StreamPosition
+
+OnRow = Callable[[Any], None]
+
+
+class Stream(NamedTuple):
+    dataset: Any
+    make_fetcher: Callable[[], Any]
+    """Calls `iter(dataset)`."""
+    uses_hooks: bool
+    shares_random: bool
+    """With no workers: the loop draws from the same global generators between batches."""
+
+
+class StreamReader:
+    position: StreamPosition
+    """Replaced whole, and only once a fetch is over."""
+
+    def __init__(self, stream: Stream, start: StreamPosition, open_fetcher: Callable[[], Any] | None = None) -> None:
+        dataset, self._stream = stream.dataset, stream
+        state_hooks.forget_loaded(dataset)
+        self._snapshot: DatasetSnapshot | None = DatasetSnapshot(dataset)
+        self._watcher, self._random = randomness.Watcher(), randomness.capture()
+        self._fetcher = fetcher = (open_fetcher or stream.make_fetcher)()
+        self._saves = stream.uses_hooks and any(map(state_hooks.has_hooks, (dataset, fetcher.dataset_iter)))
+        if self._saves and state_hooks.has_hooks(dataset) and not dataset_contents.is_hugging_face_stream(dataset):
+            self._snapshot = None  # It says that it has state, which may be out of sight.
+        # Until its first row, a Hugging Face stream still reports its last iteration.
+        own_state = None if self._saves and dataset_contents.hugging_face_streams(dataset) else self._own_state()
+        self._rows, self._may_start_again = fetcher.dataset_iter, False
+        self._rows_ahead: list[Any] = []
+        self.records_random = stream.shares_random
+        self.last_fetch: Fetch | None = None
+        self.generators_set: set[str] = set()  # The global ones that the dataset's `load_state_dict` has set.
+        self.position = start._replace(own_state=own_state, own_state_at_start=own_state, random_at_start=self._random)
+
+    def fetch(self, index: Any, on_row: OnRow | None = None, on_first_row: Callable[[int], None] | None = None) -> Any:
+        """`on_first_row` is given the digest of the epoch's first row, as soon as that is read."""
+        position, self.last_fetch = self.position, None
+        self._first_row = position.first_row
+        random = self._random_now() if self.records_random and (self._saves or not position.fetches) else None
+        try:
+            if position.fetches and not on_row:
+                batch = self._fetcher.fetch(index)
+            else:
+                batch = self._fetch_observed(index, self._observed(on_row, on_first_row))
+        except StopIteration:
+            state_hooks.forget_loaded(self._stream.dataset)
+            if not position.dry:
+                self._record(index, 0, random, dry=True)
+            raise
+        except Exception as error:
+            self._record(index, digest(type(error).__name__), random)
+            raise
+        self._record(index, digest(batch), random)
+        return batch
+
+    def peek(self) -> int | None:
+        """The next row's digest, or None at the end. The row stays to be fetched."""
+        try:
+            self._rows_ahead.append(self._next_row())
+        except StopIteration:
+            return None
+        return digest(self._rows_ahead[0])
+
+    def start_again_if_empty(self) -> None:
+        self._may_start_again = True
+
+    def _next_row(self) -> Any:
+        may_start_again, self._may_start_again = self._may_start_again, False
+        try:
+            return self._rows_ahead.pop() if self._rows_ahead else next(self._rows)
+        except StopIteration:
+            if not may_start_again:
+                raise
+        state_hooks.forget_loaded(self._stream.dataset)
+        self._rows = self._stream.make_fetcher().dataset_iter
+        return next(self._rows)
+
+    def _fetch_observed(self, index: Any, rows: Iterator[Any]) -> Any:
+        self._fetcher.dataset_iter = rows
+        try:
+            return self._fetcher.fetch(index)
+        finally:
+            self._fetcher.dataset_iter = self._rows
+
+    def _observed(self, on_row: OnRow | None, on_first_row: Callable[[int], None] | None) -> Iterator[Any]:
+        while True:
+            try:
+                row = self._next_row()
+            except StopIteration:
+                return
+            if self._first_row is None and not self.position.fetches:
+                self._first_row = digest(row)
+                if on_first_row:
+                    on_first_row(self._first_row)
+            if on_row:
+                on_row(row)
+            yield row
+
+    def _record(self, index: Any, batch_digest: int, random: RandomState | None, *, dry: bool = False) -> None:
+        position = self.position
+        is_due = dry or self._fetcher.ended or position.fetches.bit_count() < 2
+        has_changed = not self._snapshot or (is_due and not self._snapshot.is_current())
+        if has_changed:
+            self._snapshot = DatasetSnapshot(self._stream.dataset) if self._snapshot and not position.fetches else None
+        if self._stream.shares_random and not position.fetches:
+            position = position._replace(random_at_first_row=random)
+        self.last_fetch = Fetch(
+            batch_digest,
+            dry,
+            None if index is None else len(index),
+            self._first_row,
+            self._own_state(),
+            stateless=position.stateless and not has_changed,
+            settled=bool(self._snapshot) and (position.settled or not position.fetches),
+        )
+        self.position = position.after(self.last_fetch, random)
+
+    def _own_state(self) -> OwnState | None:
+        return state_hooks.save_stream(self._fetcher) if self._saves else None
+
+    def _random_now(self) -> RandomState:
+        if changes := self._watcher.changes():
+            self._random = self._random.updated(changes)
+        return self._random

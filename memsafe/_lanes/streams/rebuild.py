@@ -1,0 +1,259 @@
+"""Gets a stream back to a position, for a resume or for a new worker, and checks the rows on the way.
+
+The ways are tried from the cheapest on, and what a failed one did to the dataset is undone:
+1. Load the dataset's own state from a few batches back, and make those again.
+2. Replay the epoch from the dataset's own state at its start.
+3. Replay it after a mere start on each earlier epoch, which is enough for a dataset that counts calls of `__iter__`.
+4. Replay it after all of each earlier epoch.
+An epoch with no batch yet has nothing to check, so the one before is rebuilt, as far as it changed the dataset.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+from memsafe._inspection import dataset_contents, randomness
+from memsafe._inspection.dataset_contents import DatasetSnapshot
+from memsafe._inspection.randomness import RandomState
+from memsafe._lanes import state_hooks
+from memsafe._lanes.state_hooks import OwnState
+from memsafe._lanes.streams.position import StreamPosition
+from memsafe._lanes.streams.reader import Stream, StreamReader
+
+_ADVICE = (
+    "Make the stream repeatable: seed its shuffles and augmentations (WebDataset has `detshuffle`), and set its epoch "
+    "as it was. With no workers it shares the global generators with the loop, so use num_workers=1. Or give it a "
+    "`state_dict` and `load_state_dict` that hold all its state, buffers included."
+)
+_LOST = (
+    "this iterable dataset does not give the same rows as when the state was saved: {}. The epoch goes on, but unless "
+    "only random augmentations differ, rows are lost and others are repeated. " + _ADVICE
+)
+_LOSSY = (
+    "this iterable dataset's own `state_dict` does not bring back the same rows, as when it leaves out a shuffle "
+    "buffer, so the epoch was read again from its start. The batches are unchanged. To go straight to that, pass "
+    'stream_resume="replay".'
+)
+
+
+class StreamDivergedError(RuntimeError):
+    """An iterable dataset gave other rows when it was read again, so going on would repeat or lose some."""
+
+
+class _Mismatch(BaseException):
+    """Not an `Exception`, so that it is not taken for one of the dataset's."""
+
+
+def open_at(
+    stream: Stream, target: StreamPosition, random: RandomState | None, on_replayed: Callable[[], None] | None = None
+) -> StreamReader:
+    """A reader at `target`, with the global generators at `random` unless the dataset has drawn from them since."""
+    if not stream.uses_hooks:
+        target = target.without_own_states()
+    if not (target.fetches or target.earlier_epochs or target.random_at_start or target.own_state):
+        return StreamReader(stream, StreamPosition())
+    reader = _Rebuild(stream, target.tolerant, on_replayed).reach(target, random)
+    reader.position, reader.records_random = reader.position._replace(tolerant=False), stream.shares_random
+    return reader
+
+
+class _Rebuild:
+    def __init__(self, stream: Stream, tolerant: bool, on_replayed: Callable[[], None] | None) -> None:
+        self._stream, self._tolerant, self._on_replayed = stream, tolerant, on_replayed
+        self._snapshot, self._random = DatasetSnapshot(stream.dataset), randomness.capture()
+        self._is_live = dataset_contents.holds_live_source(stream.dataset)
+        self._notice = ""
+        self._generators_set: set[str] = set()
+
+    def reach(self, target: StreamPosition, random: RandomState | None) -> StreamReader:
+        if not target.fetches:
+            reader = self._start(target, random)
+        else:
+            try:
+                reader = self._checked(target)
+            except _Mismatch as mismatch:
+                self._give_up(mismatch)
+                reader = self._unchecked(target)
+            if random:
+                randomness.restore(random)
+        reader.generators_set = self._generators_set
+        lossy = reader.position.lossy and not target.lossy and target.fetches
+        reader.position = reader.position._replace(notice=self._notice or _LOSSY * bool(lossy))
+        return reader
+
+    def _start(self, target: StreamPosition, random: RandomState | None) -> StreamReader:
+        """At the start of an epoch, of which no more than the first row is known."""
+        previous, own_state, new_epoch = target.previous, target.own_state, True
+        if previous and not target.stateless:
+            try:
+                if previous.fetches:
+                    self._checked(previous.after_first_fetch() if previous.settled else previous)
+                else:
+                    self._start(previous, None)
+                own_state = None
+            except _Mismatch as mismatch:
+                if not previous.dry:  # Or the new epoch is whole, whatever its order.
+                    self._give_up(mismatch)
+                own_state = previous.own_state
+                if not own_state:
+                    self._touch_earlier_epochs(target)
+        elif previous:
+            own_state = None
+        elif own_state:
+            new_epoch = target.trail is None  # From version 1, which kept the state of the last epoch's end.
+        else:
+            self._touch_earlier_epochs(target)
+        reader = self._open(target, own_state, random=random, new_epoch=new_epoch)
+        if target.first_row is not None and reader.peek() != target.first_row:
+            self._give_up(_Mismatch("its first row differs"))
+        return reader
+
+    def _checked(self, target: StreamPosition) -> StreamReader:
+        if target.trail is None and not target.recent:
+            return self._unchecked(target)
+        ways, failure = list(self._ways(target)), _Mismatch("its own state was the only way back")
+        for way in ways:
+            try:
+                reader = way(target)
+            except _Mismatch as mismatch:
+                failure = _Mismatch(*mismatch.args)  # Without the traceback, which would keep the iterator open.
+            except MemoryError:
+                raise
+            except Exception as error:
+                failure = _Mismatch(f"it raised {error!r}")
+            else:
+                reader.position = target._replace(lossy=target.lossy or (ways[0] == self._seek != way))
+                return reader
+            self._undo()
+        raise failure
+
+    def _ways(self, target: StreamPosition) -> Iterator[Callable[[StreamPosition], StreamReader]]:
+        if target.can_seek and 0 < len(target.recent) < target.fetches and _is_usable(target.recent[0].own_state):
+            yield self._seek
+        if target.trail is not None:
+            if _is_usable(target.own_state_at_start):
+                yield self._replay_from_own_state
+            yield self._replay
+            if target.first_epoch and not (self._is_live and target.stateless):  # A row read in vain is lost.
+                yield self._replay_every_epoch
+
+    def _seek(self, target: StreamPosition) -> StreamReader:
+        mark = target.recent[0]
+        assert mark.own_state
+        reader = StreamReader(self._stream, StreamPosition(stateless=target.stateless), self._opener(mark.own_state))
+        reader.position = target._replace(fetches=target.fetches - len(target.recent), digest=mark.digest, dry=False)
+        return self._read_on(reader, target)
+
+    def _replay_from_own_state(self, target: StreamPosition) -> StreamReader:
+        return self._read_on(self._open(target, target.own_state_at_start), target)
+
+    def _replay(self, target: StreamPosition) -> StreamReader:
+        self._touch_earlier_epochs(target)
+        return self._read_on(self._open(target), target)
+
+    def _replay_every_epoch(self, target: StreamPosition) -> StreamReader:
+        assert target.first_epoch
+        self._read_on(self._open(target.first_epoch), target.first_epoch)
+        for fetches in [fetches for epochs, fetches in target.earlier_epochs for _ in range(epochs)][1:]:
+            counts = StreamPosition(fetches, batch_size=target.batch_size, trail=None)
+            self._read_on(self._open(counts), counts)
+        return self._read_on(self._open(target), target)
+
+    def _unchecked(self, target: StreamPosition) -> StreamReader:
+        """As near as can be got, when there is nothing to compare with or the comparison has failed."""
+        if target.own_state and _is_usable(target.own_state):
+            reader = StreamReader(self._stream, StreamPosition(stateless=False), self._opener(target.own_state))
+            reader.position = target._replace(trail=None, recent=())
+            return reader
+        if self._is_live and self._notice:  # It has moved on by itself, so skipping would only lose more.
+            return self._open(target)
+        self._touch_earlier_epochs(target)
+        return self._read_on(self._open(target), target.counts_only(keeps_random=True))
+
+    def _touch_earlier_epochs(self, target: StreamPosition) -> None:
+        for epochs, fetches in () if target.stateless else target.earlier_epochs:
+            for _ in range(epochs):
+                with contextlib.suppress(Exception):  # The loop has had these errors before.
+                    rows = self._stream.make_fetcher().dataset_iter
+                    if fetches:
+                        next(rows)
+                self._note_progress()
+
+    def _open(
+        self,
+        target: StreamPosition,
+        own_state: OwnState | None = None,
+        *,
+        random: RandomState | None = None,
+        new_epoch: bool = False,
+    ) -> StreamReader:
+        """A reader at the start of `target`'s epoch."""
+        start = StreamPosition(
+            batch_size=target.batch_size,
+            earlier_epochs=target.earlier_epochs,
+            first_epoch=target.first_epoch,
+            previous=target.previous,
+            stateless=target.stateless,
+            lossy=target.lossy,
+        )
+        if random := target.random_at_start or random:
+            randomness.restore(random)
+        if not own_state or not _is_usable(own_state):
+            return StreamReader(self._stream, start)
+        reader = StreamReader(self._stream, start, self._opener(own_state, new_epoch))
+        if target.earlier_epochs or new_epoch:
+            # From a state taken at its end, one dataset starts its next epoch and another finishes the last.
+            reader.start_again_if_empty()
+        return reader
+
+    def _opener(self, own_state: OwnState, new_epoch: bool = False) -> Callable[[], object]:
+        stream = self._stream
+        return functools.partial(
+            state_hooks.open_stream, stream.dataset, stream.make_fetcher, own_state, new_epoch, self._generators_set
+        )
+
+    def _read_on(self, reader: StreamReader, target: StreamPosition) -> StreamReader:
+        def check_first_row(row_digest: int) -> None:
+            if target.first_row not in (None, row_digest):
+                raise _Mismatch("its first row differs")
+
+        index = None if target.batch_size is None else [None] * target.batch_size
+        reader.records_random = True
+        for fetches in range(reader.position.fetches, target.fetches):
+            mark, how = target.mark_after(fetches), "differs"
+            if random := mark.random if mark else None if fetches else target.random_at_first_row:
+                randomness.restore(random)
+            try:
+                reader.fetch(index, None, check_first_row)
+            except StopIteration:
+                how = "is missing"
+            except MemoryError:
+                raise
+            except Exception as error:  # The loop may have had this one before.
+                how = f"raised {error!r}"
+            self._note_progress()
+            if target.digest_after(fetches + 1) not in (None, reader.position.digest):
+                exactly = fetches == 0 or target.digest_after(fetches) is not None
+                raise _Mismatch(f"batch {fetches + 1}{'' if exactly else ', or one shortly before,'} {how}")
+        return reader
+
+    def _note_progress(self) -> None:
+        if self._on_replayed:
+            self._on_replayed()
+
+    def _undo(self) -> None:
+        state_hooks.forget_loaded(self._stream.dataset)
+        self._snapshot.restore()
+        randomness.restore(self._random)
+
+    def _give_up(self, mismatch: _Mismatch) -> None:
+        if not self._tolerant:
+            raise StreamDivergedError(
+                f"this iterable dataset does not give the same rows when it is read again: {mismatch}. Going on "
+                f"would repeat some rows and lose others. {_ADVICE}"
+            ) from None
+        self._notice = _LOST.format(mismatch)
+
+
+def _is_usable(own_state: OwnState | None) -> bool:
+    return bool(own_state and own_state.pickled)

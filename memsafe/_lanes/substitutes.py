@@ -1,0 +1,43 @@
+"""Which sample stands in for a bad one. The choice depends on the sampler and the seed, and not on the workers."""
+
+import hashlib
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from memsafe._core.model import BadSample
+
+
+class NoSubstituteError(RuntimeError):
+    """Every sample that could stand in for a bad one is bad too."""
+
+
+class Substitution(NamedTuple):
+    seed: int
+    neighbours: tuple[Any, ...]
+    """Indices that the sampler gave around the batch. Their offsets follow those of the batch's own."""
+    known_bad: Mapping[int, BadSample]
+    """By offset: samples that must not be read, since they would cost the worker its life."""
+
+    def also_bad(self, more: Mapping[int, BadSample] | None) -> "Substitution":
+        return self._replace(known_bad={**self.known_bad, **more}) if more else self
+
+    def candidates(self, everything: Sequence[Any], offset: int) -> Iterator[int]:
+        """Offsets to try in turn. The batch's own come first, since a sampler may have grouped them by shape."""
+        own = len(everything) - len(self.neighbours)
+        name = f"{self.seed} {index_key(everything[offset])!r}"
+        draw = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")
+        for start, length in ((0, own), (own, len(self.neighbours))):
+            yield from (start + (draw + step) % length for step in range(length))
+
+
+def index_key(index: Any) -> Any:
+    """A plain value that stands for an index in messages, in `stats()` and in a checkpoint."""
+    if isinstance(index, str):
+        return str(index)
+    if isinstance(index, list | tuple):
+        return tuple(map(index_key, index))
+    try:
+        return operator.index(index)
+    except TypeError:
+        return index_key(index.tolist()) if getattr(index, "ndim", 0) else repr(index)

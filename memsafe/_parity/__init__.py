@@ -1,1 +1,0 @@
-"""What makes the batches stock's: sampling, seeding, fetching and collation."""

@@ -1,6 +1,0 @@
-"""Many `dataset[index]` calls at once in a worker, drawing the random numbers that they would draw one by one."""
-
-from memsafe._parity.concurrent_reads.scheduler import ConcurrentReads, Read
-from memsafe._parity.concurrent_reads.watch import DrawOrderError
-
-__all__ = ["ConcurrentReads", "DrawOrderError", "Read"]

@@ -1,0 +1,1 @@
+"""Decides which indices are drawn, when, and for which lane."""

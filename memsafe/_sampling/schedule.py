@@ -1,0 +1,114 @@
+"""Which batch belongs to which lane, and when its indices are drawn: exactly as in stock, whatever the plan.
+
+A lane is one worker as asked for: its id, its seed and its random state. It need not have a process of its own.
+
+A signal handler may save the position between any two calls, so each change is a run of plain stores with no call
+among them, and a batch counts as taken only once `uncommitted` has been cleared.
+"""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import GeneratorType
+from typing import Any, NamedTuple
+
+from memsafe._lanes.state import LaneState
+from memsafe._sampling import indices
+
+MAX_WINDOW_BATCHES = 32_768
+
+
+@dataclass(eq=False, slots=True)
+class Lane:
+    """As the loop has seen it."""
+
+    id: int
+    delivered: LaneState = field(default_factory=LaneState)
+    """After the last batch that the loop took."""
+    delivered_batches: int = 0
+    ended: bool = False
+    """The loop has reached the point where this lane had no more."""
+
+    def for_next_epoch(self) -> "Lane":
+        return Lane(self.id, self.delivered.for_next_epoch())
+
+
+class Draw(NamedTuple):
+    position: int
+    lane: int
+    index: Any
+
+
+class Schedule:
+    def __init__(self, lanes: list[Lane], window: int, in_order: bool) -> None:
+        self.lanes, self.window, self.in_order = lanes, window, in_order
+        self.indices: Iterator[Any] = iter(())
+        self.pending: dict[int, Draw] = {}
+        """By position: drawn, and not yet taken."""
+        self.pulled = self.next_lane = 0
+        self.exhausted = self.is_drawing = False
+        self.first_index: Any = None
+        self.uncommitted: tuple[Draw, LaneState, int, bool] | None = None
+        """The batch that is on its way to the loop, and its lane as it was before."""
+
+    def fill(self) -> None:
+        for _ in range(min(self.window, MAX_WINDOW_BATCHES + 1) - len(self.pending)):
+            self.draw()
+            if self.exhausted and isinstance(self.indices, GeneratorType):  # Another kind might start again.
+                break
+
+    def draw(self) -> Draw | None:
+        if len(self.pending) >= self.window:  # As when a state with a deeper prefetch is resumed.
+            return None
+        self.is_drawing = True
+        try:
+            index = indices.detached(next(self.indices))
+        except StopIteration:
+            self.exhausted, self.is_drawing = True, False
+            return None
+        position, lane = self.pulled, self._next_turn()
+        if lane is None:
+            self.is_drawing = False
+            return None
+        draw, next_lane = Draw(position, lane, index), (lane + 1) % len(self.lanes)
+        if not position:
+            self.first_index = index
+        self.pending[position], self.pulled, self.next_lane, self.is_drawing = draw, position + 1, next_lane, False
+        return draw
+
+    def hand_over(self, position: int, state_after: LaneState, is_batch: bool) -> bool:
+        """True if stock would draw again now."""
+        draw = self.pending[position]
+        lane = self.lanes[draw.lane]
+        was_live = not lane.ended
+        self.uncommitted = draw, lane.delivered, lane.delivered_batches, lane.ended
+        del self.pending[position]
+        if was_live:
+            lane.delivered, lane.ended = state_after, not is_batch
+            lane.delivered_batches += is_batch
+        return was_live
+
+    def roll_back(self) -> None:
+        """For a batch that was handed over and never reached the loop."""
+        if self.uncommitted:
+            draw, *before = self.uncommitted
+            lane = self.lanes[draw.lane]
+            lane.delivered, lane.delivered_batches, lane.ended = before  # type: ignore[assignment]
+            self.pending = dict(sorted({**self.pending, draw.position: draw}.items()))
+            self.uncommitted = None
+
+    def committed(self) -> "Schedule":
+        """A copy without the batch that is on its way."""
+        twin = copy.copy(self)
+        twin.lanes, twin.pending = [*map(copy.copy, self.lanes)], dict(self.pending)
+        twin.roll_back()
+        return twin
+
+    def _next_turn(self) -> int | None:
+        lanes = self.lanes
+        if self.in_order and not lanes[self.next_lane].ended:
+            return self.next_lane
+        share = self.window // max(1, sum(not lane.ended for lane in lanes))
+        busy = [] if self.in_order else [draw.lane for draw in self.pending.values()]
+        turns = (lanes[(self.next_lane + step) % len(lanes)] for step in range(len(lanes)))
+        return next((lane.id for lane in turns if not lane.ended and busy.count(lane.id) < max(1, share)), None)

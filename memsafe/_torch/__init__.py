@@ -1,0 +1,1 @@
+"""The engine's only access to torch's private names."""

@@ -1,0 +1,192 @@
+"""The stored state: what it holds for map-style data and samplers, and what is refused."""
+
+import copy
+import itertools
+import json
+import random
+
+import pytest
+import torch
+
+from memsafe import DataLoader, MemsafeWarning
+from memsafe._checkpoint import checkpoint, state_codec
+from memsafe._inspection import randomness
+from tests import streams
+from tests.checkpoint.test_resume import RELEASED, STORED, split, stored
+from tests.datasets import Shards, die, first_time
+from tests.oracle import freeze
+
+
+class Visits:
+    count = 0
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        self.count += 1
+        return index, self.count
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+class Shifting:
+    """Each pass has another order, by a counter that only its state shows."""
+
+    passes = given = skip = 0
+
+    def __iter__(self):
+        self.passes += 1
+        self.given, self.skip = self.skip, 0
+        return self.indices()
+
+    def indices(self):
+        while self.given < 12:
+            self.given += 1
+            yield (self.given + 5 * self.passes) % 12
+
+    def state_dict(self):
+        return {"passes": self.passes}
+
+    def load_state_dict(self, state):
+        self.passes = state["passes"]
+
+
+class Skipping(Shifting):
+    """Its state is how far it got, as that of torchdata's distributed sampler is."""
+
+    def __iter__(self):
+        self.passes = -1
+        return super().__iter__()
+
+    def state_dict(self):
+        return {"given": self.given}
+
+    def load_state_dict(self, state):
+        self.skip = state["given"]
+
+
+@pytest.mark.filterwarnings("error::memsafe.MemsafeWarning")
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}], ids=["direct", "workers"])
+@pytest.mark.parametrize("sampler", [Shifting, Skipping])
+@pytest.mark.parametrize("stop", ["inside", "between", "after a peek"])
+def test_the_own_state_of_map_style_data_and_of_a_sampler_comes_back(options, sampler, stop):
+    loader = DataLoader(Visits(), 2, sampler=sampler(), **options)
+    list(loader)
+    if stop == "after a peek":
+        next(iter(loader))
+    state, rest = (stored(loader.state_dict()), []) if stop == "between" else split(loader, 3)
+    resumed = DataLoader(Visits(), 2, sampler=sampler(), **options)
+    resumed.load_state_dict(state)
+    assert freeze([*(resumed if rest else ()), *resumed]) == freeze([*rest, *loader])
+
+
+class Fragile(Visits):
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __getitem__(self, index):
+        if index == 7 and first_time(self.folder, "death"):
+            die()
+        return super().__getitem__(index)
+
+
+@pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
+def test_a_new_worker_is_given_the_own_state_of_map_style_data(tmp_path):
+    expected = list(torch.utils.data.DataLoader(Visits(), 2, num_workers=2))
+    assert freeze(list(DataLoader(Fragile(tmp_path), 2, num_workers=2))) == freeze(expected)
+
+
+def test_a_global_generator_in_map_style_datas_own_state_gives_the_next_shuffle():
+    class SavesTorch(Visits):
+        state_dict, load_state_dict = staticmethod(torch.get_rng_state), staticmethod(torch.set_rng_state)
+
+    list(loader := DataLoader(SavesTorch(), 2, shuffle=True))
+    resumed = DataLoader(SavesTorch(), 2, shuffle=True)
+    resumed.load_state_dict(loader.state_dict())
+    assert [batch[0].tolist() for batch in loader] == [batch[0].tolist() for batch in resumed]
+
+
+def test_an_empty_state_starts_the_epoch_afresh():
+    loader = DataLoader(range(10), 2)
+    loader.load_state_dict(split(loader, 3)[0])
+    with pytest.warns(MemsafeWarning, match="no position"):
+        loader.load_state_dict({})
+    assert len(list(loader)) == 5
+
+
+def test_a_state_of_plain_values_outlasts_json():
+    state, rest = split(loader := DataLoader(streams.Seeks(), 2, num_workers=2), 11)
+    loader.load_state_dict(json.loads(json.dumps(state, sort_keys=True)))
+    assert freeze(list(loader)) == freeze(rest)
+
+
+def damages(value):
+    """The value with one part changed or cut, in every way."""
+    if type(value) in (int, bool):
+        yield value + 1 if type(value) is int else not value
+    elif type(value) is dict:
+        for key in value:
+            yield {name: item for name, item in value.items() if name != key}
+            yield from ({**value, key: damaged} for damaged in damages(value[key]))
+    elif type(value) in (list, tuple):
+        for at, item in enumerate(value):
+            yield [*value[:at], *value[at + 1 :]]
+            yield from ([*value[:at], damaged, *value[at + 1 :]] for damaged in damages(item))
+
+
+@pytest.mark.parametrize("dataset", [range(40), streams.Seeks()], ids=["map", "stream"])
+def test_any_change_to_a_state_is_refused(dataset):
+    state, _ = split(loader := DataLoader(dataset, 4, num_workers=2), 3)
+    for damaged in random.Random(0).sample(list(damages(state)), 100):
+        with pytest.raises(ValueError, match=r"damaged|newer"):
+            loader.load_state_dict(damaged)
+
+
+@pytest.mark.parametrize("name", ["map", "stream", "persistent"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda state: {"pending": state["pending"][:-1]},
+        lambda state: {"pending": state["pending"][1:2] + state["pending"][1:]},
+        lambda state: {"pulled": state["pulled"] + 1},
+        lambda state: {"batches": state["batches"] + 1},
+        lambda state: {"lanes": state["lanes"][:1]},
+        lambda state: {"lanes": [{**lane, "ended": True} for lane in state["lanes"]]},
+        lambda state: {"lanes": [{**lane, "batches": 9} for lane in state["lanes"]]},
+        lambda state: {"finished": True, "continues_pool": True, "lanes": ()},
+    ],
+)
+def test_a_state_of_version_1_whose_parts_disagree_is_refused(name, damage):
+    state = torch.load(RELEASED / f"v1-{name}.pt", weights_only=True)["state"]
+    with pytest.raises(ValueError, match="damaged"):
+        STORED[name]().load_state_dict(state | damage(state))
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+@pytest.mark.parametrize("dataset", [range(9), Shards([1, 9, 0])], ids=["map", "stream"])
+def test_every_sound_state_is_accepted_and_checked_without_the_global_generators(dataset, in_order, monkeypatch):
+    loader = DataLoader(dataset, None, num_workers=3, in_order=in_order)
+    states = [loader.state_dict() for _ in itertools.chain([0], loader)] + [loader.state_dict()]
+    monkeypatch.delattr(randomness, "restore")
+    monkeypatch.delattr(randomness, "rewind")
+    for state in states:
+        loader.load_state_dict(state)
+        assert loader.state_dict() == state
+
+
+@pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
+def test_a_checkpoint_inside_a_loader_pickled_by_version_1_resumes():
+    saved = torch.load(RELEASED / "v1-stream.pt", weights_only=True)
+    fields = state_codec.revive(saved["state"])
+    old, lanes = object.__new__(checkpoint.Checkpoint), [object.__new__(checkpoint.SavedLane) for _ in fields["lanes"]]
+    for lane, lane_fields in zip(lanes, fields["lanes"], strict=True):
+        vars(lane).update(lane_fields)
+    vars(old).update(fields, lanes=lanes)
+    loader = STORED["stream"]()
+    loader._memory.checkpoint = copy.deepcopy(old)
+    assert freeze(list(loader)) == freeze(saved["rest"])

@@ -1,0 +1,172 @@
+import inspect
+import itertools
+import multiprocessing
+import os
+import random
+import statistics
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import get_worker_info
+
+from memsafe import SafeDataLoader
+from memsafe._core.tuner import Tuner
+from memsafe._loader import config
+from memsafe._system import processes
+from tests.datasets import Decoder, Images, Leaky, Pids, Rows, Shards, worker_identity
+from tests.loader.test_same_batches import Restless, keep_as_list
+from tests.oracle import HAS_FORK, MIB, assert_same, freeze, global_state, needs_fork, noise, seed_all
+
+
+def sample(index):
+    return index, noise(), worker_identity(), torch.rand(9000)
+
+
+def two_epochs(**options):
+    seed_all()
+    loader = SafeDataLoader(Rows(90, sample), 2, sampler=Restless(90), num_workers="auto", **options)
+    batches = [freeze((batch, noise())) for stop in (30, None) for batch in itertools.islice(loader, stop)]
+    return batches, global_state()
+
+
+@pytest.mark.parametrize("seed", range(8 if HAS_FORK else 1))
+def test_batches_are_the_same_at_any_concurrency(seed, monkeypatch):
+    rng = random.Random(seed)
+    options = {"collate_fn": rng.choice([None, keep_as_list])}
+    monkeypatch.setattr(Tuner, "propose", lambda *_: 0)
+    expected = two_epochs(**options)
+    monkeypatch.setattr(Tuner, "propose", lambda *_: rng.randint(0, 4))
+    monkeypatch.setattr(config, "cpus_per_rank", lambda: 1 + seed)
+    assert two_epochs(persistent_workers=seed % 2 == 1, **options) == expected
+
+
+def test_no_two_batches_or_epochs_or_generators_draw_the_same_numbers():
+    def draws(_):
+        return torch.tensor([int(torch.randint(2**31, ())), np.random.randint(2**31), random.getrandbits(31)])
+
+    loader = SafeDataLoader(Rows(200, draws), None, num_workers="auto", persistent_workers=True)
+    assert torch.cat([*loader, *loader]).unique().numel() == 1200
+
+
+def test_a_framework_can_rebuild_it_from_its_attributes():
+    loader = SafeDataLoader(Images(8), 2, num_workers="auto")
+    names = set(inspect.signature(SafeDataLoader).parameters) - {"shuffle", "batch_sampler"}
+    rebuilt = SafeDataLoader(**{name: getattr(loader, name) for name in names})
+    assert isinstance(rebuilt.num_workers, int) and "num_workers='auto'" in repr(rebuilt)
+
+
+def test_an_iterable_gets_one_lane():
+    def program(loader_class):
+        workers = 1 if loader_class is torch.utils.data.DataLoader else "auto"
+        yield from loader_class(Shards([7]), 2, num_workers=workers)
+
+    assert_same(program)
+
+
+def test_cheap_samples_are_loaded_in_this_process():
+    loader = SafeDataLoader(range(3000), None, num_workers="auto")
+    assert [*loader] == [*range(3000)] and loader.plan.num_workers == 0
+
+
+@needs_fork
+def test_slow_storage_gets_more_workers_than_cores(monkeypatch):
+    monkeypatch.setattr(config, "cpus_per_rank", lambda: 2)
+    assert len(set(SafeDataLoader(Pids(200, seconds=0.05), None, num_workers="auto"))) > 4
+
+
+@needs_fork
+def test_a_slow_step_gets_no_more_workers_than_keep_it_fed():
+    pids = set()
+    for pid in SafeDataLoader(Pids(12, seconds=0.02), None, num_workers="auto"):
+        pids.add(pid)
+        time.sleep(0.15)
+    assert len(pids) == 1
+
+
+def compute(index):
+    return sum(range(50_000))
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=needs_fork)])
+def test_a_cpu_clock_as_coarse_as_windows_does_not_make_computing_look_like_waiting(workers, monkeypatch):
+    tick_seconds, waits = 1 / 64, []
+    monkeypatch.setattr(processes, "CPU_TICK_SECONDS", tick_seconds)
+    for real in (time.process_time, time.thread_time):
+        monkeypatch.setattr(time, real.__name__, lambda real=real: real() // tick_seconds * tick_seconds)
+    monkeypatch.setattr(processes, "activity", lambda: (0, None))
+    monkeypatch.setattr(Tuner, "propose", lambda *_: workers)
+    monkeypatch.setattr(
+        Tuner, "record_batch", lambda _, seconds, waited_seconds, inline=False: waits.append(waited_seconds)
+    )
+    list(SafeDataLoader(Rows(40, compute), None, num_workers="auto"))
+    assert statistics.median(waits) == 0
+
+
+def test_a_short_epoch_is_not_worth_a_spawn():
+    loader = SafeDataLoader(Pids(20, seconds=0.005), None, num_workers="auto", multiprocessing_context="spawn")
+    assert set(loader) == {os.getpid()}
+
+
+def test_a_long_epoch_is_worth_a_spawn_and_does_not_wait_for_it(monkeypatch):
+    monkeypatch.setattr(config, "cpus_per_rank", lambda: 1)
+    monkeypatch.setattr(Tuner, "_to_fill_cpus", lambda _: 2)
+    pids = iter(SafeDataLoader(Pids(100_000, seconds=0.01), None, num_workers="auto", multiprocessing_context="spawn"))
+    assert next(pids) == os.getpid() and any(pid != os.getpid() for pid in pids)
+
+
+class Reader:
+    file = None
+
+    def __call__(self, index):
+        self.file = self.file or open(__file__, "rb", buffering=0)  # noqa: SIM115
+        return os.getpid()
+
+
+@needs_fork
+def test_a_dataset_that_opens_files_on_first_use_stays_in_workers():
+    assert os.getpid() not in set(SafeDataLoader(Rows(3000, Reader()), None, num_workers="auto"))
+
+
+@needs_fork
+def test_a_leak_is_moved_out_of_this_process(monkeypatch):
+    monkeypatch.setattr("memsafe._core.tuner._CHEAP_SECONDS", 1)
+    monkeypatch.setattr("memsafe._core.tuning._MAX_INLINE_GROWTH_BYTES", 20 * MIB)
+    loader = SafeDataLoader(Leaky(300), None, num_workers="auto")
+    list(loader)
+    assert loader.stats().plan_changes[0].plan.num_workers == 0 < loader.plan.num_workers
+
+
+class SlowDecoder(Decoder):
+    def __getitem__(self, index):
+        time.sleep(0.02)
+        return super().__getitem__(index)
+
+
+@needs_fork
+def test_memory_caps_the_workers(still_heap):
+    for _ in SafeDataLoader(SlowDecoder(100), num_workers="auto", memory_budget="170MiB"):
+        assert len(multiprocessing.active_children()) <= 3
+
+
+def reseed(_):
+    info = get_worker_info()
+    info.dataset.make = np.random.default_rng(info.seed).random
+
+
+def test_worker_init_fn_runs_in_workers_only_and_each_has_its_own_seed(monkeypatch):
+    monkeypatch.setattr(Tuner, "propose", lambda *_: 3)
+    batches = list(SafeDataLoader(Rows(60, None), None, sampler=[1] * 60, num_workers="auto", worker_init_fn=reseed))
+    assert torch.cat(batches).unique().numel() == 60
+
+
+@pytest.mark.parametrize("taken", [0, 7, 20])
+def test_it_resumes_on_another_machine(taken, monkeypatch):
+    batches = iter(loader := SafeDataLoader(Images(40), 2, shuffle=True, num_workers="auto"))
+    list(itertools.islice(batches, taken))
+    state = loader.state_dict()
+    monkeypatch.setattr("memsafe._dataloader.cpus_per_rank", lambda: 5)
+    resumed = SafeDataLoader(Images(40), 2, shuffle=True, num_workers="auto")
+    resumed.load_state_dict(state)
+    assert freeze(list(resumed)) == freeze(list(batches))
