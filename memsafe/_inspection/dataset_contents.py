@@ -1,4 +1,4 @@
-"""What a stream's reader must know of a dataset's insides: its source, and what reading has changed."""
+"""Questions about what a dataset holds: a queue or a socket, shared memory, or attributes that reading has changed."""
 
 import contextlib
 import io
@@ -12,15 +12,19 @@ import socket
 import stat
 import subprocess
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from memsafe._inspection import generators, randomness, reachable
+from memsafe._inspection import passive, randomness, reachable
 from memsafe._inspection.digests import digest
+from memsafe._inspection.generators import KINDS, access
+from memsafe._inspection.passive import MISSING, is_a
+from memsafe._system.mappings import Mapping, writable_mappings
+from memsafe._torch import torch_private
 
 _MAX_OBJECTS, _MAX_COPIED_ITEMS, _SAMPLED_ITEMS = 2000, 1024, 64
 _CONTAINERS = (dict, list, set, deque)
@@ -30,44 +34,80 @@ _LIVE_SOURCES = (
     multiprocessing.queues.Queue,
     multiprocessing.queues.SimpleQueue,
     socket.socket,
-    socket.SocketIO,
     subprocess.Popen,
 )
+_FILE_BASE = io.IOBase.__base__  # Unlike `io.IOBase`, it is not abstract.
+_FILE_LAYERS = ((io.TextIOWrapper, "buffer"), (io.BufferedReader, "raw"), (io.BufferedRandom, "raw"))
 
 
 def holds_live_source(dataset: object) -> bool:
-    """Whether it visibly holds a queue, a pipe or a socket, from which a row can be read only once."""
+    """Return whether the walk finds a queue, a pipe or a socket, from which a row can be read only once."""
     return any(_is_live_source(found.value) for found in reachable.walk({"dataset": dataset}, _MAX_OBJECTS))
 
 
+def holds_writable_shared_memory(root: object) -> bool:
+    """Return whether the walk finds a tensor or an array through which a write would reach a file or another process.
+
+    Only Linux can tell for a tensor on memory that torch did not allocate. Elsewhere, such a tensor counts.
+    """
+    values = (found.value for found in reachable.walk({"root": root}, records=True))
+    buffers = [value for value in values if is_a(value, (torch.Tensor, np.ndarray))]
+    if not buffers:
+        return False
+    mappings = writable_mappings()
+    shared = mappings and [mapping for mapping in mappings if mapping.is_shared]
+    return any(_is_writable_mapping(buffer, shared) for buffer in buffers)
+
+
 def hugging_face_streams(dataset: object) -> list[Any]:
-    return [each for each in _walk(dataset) if is_hugging_face_stream(each)]
+    return [each for each in _objects_in(dataset) if is_hugging_face_stream(each)]
 
 
 def is_hugging_face_stream(thing: object) -> bool:
-    """Its rows depend only on its `epoch`, and on a loaded state, which it applies as each iteration begins."""
-    return issubclass(type(thing), getattr(sys.modules.get("datasets.iterable_dataset"), "IterableDataset", ()))
+    """Such a stream's rows depend only on its `epoch` and on a loaded state, which each new iteration applies."""
+    stream_class = passive.attribute(sys.modules.get("datasets.iterable_dataset"), "IterableDataset", None)
+    return stream_class is not None and passive.inherits(stream_class, type(thing))
 
 
 class DatasetSnapshot:
-    """The dataset's attributes, small containers and generators, to see whether reading moved them, or to undo it."""
+    """A copy of the attributes, small containers, small arrays and generators that some objects hold.
 
-    def __init__(self, dataset: object) -> None:
-        self._copies = [(each, copy) for each in _walk(dataset) if (copy := _copy(each)) is not None]
+    It shows whether reading has changed them, and it can undo the changes. Of a long container or a large array it
+    keeps only a sample, but it notices any in-place torch operation on a tensor. With `generators=False`, it ignores
+    the states of random generators.
+    """
+
+    def __init__(self, *roots: object, generators: bool = True) -> None:
+        found = {id(each): each for root in roots for each in _objects_in(root) if generators or not is_a(each, KINDS)}
+        self._copies = [(each, copy) for each in found.values() if (copy := _copy(each)) is not None]
+        self._versions = {key: (each, _version(each)) for key, each in found.items() if is_a(each, torch.Tensor)}
 
     def is_current(self) -> bool:
+        if any(_version(tensor) != version for tensor, version in self._versions.values()):
+            return False
         return all(_same(copy, _copy(each)) for each, copy in self._copies)
 
     def restore(self) -> None:
-        """In place, as others may hold these objects too. What it misses shows when the rows are checked."""
+        """Undo the changes in place, since other objects may refer to the same containers.
+
+        This never writes to a mapped file or to shared memory, and it leaves alone what was only sampled.
+        """
         for each, copy in self._copies:
-            if not _same(copy, _copy(each)):
-                with contextlib.suppress(Exception):
-                    _restore(each, copy)
+            with contextlib.suppress(Exception):
+                is_restored = _same(copy, _copy(each)) or _restore(each, copy)
+                if is_restored and id(each) in self._versions and type(copy) is np.ndarray:
+                    self._versions[id(each)] = each, _version(each)
 
 
-def _walk(dataset: object) -> Iterator[Any]:
-    """The objects and their `__dict__`s, but nothing inside a Hugging Face stream, which starts afresh by itself."""
+class _Sample(NamedTuple):
+    """Stands for a container or an array that is too large to copy."""
+
+    length: int
+    contents: Any
+
+
+def _objects_in(dataset: object) -> Iterator[Any]:
+    """Yield the objects and their `__dict__`s, but nothing inside a Hugging Face stream, which resets itself."""
     hidden = set()
     for found in reachable.walk({"dataset": dataset}, _MAX_OBJECTS, code=False):
         if id(found.parent) in hidden:
@@ -82,50 +122,121 @@ def _walk(dataset: object) -> Iterator[Any]:
 
 def _is_live_source(thing: Any) -> bool:
     kind = type(thing)
-    if issubclass(kind, _LIVE_SOURCES) or kind.__module__ == multiprocessing.connection.__name__:
+    if issubclass(kind, _LIVE_SOURCES) or passive.module_name(kind) == multiprocessing.connection.__name__:
         return True
     if issubclass(kind, multiprocessing.managers.BaseProxy):
-        return hasattr(kind, "get_nowait")
-    if issubclass(kind, io.IOBase):
-        with contextlib.suppress(OSError, ValueError):
-            mode = os.fstat(thing.fileno()).st_mode
-            return bool(thing.readable()) and (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode))
+        return passive.class_attribute(kind, "get_nowait") is not MISSING
+    return _reads_pipe_or_socket(thing)
+
+
+def _reads_pipe_or_socket(file: Any, depth: int = 6) -> bool:
+    """Look through the layers of a file object, such as text over gzip over a buffer, for the system's own file."""
+    if not depth or not is_a(file, _FILE_BASE):
+        return False
+    with contextlib.suppress(OSError, ValueError):
+        if is_a(file, io.FileIO):
+            mode = os.fstat(io.FileIO.fileno(file)).st_mode
+            return io.FileIO.readable(file) and (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode))
+        if passive.inherits(socket.SocketIO, type(file)):
+            return True
+        inner = [vars(layer)[name].__get__(file) for layer, name in _FILE_LAYERS if is_a(file, layer)]
+        return any(_reads_pipe_or_socket(each, depth - 1) for each in inner or passive.attributes(file).values())
     return False
 
 
-def _copy(thing: Any) -> Any:
-    """A shallow copy, or for what is large, a checksum. None for what does not change in place."""
-    kind = type(thing)
-    with contextlib.suppress(Exception):
-        if issubclass(kind, _CONTAINERS):
-            if len(thing) > _MAX_COPIED_ITEMS:
-                return len(thing), [id(item) for item in itertools.islice(thing, _SAMPLED_ITEMS)]
-            return dict(thing) if issubclass(kind, dict) else list(thing)
-        if kind is np.ndarray or (kind is torch.Tensor and thing.is_cpu and not thing.is_shared()):
-            array = np.asarray(thing)
-            return array.copy() if array.size <= _MAX_COPIED_ITEMS else digest(array, 1)
-        if issubclass(kind, generators.KINDS) and not randomness.is_global(thing):
-            return generators.access(thing).read()
+def _is_writable_mapping(buffer: Any, mappings: list[Mapping] | None) -> bool:
+    """Return whether a tensor or an array lies in one of `mappings`. If that is None, judge by the memory's owner."""
+    if is_a(buffer, np.ndarray):
+        array = passive.array_view(buffer)
+        if not array.flags.writeable:
+            return False
+        if mappings is None:
+            return _may_be_mapped(buffer)
+        address = array.__array_interface__["data"][0]
+    else:
+        with torch_private.without_torch_function():
+            tensor = passive.plain_tensor(buffer)
+            if tensor is None or not tensor.is_cpu or tensor.layout is not torch.strided:
+                return False
+            storage = tensor.untyped_storage()
+        if mappings is None:
+            return storage.is_shared() or not storage.resizable()
+        address = storage.data_ptr()
+    return any(address in mapping.addresses for mapping in mappings)
+
+
+def _may_be_mapped(array: Any) -> bool:
+    owner = array
+    while is_a(owner, np.ndarray) or type(owner) is memoryview:
+        owner = owner.obj if type(owner) is memoryview else vars(np.ndarray)["base"].__get__(owner)
+    if is_a(owner, torch.Tensor):
+        return _is_writable_mapping(owner, None)
+    return not (owner is None or is_a(owner, bytearray))
+
+
+def _version(tensor: torch.Tensor) -> int | None:
+    with contextlib.suppress(RuntimeError):
+        return torch_private.tensor_version(tensor)
     return None
 
 
-def _same(old: Any, new: Any, depth: int = 4) -> bool:
-    if old is new or type(old) is not type(new) or not depth:
+def _copy(thing: Any) -> Any:
+    """Return a shallow copy of a mutable object, a `_Sample` if it is large, or None if it is not compared."""
+    kind = type(thing)
+    with contextlib.suppress(Exception):  # Another thread may be changing it.
+        if issubclass(kind, _CONTAINERS):
+            base = passive.container_base(thing)
+            if (length := base.__len__(thing)) > _MAX_COPIED_ITEMS:
+                return _Sample(length, [id(item) for item in passive.first(base.__iter__(thing), _SAMPLED_ITEMS)])
+            if issubclass(kind, OrderedDict) and all(map(passive.is_atom, dict.keys(thing))):
+                return list(OrderedDict.items(thing))  # This has an order of its own, but it hashes the keys.
+            return list(dict.items(thing) if base is dict else base.__iter__(thing))
+        # Another process may write to shared memory at any time, and that says nothing about this one's reading.
+        if kind is np.ndarray or (kind is torch.Tensor and not _is_shared(thing)):
+            if (array := passive.array_view(thing)) is None:
+                return None
+            return array.copy() if array.size <= _MAX_COPIED_ITEMS else _Sample(array.size, digest(array, 1))
+        if issubclass(kind, KINDS) and not randomness.is_global(thing):
+            return access(thing).read()
+    return None
+
+
+def _is_shared(tensor: torch.Tensor) -> bool:
+    with torch_private.without_torch_function():
+        return bool(tensor.untyped_storage().is_shared())
+
+
+def _same(old: Any, new: Any, depth: int = 6) -> bool:
+    """Compare plain data by value, and any other object by identity."""
+    kind = type(old)
+    if old is new or kind is not type(new) or not depth:
         return old is new
-    if type(old) is dict:
-        return old.keys() == new.keys() and all(_same(old[key], new[key], depth - 1) for key in old)
-    if type(old) in (list, tuple):
+    if kind is dict:
+        return len(old) == len(new) and all(map(_same, old.items(), new.items(), itertools.repeat(depth - 1)))
+    if kind is list or kind is tuple or kind is _Sample:
         return len(old) == len(new) and all(_same(*pair, depth - 1) for pair in zip(old, new, strict=True))
-    if type(old) is np.ndarray:
+    if kind is np.ndarray:
         return old.size == new.size and digest(old, 1024) == digest(new, 1024)
-    return type(old) in reachable.ATOMS and bool(old == new)
+    return passive.is_atom(old) and bool(old == new)
 
 
-def _restore(thing: Any, copy: Any) -> None:
-    if isinstance(thing, _CONTAINERS) and type(copy) is not tuple:
-        thing.clear()
-        (thing.update if isinstance(thing, dict | set) else thing.extend)(copy)
-    elif isinstance(thing, np.ndarray | torch.Tensor) and type(copy) is np.ndarray:
-        np.asarray(thing)[...] = copy
-    elif isinstance(thing, generators.KINDS):
-        generators.access(thing).write(copy)
+def _restore(thing: Any, copy: Any) -> bool:
+    """Write a copy back, and return whether that was possible."""
+    if type(copy) is _Sample:
+        return False
+    if is_a(thing, KINDS):
+        access(thing).write(copy)
+    elif type(copy) is np.ndarray:
+        if (array := passive.array_view(thing)).shape != copy.shape or _is_writable_mapping(thing, writable_mappings()):
+            return False
+        array[...] = copy
+    elif is_a(thing, dict):
+        base: Any = OrderedDict if is_a(thing, OrderedDict) else dict
+        base.clear(thing)
+        for key, value in copy:
+            base.__setitem__(thing, key, value)
+    else:
+        base = passive.container_base(thing)
+        base.clear(thing)
+        (base.update if base is set else base.extend)(thing, copy)
+    return True

@@ -12,7 +12,8 @@ import torch
 
 from memsafe._inspection import generators, randomness, reachable
 from memsafe._inspection.generators import Access
-from memsafe._inspection.reachable import MISSING, Found, Slot
+from memsafe._inspection.passive import MISSING
+from memsafe._inspection.reachable import Found, Slot
 
 _MAX_WATCHED_OWNERS = 1024
 _MAX_WATCHED_ITEMS = 64

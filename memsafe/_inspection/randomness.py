@@ -32,7 +32,7 @@ class RandomState(NamedTuple):
 
 
 def is_global(generator: object) -> bool:
-    return generator is _TORCH.generator or generator is _PYTHON.generator or generator in _numpy_parts()
+    return id(generator) in map(id, (_TORCH.generator, _PYTHON.generator, *_numpy_parts()))
 
 
 def capture() -> RandomState:

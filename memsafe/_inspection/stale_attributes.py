@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from memsafe._inspection import reachable
+from memsafe._inspection import passive, reachable
 
 _MAX_OBJECTS, _MAX_ATTRIBUTES, _MAX_PARTS = 200, 128, 32
 _SAMPLED_ITEMS = 8
@@ -60,7 +60,7 @@ def _attributes(dataset: object) -> Iterator[tuple[str, type, str, Any]]:
 
 
 def _parts(value: Any) -> list[tuple[str, Any]]:
-    if type(value) in reachable.ATOMS:
+    if passive.is_atom(value):
         return []
     if type(value) not in (list, tuple, dict):
         return [("", value)] if reachable.is_part(value) else []
@@ -72,7 +72,7 @@ def _summary(value: Any, depth: int = 2) -> Any:
     kind = type(value)
     if kind is float:
         return (value.hex(),)  # So that NaN equals itself.
-    if kind in reachable.ATOMS or issubclass(kind, enum.Enum | PurePath | range):
+    if passive.is_atom(value) or issubclass(kind, enum.Enum | PurePath | range):
         return (value,)
     if issubclass(kind, np.number | np.bool_):
         return _summary(value.item())

@@ -139,3 +139,14 @@ def shard_datapipe(dataset: Any, shards: int, shard: int) -> None:
 def default_store() -> Any:
     """The key-value store through which the default process group's ranks met."""
     return dist.distributed_c10d._get_default_store()
+
+
+without_torch_function = _find("torch:_C.DisableTorchFunction")
+"""A context in which torch calls neither a subclass's `__torch_function__` nor a mode's."""
+_tensor_version = _find("torch:Tensor._version")
+
+
+def tensor_version(tensor: torch.Tensor) -> int | None:
+    """Return the number of in-place operations on a tensor. A tensor made in inference mode has no such count."""
+    with without_torch_function():
+        return None if torch.Tensor.is_inference(tensor) else int(_tensor_version.__get__(tensor))

@@ -1,7 +1,11 @@
 """A batch's digest tells batches apart, and is the same in every run."""
 
+import collections
+import dataclasses
 import datetime
+import io
 import pathlib
+import types
 
 import numpy as np
 import pytest
@@ -9,6 +13,21 @@ import torch
 
 from memsafe._inspection.digests import digest
 from tests.datasets import Box, Point
+
+
+@dataclasses.dataclass(slots=True)
+class Row:
+    value: object
+
+
+def image(n):
+    return pytest.importorskip("PIL.Image").new("RGB", (40, 30), (n, 0, 0))
+
+
+def lazy_image(n):
+    image(50 * n).save(file := io.BytesIO(), "JPEG")
+    return pytest.importorskip("PIL.Image").open(file)
+
 
 KINDS = {
     "tensor": lambda n: torch.full((3,), n),
@@ -24,6 +43,16 @@ KINDS = {
     "set": lambda n: {"x", "y", str(n)},
     "date": lambda n: datetime.date(2000, 1, n),
     "path": lambda n: pathlib.PurePath(str(n)),
+    "dataclass": lambda n: Row(torch.tensor(n)),
+    "namespace": lambda n: types.SimpleNamespace(x=n),
+    "UserDict": lambda n: collections.UserDict(x=torch.tensor(n)),
+    "mapping proxy": lambda n: types.MappingProxyType({"x": n}),
+    "deque": lambda n: collections.deque([torch.tensor(n)]),
+    "parameter": lambda n: torch.nn.Parameter(torch.tensor(float(n))),
+    "TensorDict": lambda n: pytest.importorskip("tensordict").TensorDict({"x": torch.full((3,), n)}, [3]),
+    "data frame": lambda n: pytest.importorskip("pandas").DataFrame({"x": [n]}),
+    "image": image,
+    "lazy image": lazy_image,
 }
 
 
@@ -41,4 +70,15 @@ def test_addresses_and_the_order_of_keys_do_not_count():
 def test_digests_are_those_that_checkpoints_hold():
     """A change here makes every saved stream look as if it had diverged."""
     batch = {"x": torch.arange(10**5), "y": [("text", b"bytes", 1.5, None), {"a", "b"}], "z": np.ones(3, "f4")}
-    assert digest(batch) == 1726759393
+    assert digest(batch) == digest(batch, calls_methods=True) == 1726759393
+
+
+def test_format_2_has_its_own_digests_of_other_objects():
+    batch = [make(1) for name, make in KINDS.items() if name not in ("lazy image", "TensorDict")]
+    assert digest(batch, calls_methods=True) == 2006775128
+
+
+def test_a_digest_changes_nothing():
+    tensors, lazy = [torch.ones(3), torch.ones(3, requires_grad=True)], lazy_image(1)
+    digest([tensors, lazy])
+    assert lazy.tile and all(tensor.untyped_storage().resizable() for tensor in tensors)
