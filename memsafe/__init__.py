@@ -7,7 +7,8 @@ if _TYPE_CHECKING:
     from memsafe._base.errors import MemoryLimitError
     from memsafe._base.notices import MemsafeWarning
     from memsafe._dataloader import DataLoader, SafeDataLoader
-    from memsafe._integrations import install, uninstall, wrap
+    from memsafe._integrations.installing import install, uninstall
+    from memsafe._integrations.wrapping import wrap
     from memsafe._loader.history import loader_stats
     from memsafe._shared_list import SharedList
     from memsafe._system import snapshot
@@ -50,14 +51,14 @@ _HOMES = {
     "check_main_guard": "_tools.guard",
     "explain": "_tools.explainer",
     "find_batch_size": "_tools.estimate",
-    "install": "_integrations",
+    "install": "_integrations.installing",
     "loader_stats": "_loader.history",
     "profile": "_tools.profile",
     "recommend": "_tools.recommend",
     "snapshot": "_system",
     "tensor_budget": "_tools.estimate",
-    "uninstall": "_integrations",
-    "wrap": "_integrations",
+    "uninstall": "_integrations.installing",
+    "wrap": "_integrations.wrapping",
 }
 
 if not _TYPE_CHECKING:

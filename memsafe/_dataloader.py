@@ -1,7 +1,10 @@
 """The subclass: arguments in, iterator out."""
 
+import dataclasses
 import functools
+import inspect
 import multiprocessing.context
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -9,9 +12,12 @@ import torch
 from torch.utils.data import DataLoader as StockDataLoader
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
+from memsafe._base import notices
+from memsafe._checkpoint import checkpoint
 from memsafe._core.model import Plan
+from memsafe._integrations import lightning, rebuild_detection
 from memsafe._lanes.spec import AutoWorkers
-from memsafe._loader import lightning, rebuild_detection, resume, service
+from memsafe._loader import service
 from memsafe._loader.options import Options
 from memsafe._loader.state import LoaderState
 from memsafe._runtime.device import checked_device
@@ -85,7 +91,9 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         max_bad_samples: int | None = None,
         fetch_concurrency: int | Literal["auto"] | None = None,
         device: torch.device | str | int | None = None,
+        **newer_options: Any,
     ) -> None:
+        _check_newer_options(newer_options)
         if stream_resume not in ("auto", "replay"):
             raise ValueError(f'stream_resume must be "auto" or "replay", not {stream_resume!r}')
         self.stream_resume = stream_resume
@@ -118,6 +126,7 @@ class SafeDataLoader(StockDataLoader[_T_co]):
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
+            **newer_options,
         )
         rebuild_detection.correct_lightnings_record(self)
         self.in_order = in_order  # Not passed on, since torch before 2.6 does not take it.
@@ -140,7 +149,7 @@ class SafeDataLoader(StockDataLoader[_T_co]):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next iteration go on from a saved position. The global random state is left alone."""
         if service.is_available():
-            self._memory.checkpoint = resume.load(state_dict, self)
+            self._memory.checkpoint = lightning.load(state_dict, self)
 
     def check_worker_number_rationality(self) -> None:
         """The plan takes the place of stock's warning."""
@@ -159,6 +168,23 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         twin._memory.reporter.plan = self.plan
         return twin
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle or a deep copy has the settings and any loaded state as plain values, and no workers or figures."""
+        fields: dict[str, Any] = {**vars(self), "_iterator": None}
+        loaded = self._memory.checkpoint
+        fields["_memory"] = {"plan": dataclasses.astuple(self.plan), "loaded": loaded and checkpoint.to_state(loaded)}
+        if isinstance(self.num_workers, AutoWorkers):
+            fields["num_workers"], fields["_memory"]["is_auto"] = int(self.num_workers), True
+        return fields
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        if type(stored := fields.get("_memory")) is dict:  # A subclass's own `__getstate__` may have left ours out.
+            self._memory = LoaderState(checkpoint=stored["loaded"] and checkpoint.from_state(stored["loaded"]))
+            self._memory.reporter.plan = Plan(*stored["plan"])
+            if stored.get("is_auto"):
+                vars(self)["num_workers"] = AutoWorkers(self.num_workers)
+
     def __repr__(self) -> str:
         settings = []
         for name, planned in self.plan._settings().items():
@@ -170,6 +196,7 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         )
 
     def _get_iterator(self) -> Any:
+        self._memory.read_ahead_of = functools.partial(lightning.ReadAhead.of, weakref.ref(self))
         return self._memory.first_iterator(
             self, functools.partial(service.make_iterator, self, self._memory, self._options)
         )
@@ -184,5 +211,14 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         return rebuild_detection.options_of(self)
 
 
+def _check_newer_options(options: dict[str, Any]) -> None:
+    """They are keywords that a later torch may add to its own loader."""
+    for name in options:
+        if name not in inspect.signature(StockDataLoader.__init__).parameters:
+            raise TypeError(f"DataLoader.__init__() got an unexpected keyword argument {name!r}")
+        notices.warn(f"`{name}` is newer than this memsafe, which stores it but does not act on it. Upgrade memsafe.")
+
+
+SafeDataLoader.__module__ = "memsafe"  # Pickles name the public path.
 setattr(SafeDataLoader, rebuild_detection.LIGHTNINGS_ASSIGNMENTS, rebuild_detection.OptionAssignments())
 DataLoader = SafeDataLoader

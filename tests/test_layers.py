@@ -10,7 +10,8 @@ from tests.scripts import ROOT
 TOOLS_WITHOUT_TORCH = [f"_tools.{name}" for name in ("guard", "explainer", "ending", "doctor", "monitor")]
 WITHOUT_TORCH = ["__version__", "_base", "_system", "_core", *TOOLS_WITHOUT_TORCH]
 ENGINE = ["_shared_list", "_torch", "_inspection", "_lanes", "_sampling", "_transport", "_worker", "_executors"]
-ENGINE += ["_runtime", "_checkpoint", "_loader", "_dataloader"]
+FRAMEWORK_HOOKS = [f"_integrations.{name}" for name in ("rank_exchange", "lightning", "rebuild_detection")]
+ENGINE += ["_runtime", "_checkpoint", "_loader", *FRAMEWORK_HOOKS, "_dataloader"]
 TOOLS_WITH_TORCH = [f"_tools.{name}" for name in ("shared", "recommend", "estimate", "profile")]
 LAYERS = [
     "_tools.__init__",
@@ -42,7 +43,8 @@ def attributes(path):
 
 
 def layer_of(parts):
-    return ".".join(parts[:2]) if parts[0] == "_tools" else parts[0]
+    nested = ".".join(parts[:2])
+    return nested if parts[0] == "_tools" or nested in LAYERS else parts[0]
 
 
 @pytest.mark.parametrize("name", sorted(SOURCES))

@@ -19,7 +19,8 @@ from memsafe._sampling import indices
 from memsafe._sampling.epoch import Epoch, SamplerSnapshot, capture_members, capture_own_states, samplers
 from memsafe._torch import torch_private
 
-VERSION = 2
+VERSION = 3
+LENGTHS = ("dataset length", "number of batches")
 OTHER_RANKS = "other_ranks"
 """A key beside rank 0's fields, for the whole states of ranks 1 and up."""
 _NEW_LANE = LaneState()
@@ -68,10 +69,17 @@ class Checkpoint:
 
 
 def shape_of(loader: DataLoader[Any]) -> dict[str, Any]:
+    """Return the shape to compare a loaded state with. It asks a map-style dataset for its length."""
+    return known_shape(loader, None if isinstance(loader.dataset, IterableDataset) else length_of(loader.dataset))
+
+
+def known_shape(loader: DataLoader[Any], dataset_length: int | None) -> dict[str, Any]:
+    """Return the shape without calling any `__len__` of the user's, which may draw random numbers."""
     iterable = isinstance(loader.dataset, IterableDataset)
+    length = dataset_length or indices.built_in_length(loader.dataset)
     return {
-        "dataset length": length_of(loader.dataset),
-        "number of batches": None if iterable else length_of(torch_private.index_sampler(loader)),
+        "dataset length": length,
+        "number of batches": None if iterable else indices.batch_count(torch_private.index_sampler(loader), length),
         "batch_size": getattr(loader.batch_sampler, "batch_size", None),
         "drop_last": bool(loader.drop_last),
         # An iterable's workers decide its shards.
@@ -102,9 +110,11 @@ def take(loader: DataLoader[Any], epoch: Epoch | None, held: HeldGenerators | No
     schedule = epoch.schedule.committed() if epoch and epoch.schedule else None
     if epoch and (schedule or epoch).is_drawing:  # Running the sampler again will leave them as they were before.
         members = {path: value for path, value in members.items() if type(value) is int}
-    known = shape_of(loader), workers_of(loader), rank_of(loader), str(torch.initial_seed()), members
+    known = known_shape(loader, None), workers_of(loader), rank_of(loader), str(torch.initial_seed()), members
     if epoch is None:
         return Checkpoint(*known)
+    if epoch.positions and own.replay and not epoch.is_drawing:  # Between batches, the dataset can be asked.
+        own = own._replace(own_state=epoch.positions.read_dataset() or own.own_state, replay=None)
     if not (schedule or own.stream):
         own = own._replace(held=(held or HeldGenerators(loader.dataset, loader.collate_fn)).state() or None)
     batches, pending = epoch.batches, schedule.pending.values() if schedule else ()
@@ -134,7 +144,7 @@ def take(loader: DataLoader[Any], epoch: Epoch | None, held: HeldGenerators | No
 def to_state(checkpoint: Checkpoint) -> dict[str, Any]:
     places = {f" in DataLoader worker {number}": lane.state for number, lane in enumerate(checkpoint.lanes)}
     for place, lane in {**places, "": checkpoint.without_workers}.items():
-        if lane.stream and lane.stream.fetches and (own := lane.stream.own_state) and own.error:
+        if lane.stream and lane.stream.fetches and (own := lane.stream.last_own_state) and own.error:
             raise RuntimeError(
                 f'the dataset\'s `state_dict` failed{place}: {own.error}. Fix it, or pass stream_resume="replay".'
             )
@@ -165,9 +175,9 @@ def from_state(state: object) -> Checkpoint:
         if version > 1 and fields.pop("checksum") != state_codec.checksum(fields):
             raise ValueError("it does not match its checksum")
         fields = state_codec.revive(fields)
-        checkpoint: Checkpoint = state_codec.decode(
-            Checkpoint, migration.from_version_1(fields) if version == 1 else fields
-        )
+        for migrate in (migration.from_version_1, migration.from_version_2)[version - 1 :]:
+            fields = migrate(fields)
+        checkpoint: Checkpoint = state_codec.decode(Checkpoint, fields)
         _check_parts_agree(checkpoint)
     except (LookupError, TypeError, ValueError, RuntimeError, AttributeError) as error:
         problem = f"{error} is missing" if type(error) is KeyError else error

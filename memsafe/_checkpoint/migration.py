@@ -48,3 +48,17 @@ def from_version_1(state: dict[str, Any]) -> dict[str, Any]:
     elif own_state is not None:
         raise ValueError("`stream` does not belong to a loader with workers")
     return new
+
+
+def from_version_2(state: Any) -> Any:
+    """Its streams were digested by calling methods of their rows, so those rows must be checked in the same way."""
+    for lane in (*(each["state"] for each in state["lanes"]), state.get("without_workers", {})):
+        _mark_old_digests(lane.get("stream"))
+    return state
+
+
+def _mark_old_digests(position: dict[str, Any] | None) -> None:
+    if position:
+        position["old_digests"] = position.get("fetches", 0)
+        _mark_old_digests(position.get("previous"))
+        _mark_old_digests(position.get("first_epoch"))

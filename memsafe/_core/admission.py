@@ -3,7 +3,7 @@
 from memsafe._core import commands, pressure
 from memsafe._core.state import PoolState
 from memsafe._core.tasks import Lane, Task
-from memsafe._core.workers import INLINE, STARTING, Worker
+from memsafe._core.workers import Worker
 
 _MAX_QUEUED_REQUESTS = 8
 _LEAST_PROBE_SECONDS, _PROBE_BATCHES = 1.0, 3
@@ -66,7 +66,7 @@ def _may_start(state: PoolState) -> bool:
 
 def _start_ahead(state: PoolState) -> None:
     workers = state.workers
-    if not _may_start(state) or any(worker.silence and worker.silence.lacks_room for worker in workers.active):
+    if not _may_start(state):
         return
     wanted = state.memory.startable()
     if state.config.by_position:  # One at a time, so that each is at work while the next starts.
@@ -77,7 +77,8 @@ def _start_ahead(state: PoolState) -> None:
         if len(workers.active) >= wanted or not _may_start(state):
             break
         if lane.id not in workers.hosts and not lane.exhausted and not lane.running:
-            workers.host(state.start_worker(), lane.id)
+            runs_init = state.config.has_worker_init and not state.tasks.added
+            workers.host(state.start_worker(lane.id if runs_init else None), lane.id)
 
 
 def _waits_for_leak_probe(state: PoolState) -> bool:
@@ -96,7 +97,7 @@ def _waits_for_leak_probe(state: PoolState) -> bool:
         seconds = max(_LEAST_PROBE_SECONDS, _PROBE_BATCHES * state.estimate.batch_seconds)
         state.leak_probe_until = state.now + min(seconds, state.config.stall_seconds)
     # One that has long been blocked may be waiting for the others.
-    return state.now < state.leak_probe_until or not all(each.silence and each.silence.is_blocked for each in probing)
+    return state.now < state.leak_probe_until or not all(each.wait and each.wait.is_blocked for each in probing)
 
 
 def _send_leak_probe(state: PoolState, used: list[Worker]) -> bool:
@@ -130,28 +131,19 @@ def _place(state: PoolState, task: Task, awaited: bool) -> bool:
             worker = min(workers.active, key=lambda each: (len(attempts.get(each.id, ())), each.lane is not None))
     if worker:
         return _has_slot(state, worker) and _submit(state, task, worker)
-    if awaited and _may_run_inline(state):
-        _run_inline(state, task)
-        return True
+    is_chosen = bool(state.tuner) and not state.memory.request.num_workers
+    if awaited and (is_chosen or not (workers.active or state.process_cap)):
+        state.waiting_since = None
+        state.emit(commands.LoadInCaller(for_whole_epoch=not state.process_cap))
     return False
 
 
 def _least_busy_by_position(state: PoolState) -> Worker | None:
-    tuner, attempts = state.tuner, state.tasks.attempts
-    assert tuner
     best, fewest = None, min(_MAX_QUEUED_REQUESTS, state.memory.decision.plan.prefetch_factor or 1)
     for worker in state.workers.active[: state.memory.request.num_workers]:
-        is_late = worker.state is STARTING and worker.spawned and tuner.may_inline  # The loop need not wait for it.
-        if not is_late and (queued := len(attempts.get(worker.id, ()))) < fewest:
+        if (queued := len(state.tasks.attempts.get(worker.id, ()))) < fewest:
             best, fewest = worker, queued
     return best
-
-
-def _may_run_inline(state: PoolState) -> bool:
-    active, tuner = state.workers.active, state.tuner
-    if tuner and tuner.may_inline:
-        return not state.memory.request.num_workers or all(w.spawned and w.state is STARTING for w in active)
-    return not active and not state.process_cap
 
 
 def _has_slot(state: PoolState, worker: Worker | None) -> bool:
@@ -173,13 +165,3 @@ def _submit(state: PoolState, task: Task, worker: Worker) -> bool:
         state.workers.host(worker, task.lane.id)
     state.submit(task, worker)
     return True
-
-
-def _run_inline(state: PoolState, task: Task) -> None:
-    state.tasks.run(task, INLINE)
-    lane, bad_samples = task.lane, task.faults.bad_samples if task.faults else None
-    state.emit(
-        commands.Submit(
-            worker=INLINE, task=task.id, job=task.job, lane=lane.id, state=lane.state, bad_samples=bad_samples
-        )
-    )

@@ -14,8 +14,8 @@ class Start:
     """Answered by `Ready`, `CannotStart` or `Died`. The worker takes requests at once."""
 
     worker: int
-    spawn: bool = False
-    """In a fresh interpreter, though the loader forks."""
+    init_lane: int | None = None
+    """The lane whose `worker_init_fn` it runs at once, as stock's workers do whether or not they get a batch."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -40,6 +40,8 @@ class Submit:
     """Read the samples one by one first, to find which is at fault."""
     sample_limit_bytes: int = 0
     """If set, a sample that alone takes more fails."""
+    checks_caller: bool = False
+    """Whether to find out, for `Finished.suits_caller`, if the dataset could be read in the caller's process."""
 
 
 @dataclass(slots=True)
@@ -75,6 +77,7 @@ class Probe:
     workers: Sequence[int]
     with_size: bool = False
     stacks_of: Sequence[int] = ()
+    locks_of: Sequence[int] = ()
 
 
 @dataclass(slots=True)
@@ -126,6 +129,14 @@ class Deliver:
     """None where the lane had no more."""
     state_after: LaneState
     pins: bool
+
+
+@dataclass(slots=True)
+class LoadInCaller:
+    """No worker will make the batch that the loop waits for. The pool is closed, and the caller makes the rest."""
+
+    for_whole_epoch: bool
+    """True if no worker can start. Otherwise "auto" has chosen this, and may choose again."""
 
 
 @dataclass(slots=True)

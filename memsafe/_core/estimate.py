@@ -57,7 +57,6 @@ class UsageEstimate:
         self.working_bytes = self.batch_bytes = self.slab_bytes = 0
         self.useful_concurrency = 0
         """How many workers it takes to keep the CPUs busy."""
-        self.fork_deadlocks = False
         self.epoch_working_bytes = self._epoch_unreported_bytes = 0
         self._epoch_batch_bytes = self._epoch_slab_bytes = 0
         self._growths: deque[ProcessUsage] = deque(maxlen=4)
@@ -90,7 +89,7 @@ class UsageEstimate:
         self.epoch_working_bytes = self._epoch_unreported_bytes = self._epoch_batch_bytes = self._epoch_slab_bytes = 0
 
     def forget_sizes(self) -> None:
-        vars(self).update(vars(UsageEstimate()), fork_deadlocks=self.fork_deadlocks, started=self.started)
+        vars(self).update(vars(UsageEstimate()), started=self.started)
 
     def record_unreported(self, size_bytes: int) -> None:
         """How much more than this epoch's working memory a batch may take without its worker saying so."""

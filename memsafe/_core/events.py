@@ -88,10 +88,21 @@ class PinningRefused:
 
 
 @dataclass(slots=True)
-class InlineForbidden:
-    """Loading in the caller's process would disturb it: the dataset keeps files open, or other threads run."""
+class Interrupted:
+    """The loop has stopped waiting, because a signal handler raised or a warning was made an error."""
 
-    for_good: bool
+
+@dataclass(slots=True)
+class Notice:
+    """A worker has something to tell the user."""
+
+    topic: str
+    text: str
+
+
+@dataclass(slots=True)
+class OwnCpus:
+    """A `worker_init_fn` has moved its worker to other CPUs, so the caller's count does not apply."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -125,8 +136,6 @@ class EarlyEstimate:
 class Outcome(enum.Enum):
     OK = enum.auto()
     RAISED = enum.auto()
-    SETUP_FAILED = enum.auto()
-    """The worker could not get to where the lane is."""
     OUT_OF_MEMORY = enum.auto()
     EXHAUSTED = enum.auto()
     """The lane's shard of a stream has no more."""
@@ -149,6 +158,8 @@ class Finished:
     """The batch cost more than planned, so the worker drops its requests until it gets `Cancel`."""
     sample: int | None = None
     """Which sample failed, as an offset into the job."""
+    suits_caller: bool | None = None
+    """The answer to `Submit.checks_caller`."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -166,26 +177,6 @@ class Measured:
 
 
 @dataclass(slots=True, kw_only=True)
-class InlineRun:
-    """Batches that were made in the caller's process without being tasks."""
-
-    now: float
-    timing: tuple[float, float]
-    step_seconds: float
-    """Zero if the loop has not been seen to take one."""
-    position: int
-
-
-@dataclass(slots=True, kw_only=True)
-class InlineMeasured:
-    """The size of the caller's process around a run of batches that were made in it."""
-
-    before_bytes: int
-    after_bytes: int
-    run: InlineRun | None = None
-
-
-@dataclass(slots=True, kw_only=True)
 class Activity:
     """What a worker is doing, seen from outside."""
 
@@ -194,16 +185,13 @@ class Activity:
     """Changes with every sample."""
     sample: int | None = None
     samples: int = 0
-    """How many it is reading in one call. Zero while it starts or collates."""
+    """How many it is reading in one call. Zero while it starts."""
     cpu_seconds: float = 0.0
-    read_bytes: int = 0
     is_runnable: bool = False
     private_bytes: int = 0
     stack: str = ""
-    waits_on_lock: bool = False
-    """On one that no other process could release."""
-    is_deadlocked: bool = False
-    """So do all its threads, with no time limit."""
+    lock_waits: object = None
+    """Set if all its threads sleep on private locks with no time limit. It changes whenever one of them wakes."""
 
 
 @dataclass(slots=True)

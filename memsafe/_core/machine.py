@@ -10,7 +10,7 @@ from memsafe._core.events import Outcome
 from memsafe._core.planner import PINNED_AHEAD
 from memsafe._core.state import Drain, PoolState
 from memsafe._core.tasks import DONE, PREPARED, RUNNING
-from memsafe._core.workers import INLINE, READY, STARTING, STOPPING, TRIMMING, Worker
+from memsafe._core.workers import READY, STARTING, STOPPING, TRIMMING, Worker
 
 REPLAN_SECONDS = 0.05
 _TIGHT_REPLAN_SECONDS, _RAREST_REPLAN_SECONDS = 0.01, 0.5
@@ -47,7 +47,7 @@ def pause_seconds(state: PoolState) -> float:
     if state.failure or not expects_news(state):
         return REPLAN_SECONDS
     silent_seconds = state.now - (state.replied_at or state.now)
-    return min(stalls.LOOK_SECONDS, max(_QUICKEST_POLL_SECONDS, max(state.estimate.batch_seconds, silent_seconds) / 8))
+    return min(stalls.PROBE_SECONDS, max(_QUICKEST_POLL_SECONDS, max(state.estimate.batch_seconds, silent_seconds) / 8))
 
 
 def _on_tick(state: PoolState, event: events.Tick | events.Taken) -> None:
@@ -57,7 +57,7 @@ def _on_tick(state: PoolState, event: events.Tick | events.Taken) -> None:
     if state.replan_at is None:  # Only now, since a reading may take longer than the pause.
         state.replan_at = now + _replan_seconds(state)
     if not state.failure:
-        if now - state.checked_at >= stalls.LOOK_SECONDS / 2:
+        if now - state.checked_at >= stalls.PROBE_SECONDS / 2:
             stalls.check(state)
         if not (state.plan_is_stale or now >= state.replan_at):
             if state.release_asked_for_memory is not None:
@@ -151,19 +151,15 @@ def _on_epoch_started(state: PoolState, event: events.EpochStarted) -> None:
     recovery.start_epoch(state)
     pressure.resume(state)
     if state.tuner:
-        state.tuner.start_epoch()
         tuning.tune(state, state.tuner)
 
 
 def _on_template_offered(state: PoolState, event: events.TemplateOffered) -> None:
-    config, memory, tuner = state.config, state.memory, state.tuner
+    config, memory = state.config, state.memory
     may_start_later = config.may_replace or len(state.workers.active) < config.lanes
-    if tuner and not memory.request.num_workers and tuner.is_short(state.batches_to_come):
-        may_start_later = False  # A worker is unlikely, and the loop's thread can still fork one.
     # A fork commits all of its parent's memory again.
     fits = not config.forks or memory.has_commit_for(config.parent.commit_bytes)
-    is_of_use = may_start_later and state.process_cap > 0 and not state.estimate.fork_deadlocks
-    state.emit(commands.KeepTemplate(is_of_use and fits))
+    state.emit(commands.KeepTemplate(may_start_later and state.process_cap > 0 and fits))
 
 
 def _on_drawn(state: PoolState, event: events.Drawn) -> None:
@@ -205,28 +201,22 @@ def _on_ready(state: PoolState, event: events.Ready) -> None:
     worker = state.workers.all[event.worker]
     if worker.state is not STARTING:
         return
-    worker.state, worker.report, worker.silence = READY, event.report, None
+    worker.state, worker.report, worker.wait = READY, event.report, None
     recovery.record_start(state)
-    if state.tuner and not worker.is_backup:
+    if state.tuner:
         state.tuner.record_start(event.start_seconds)
-    if event.report and not worker.is_backup:
+    if event.report:
         state.memory.record_start(event.report.usage)
     state.plan_is_stale = state.plan_is_stale or event.report is not None
 
 
 def _on_finished(state: PoolState, event: events.Finished) -> None:
-    tasks, estimate, tuner = state.tasks, state.estimate, state.tuner
+    tasks = state.tasks
     attempts = tasks.attempts.get(event.worker)
     if not attempts or attempts[0].id != event.task:  # It was sent before its worker was told to go.
         state.emit(commands.Discard(event.result))
         return
     state.replied_at = None
-    if event.worker == INLINE:
-        tasks.finish(INLINE, event.result, event.state_changes)
-        estimate.record_batch(event.size_bytes, 0)
-        if tuner and event.timing:
-            tuner.record_batch(*event.timing, inline=True)
-        return
     worker, task = state.workers.all[event.worker], attempts[0]
     if (event.report or event.outcome is not Outcome.OK) and recovery.retries(state, worker, task, event):
         worker.report = event.report or worker.report  # It holds that much until it has gone.
@@ -235,9 +225,9 @@ def _on_finished(state: PoolState, event: events.Finished) -> None:
     if task.faults:
         recovery.settle(state, task.faults)
     worker.replies += 1
-    worker.silence = None
-    if len(state.workers.all) > len(state.workers.active):
-        stalls.settle_race(state, worker, task)
+    worker.wait = None
+    if state.tuner and event.suits_caller is not None:
+        state.tuner.record_caller_check(event.suits_caller)
     if event.outcome is Outcome.OK:
         _record_batch(state, worker, event)
     if event.paused:
@@ -280,12 +270,12 @@ def _record_report(state: PoolState, worker: Worker, report: Report, *, is_typic
 def _on_measured(state: PoolState, event: events.Measured) -> None:
     worker = state.workers.all[event.worker]
     if worker.state is TRIMMING:
-        worker.state, worker.silence = READY, None
+        worker.state, worker.wait = READY, None
         _record_report(state, worker, event.report, is_typical=False)
 
 
 def _on_advanced(state: PoolState, event: events.Advanced) -> None:
-    if event.worker in state.tasks.attempts and not state.workers.all[event.worker].is_backup:
+    if event.worker in state.tasks.attempts:
         state.tasks.advance(event.worker, event.state_changes)
 
 
@@ -299,17 +289,13 @@ def _on_pinning_refused(state: PoolState, event: events.PinningRefused) -> None:
     state.plan_is_stale = True
 
 
-def _on_inline_forbidden(state: PoolState, event: events.InlineForbidden) -> None:
-    if state.tuner:
-        state.tuner.forbid_inline(for_good=event.for_good)
-        if INLINE in state.tasks.attempts:
-            state.tasks.recall(INLINE)
-        tuning.tune(state, state.tuner)
+def _on_interrupted(state: PoolState, event: events.Interrupted) -> None:
+    state.waiting_since = state.delivered_at = None
 
 
-def _on_inline_measured(state: PoolState, event: events.InlineMeasured) -> None:
-    if state.tuner:
-        tuning.watch_inline_growth(state, state.tuner, event)
+def _on_own_cpus(state: PoolState, event: events.OwnCpus) -> None:
+    state.estimate.widen(state.config.lanes)
+    state.plan_is_stale = True
 
 
 _HANDLERS: dict[type, Callable[[PoolState, Any], None]] = {
@@ -328,8 +314,9 @@ _HANDLERS: dict[type, Callable[[PoolState, Any], None]] = {
     events.EarlyEstimate: _on_early_estimate,
     events.ReleaseAsked: lambda state, event: pressure.ask_to_release(state, event.needs_memory),
     events.PinningRefused: _on_pinning_refused,
-    events.InlineForbidden: _on_inline_forbidden,
-    events.InlineMeasured: _on_inline_measured,
+    events.Interrupted: _on_interrupted,
+    events.Notice: lambda state, event: state.emit(commands.Warn(event.topic, event.text)),
+    events.OwnCpus: _on_own_cpus,
     events.Died: recovery.handle_death,
     events.CannotStart: recovery.handle_failure_to_start,
     events.Probed: lambda state, event: stalls.record_probe(state, event.activities),

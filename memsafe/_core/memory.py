@@ -4,11 +4,11 @@ A plan that would cost a worker its process is only a proposal until the pool ha
 """
 
 import sys
-from collections.abc import Collection, Mapping, Sized
+from collections.abc import Collection
 from dataclasses import replace
 
 from memsafe._base.text import KIB, MIB, count
-from memsafe._core import shares
+from memsafe._core import shares, wording
 from memsafe._core.estimate import FORKED_WORKER_BYTES, NOTHING, YOUNG_BATCHES, UsageEstimate, counted, larger, smaller
 from memsafe._core.events import EarlyEstimate, Limits
 from memsafe._core.model import Decision, Footprint, PlannerInput, PoolConfig, Request, Room
@@ -50,7 +50,7 @@ class MemoryController:
         self.holds_one_batch = False
         """Whether memory is so short that a batch is started only when the loop asks for it."""
         self.batch_ceiling_bytes = self.spare_bytes_per_worker = 0
-        self._reason = config.reason
+        self._reason = ""
         self._new_worker = estimate.started or config.new_worker
         self._early: EarlyEstimate | None = None
         self._leeway_bytes = self._share_bytes = 0
@@ -181,7 +181,7 @@ class MemoryController:
             return worker.report.usage
         if worker.replies or worker.report:
             return self.estimate.worker
-        if worker.spawned and worker.state is STARTING:
+        if worker.state is STARTING and not self.config.forks:
             return NOTHING
         return smaller(self._new_worker, self.estimate.worker) if self.estimate.measured else self._new_worker
 
@@ -199,26 +199,10 @@ class MemoryController:
             size = larger(size, self.config.parent)  # It will run the main module too, and whatever that loads.
         fitting = min(room.allowance_bytes // max(1, counted(size, room.counts_commit)) for room in self.tree_rooms)
         if self.config.budget_bytes and not (self.estimate.measured or self._early):  # The first batch may need it all.
-            fitting = min(fitting, 1 + int(NEGLIGIBLE_SHARE_OF_BUDGET * self.config.budget_bytes) // size.private_bytes)
+            fitting = min(
+                fitting, 1 + int(NEGLIGIBLE_SHARE_OF_BUDGET * self.config.budget_bytes) // max(1, size.private_bytes)
+            )
         return max(1, min(fitting, self.processes, self.decision.processes))
-
-    def has_room_for_backup(self, hung: Worker, workers: Collection[Worker], requests: Mapping[int, Sized]) -> bool:
-        """Beside what is held now, and what the requests that have gone out may yet take."""
-        activity = hung.silence and hung.silence.activity
-        unmeasured_bytes = 2 * activity.private_bytes if activity and not self.estimate.measured else 0
-        batches = 1 + sum(map(len, requests.values()))
-        for room in self.tree_rooms:
-            footprint, commit = room.footprint, room.counts_commit
-            need_bytes = self.reading.slab_bytes + self._template_bytes(room.limit)
-            need_bytes += batches * footprint.batch_bytes + self._replayed_bytes(workers, commit)
-            need_bytes += unmeasured_bytes + footprint.worker_bytes + footprint.working_bytes
-            for worker in workers:
-                is_busy = worker.id in requests or worker.left_a_task
-                need_bytes += self._peak_bytes(worker, footprint, commit, is_busy)
-                need_bytes += 0 if room.limit else worker.unreported_bytes
-            if need_bytes > room.allowance_bytes:
-                return False
-        return True
 
     def has_commit_for(self, size_bytes: int) -> bool:
         """Beside one process for each worker."""
@@ -288,11 +272,8 @@ class MemoryController:
         usual = estimate.footprint(commit, young)
         grown_bytes, other_bytes, planned = 0, self._template_bytes(limit) + self.outsized_slab_bytes, 0
         for worker in workers:
-            planned += worker.state is not STOPPING and not worker.is_backup
-            if worker.is_backup:
-                other_bytes += usual.worker_bytes + usual.working_bytes + usual.batch_bytes
-                other_bytes += self._replayed_bytes(workers, commit)
-            elif worker.state is STOPPING or planned > self.processes:
+            planned += worker.state is not STOPPING
+            if worker.state is STOPPING or planned > self.processes:
                 other_bytes += self._peak_bytes(worker, usual, commit, is_busy=worker.left_a_task)
                 other_bytes += usual.batch_bytes if worker.left_a_task else 0
             elif estimate.measured:
@@ -322,10 +303,6 @@ class MemoryController:
         elif worker.state is STARTING:
             size_bytes = max(size_bytes, footprint.worker_bytes)
         return size_bytes + (footprint.working_bytes if is_busy or worker.untrimmed else 0)
-
-    def _replayed_bytes(self, workers: Collection[Worker], commit: bool) -> int:
-        """A stream that cannot seek is read again from its start, and leaks as much again."""
-        return 0 if self.request.may_restart else max(self.grown_bytes(worker, commit) for worker in workers)
 
     def _descriptors_left(self) -> int:
         return shares.descriptors_left(self.reading.others, self.reading.descriptors)
@@ -358,8 +335,7 @@ class MemoryController:
     def _explained(self, decision: Decision) -> Decision:
         reasons = [self._reason] if self._reason else []
         if self.config.by_position:
-            workers = self.request.num_workers
-            reasons.append(f'"auto" has chosen {count(workers, "worker") if workers else "to load in this process"}')
+            reasons.append(wording.auto_choice(self.request.num_workers))
         plan = decision.plan
         return replace(decision, plan=replace(plan, reasons=(*reasons, *plan.reasons))) if reasons else decision
 

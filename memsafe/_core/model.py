@@ -36,8 +36,9 @@ class PoolConfig:
     in_order: bool = True
     may_replace: bool = True
     """Whether a worker that died may be replaced."""
-    may_back_up: bool = True
-    """Whether two workers may make the same batch at once."""
+    reads_rows_once: bool = False
+    """Whether a stream holds a queue, a pipe or a socket, from which a dead worker may have taken a row."""
+    has_worker_init: bool = False
     replaces_samples: bool = False
     reads_ahead: bool = False
     """Whether a worker reads the samples of all its requests at once."""
@@ -55,8 +56,6 @@ class PoolConfig:
     max_batches: int = sys.maxsize
     parent: ProcessUsage
     new_worker: ProcessUsage
-    reason: str = ""
-    """Why the request is not the one that was written."""
 
 
 class BadSample(NamedTuple):
@@ -82,7 +81,7 @@ class Footprint:
     """What a process holds only while it makes a batch."""
     batch_bytes: int = 0
     other_bytes: int = 0
-    """The template, backups, workers that are leaving, and what workers may have gained and not yet reported."""
+    """The template, workers that are leaving, and what workers may have gained and not yet reported."""
     read_ahead_bytes: int = 0
     """What the samples of a batch in flight take before they are collated."""
     early_batches: int = 0

@@ -203,7 +203,7 @@ def _announce(state: PoolState, victim: Worker) -> None:
             state.warn_of_new_process(decision.warning)
         return
     what = f"restarting a worker that has grown by {format_bytes(grown_bytes)}: {decision.tightest.description}"
-    if not victim.spawned and victim.report and victim.report.allocated_bytes < grown_bytes / 2:
+    if state.config.forks and victim.report and victim.report.allocated_bytes < grown_bytes / 2:
         fix = "It is copying the dataset's Python objects as it reads them; keep them in a memsafe.SharedList."
     else:
         fix = (

@@ -32,6 +32,7 @@ _ATTEMPTS_PER_SAMPLE = {Fault.KILL: 5, Fault.CRASH: 2, Fault.ALLOCATION: 2, Faul
 # For one batch, and for one before any sample has been read.
 _MAX_FATAL_SAMPLES, _MAX_FIRST_FATAL_SAMPLES, _MAX_FIRST_TIMED_OUT_SAMPLES = 64, 8, 4
 _BAD_SAMPLE_KINDS = {Fault.KILL: "crash", Fault.CRASH: "crash", Fault.ALLOCATION: "memory", Fault.TIMEOUT: "timeout"}
+_LOST_ROW = "It may have taken a row from the queue, pipe or socket that the dataset holds, and that row is lost."
 _FAULT_OF_EXIT = {Exit.KILLED: Fault.KILL, Exit.CRASHED: Fault.CRASH, Exit.OUT_OF_MEMORY: Fault.ALLOCATION}
 
 
@@ -62,18 +63,16 @@ def handle_death(state: PoolState, event: Died) -> None:
     worker = state.workers.all[event.worker]
     was, attempts, fault = worker.state, state.tasks.attempts.get(worker.id), _FAULT_OF_EXIT[event.how]
     task = attempts[0] if attempts else None
-    was_backup = worker.is_backup
     _forget(state, worker)
     what = event.description
-    if was is STOPPING or was_backup:  # The first attempt goes on.
+    if was is STOPPING:
         return
     if was is STARTING:
         _handle_death_at_start(state, what, fault)
     elif not state.config.may_replace:
         state.fail(_error(fault, f"{what}. {_likely_cause(state, fault)} {wording.EXACT}"))
-    elif task and not (state.config.may_back_up or task.lane.state.can_be_checked):
-        lost = "It may have taken a row from the queue, pipe or socket that the dataset holds, and that row is lost."
-        state.fail(_error(fault, f"{what}. {_likely_cause(state, fault)} {lost}"))
+    elif task and _may_have_lost_row(state, task):
+        state.fail(_error(fault, f"{what}. {_likely_cause(state, fault)} {_LOST_ROW}"))
     elif task and _count(state, task, fault, event.sample, what) is Action.RAISE:
         where = "" if event.sample is None else f", at {task.job.describe(event.sample)}"
         deaths = f"{_ATTEMPTS_PER_BATCH[fault]} workers in a row have now died on {task.job.describe()}{where}"
@@ -84,14 +83,12 @@ def handle_death(state: PoolState, event: Died) -> None:
 
 def handle_failure_to_start(state: PoolState, event: CannotStart) -> None:
     worker = state.workers.all[event.worker]
-    is_needed = worker.state is not STOPPING and not worker.is_backup
-    if worker.is_backup and event.is_fatal:
-        _handle_failed_backup(state, worker, event.why)
+    is_needed = worker.state is not STOPPING
     _forget(state, worker)
     if event.is_cured or not is_needed:
         return
     # It may have been a read in this process that made the dataset unpicklable.
-    if event.error and event.is_fatal and not (state.tuner and state.tuner.has_run_inline):
+    if event.error and event.is_fatal and not (state.tuner and state.tuner.has_run_in_caller):
         state.fail(event.error)
     else:
         _go_on_with_fewer(state, f"{event.why}. {wording.memory_state(state.memory.reading.limits)}", event.error)
@@ -99,11 +96,6 @@ def handle_failure_to_start(state: PoolState, event: CannotStart) -> None:
 
 def retries(state: PoolState, worker: Worker, task: Task, event: Finished) -> bool:
     """Whether a reply is thrown away, with the worker that sent it, so that a fresh one makes the batch again."""
-    if worker.is_backup and event.outcome in (Outcome.SETUP_FAILED, Outcome.OUT_OF_MEMORY):
-        _handle_failed_backup(state, worker, "")
-        state.emit(commands.Discard(event.result))
-        state.stop_worker(worker)
-        return True
     if event.outcome is Outcome.OUT_OF_MEMORY:
         what = "a DataLoader worker could not allocate memory"
         if _count(state, task, Fault.ALLOCATION, event.sample, what) is Action.RAISE:
@@ -121,39 +113,42 @@ def retries(state: PoolState, worker: Worker, task: Task, event: Finished) -> bo
 
 
 def handle_sample_timeout(state: PoolState, worker: Worker, sample: int | None, stack: str) -> None:
-    task, was_backup = state.tasks.attempts[worker.id][0], worker.is_backup
-    state.stop_worker(worker, kill=True)
-    if was_backup:
+    attempts = state.tasks.attempts.get(worker.id)
+    if not attempts:  # It hangs between two batches.
+        if state.config.may_replace:
+            state.stop_worker(worker, kill=True)
+            _announce_replacement(state, "a DataLoader worker was killed after sample_timeout", Fault.TIMEOUT, None)
         return
+    task = attempts[0]
+    state.stop_worker(worker, kill=True)
     what = f"{task.job.describe(sample)} took more than sample_timeout, {state.config.sample_timeout_seconds:g} s"
+    if _may_have_lost_row(state, task):
+        state.fail(SampleTimeoutError(f"{what}, and its worker was killed. {_LOST_ROW}"))
+        return
     if _count(state, task, Fault.TIMEOUT, sample, what) is not Action.RAISE:
         _announce_replacement(state, f"a DataLoader worker was killed because {what}", Fault.TIMEOUT, task)
         return
-    fix = 'Raise sample_timeout, or pass on_error="replace" to go on without it'
+    may_replace_sample = state.memory.request.may_share and not state.config.replaces_samples
+    fix = "Raise sample_timeout" + ', or pass on_error="replace" to go on without it' * may_replace_sample
     state.fail(SampleTimeoutError(f"{what}. {fix}." + (f" It was here:\n{stack}" if stack else "")))
 
 
-def _handle_failed_backup(state: PoolState, backup: Worker, why_not_spawned: str) -> None:
-    """It costs the run only if the first attempt can never finish."""
-    attempts = state.tasks.attempts.get(backup.id)
-    first = state.workers.all[state.tasks.runners(attempts[0])[0]] if attempts else backup
-    if first is backup or not (first.silence and first.silence.activity):
-        return
-    first.silence.backup_failed = True
-    if why_not_spawned and first.silence.activity.is_deadlocked:
-        state.fail(
-            RuntimeError(
-                f"forked DataLoader workers wait for ever for a lock that was held when they were forked, here:\n"
-                f"{first.silence.activity.stack}They cannot be spawned instead: {why_not_spawned}. Release that lock "
-                'before the loop, or pass multiprocessing_context="spawn" under a `__main__` guard.'
-            )
-        )
-    elif not why_not_spawned:
-        text = (
-            "the backup for a stalled DataLoader worker could not get to the same place, so the loop goes on waiting. "
-            "If the dataset takes its rows from a queue or a socket, the backup has taken one, which is lost."
-        )
-        state.emit(commands.Warn("backup", text))
+def handle_deadlock(state: PoolState, worker: Worker, sample: int | None, error: Exception) -> None:
+    """With `sample_timeout` the worker would be killed in the end, so that is done now. A new one may fare better."""
+    attempts = state.tasks.attempts.get(worker.id)
+    if state.config.sample_timeout_seconds and attempts and not _may_have_lost_row(state, attempts[0]):
+        task, what = attempts[0], f"a DataLoader worker was deadlocked at {attempts[0].job.describe(sample)}"
+        action = _count(state, task, Fault.TIMEOUT, sample, what)
+        # Until a batch has arrived, a lock that every worker inherits is likelier than a bad sample.
+        if action is Action.RETRY or (action is Action.REPLACE_SAMPLE and state.estimate.has_seen_batch):
+            state.stop_worker(worker, kill=True)
+            _announce_replacement(state, what, Fault.TIMEOUT, task)
+            return
+    state.fail(error)
+
+
+def _may_have_lost_row(state: PoolState, task: Task) -> bool:
+    return state.config.reads_rows_once and not task.lane.state.can_be_checked
 
 
 def _overruns_budget(state: PoolState, event: Finished) -> bool:

@@ -12,8 +12,8 @@ from memsafe._core.tasks import Task, TaskTable
 from memsafe._core.tuner import Tuner
 from memsafe._core.workers import STARTING, Worker, WorkerTable
 
-GRACE_SECONDS = 3.0
-"""How long a worker may take to finish its batch before it is killed: it may be writing a file."""
+GRACE_SECONDS = 5.0
+"""How long a worker may take to finish its batch before it is killed: it may be writing a file. Stock waits as long."""
 _NEVER = float("-inf")
 
 
@@ -54,6 +54,8 @@ class PoolState:
 
         # Kept by `stalls`.
         self.probed_at = self.checked_at = _NEVER
+        self.unsuspended_seconds = 0.0
+        """A clock that stands still while the job is suspended, so that no worker is blamed for that time."""
 
         # Kept by `admission`.
         self.leak_probe_until: float | None = None
@@ -76,34 +78,23 @@ class PoolState:
     def emit(self, command: object) -> None:
         self.commands.append(command)
 
-    def start_worker(self, *, is_backup: bool = False, spawn: bool = False) -> Worker:
-        spawn = self.config.forks and (spawn or self.estimate.fork_deadlocks)
-        worker = self.workers.add(spawned=spawn or not self.config.forks, is_backup=is_backup)
-        self.emit(commands.Start(worker=worker.id, spawn=spawn))
+    def start_worker(self, init_lane: int | None = None) -> Worker:
+        worker = self.workers.add()
+        self.emit(commands.Start(worker=worker.id, init_lane=init_lane))
         return worker
 
     def stop_worker(self, worker: Worker, *, kill: bool = False) -> None:
         # A spawned worker that has done nothing yet would first finish importing torch.
-        kill = kill or (worker.spawned and worker.state is STARTING)
-        self.dismiss(worker, None if kill else self.now + GRACE_SECONDS)
+        kill = kill or (worker.state is STARTING and not self.config.forks)
+        self.dismiss(worker, None if kill else self.unsuspended_seconds + GRACE_SECONDS)
         self.emit(commands.Kill(worker.id) if kill else commands.Stop(worker.id))
 
     def dismiss(self, worker: Worker, kill_at: float | None = None) -> None:
-        """Its tasks are queued again, but for one that has a backup, which becomes the first attempt."""
-        attempts = self.tasks.attempts.get(worker.id)
+        """Take a worker out of service, and queue its tasks again."""
+        worker.left_a_task = worker.left_a_task or worker.id in self.tasks.attempts
         self.tasks.recall(worker.id)
         self.workers.mark_stopping(worker, kill_at)
-        if attempts:
-            worker.left_a_task = True
-            for heir in map(self.workers.all.__getitem__, self.tasks.runners(attempts[0])):
-                if heir.is_backup:
-                    self.promote(heir, attempts[0])
         self.plan_is_stale = self.plan_is_stale or bool(self.tasks.queued)
-
-    def promote(self, backup: Worker, task: Task) -> None:
-        self.workers.promote(backup)
-        if not self.config.by_position:
-            self.workers.host(backup, task.lane.id, has_state=True)
 
     def submit(self, task: Task, worker: Worker) -> None:
         memory, faults, by_position = self.memory, task.faults, self.config.by_position
@@ -119,6 +110,7 @@ class PoolState:
             batch_bytes=memory.batch_ceiling_bytes,
             spare_bytes=memory.spare_bytes_per_worker,
         )
+        request.checks_caller = self.tuner is not None and self.tuner.needs_caller_check
         if faults:
             request.bad_samples, request.isolate = dict(faults.bad_samples), faults.isolate
             if faults.weighs_samples:

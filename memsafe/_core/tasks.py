@@ -61,8 +61,6 @@ class Faults:
     isolate: bool = False
     first_kill: str = ""
     """Its warning waits until it is known whether a sample was to blame."""
-    abandoned_attempts: int = 0
-    """Hung ones that were killed with no backup running."""
     weighs_samples: bool = False
 
 
@@ -80,7 +78,7 @@ class Task:
 
 
 class TaskTable:
-    """A running task has one attempt, or two while a backup runs. Only these methods change a task's state."""
+    """Only these methods change a task's state."""
 
     def __init__(self) -> None:
         self.lanes: list[Lane] = []
@@ -112,17 +110,16 @@ class TaskTable:
         self.queued.append(task)
 
     def run(self, task: Task, worker: int) -> None:
-        if task.state is QUEUED:
-            self.queued.remove(task)
-            task.state = RUNNING
-            task.lane.running += 1
+        self.queued.remove(task)
+        task.state = RUNNING
+        task.lane.running += 1
         if attempts := self.attempts.get(worker):
             attempts.append(task)
         else:
             self.attempts[worker] = deque((task,))
 
     def finish(self, worker: int, result: Any, state_changes: Any, has_failed: bool = False) -> Task:
-        """The worker's first task is done. A rival attempt is for the caller to `recall`."""
+        """Record that the worker's first task is done."""
         attempts = self.attempts[worker]
         task = attempts.popleft()
         if not attempts:
@@ -145,16 +142,13 @@ class TaskTable:
         task.state, task.state_after = DONE, task.lane.state
 
     def recall(self, worker: int) -> None:
-        """End a worker's attempts. Tasks that have no other are queued again."""
-        recalled = [task for task in self.attempts.pop(worker, ()) if task.state is RUNNING and not self.runners(task)]
+        """Queue again the tasks that a worker has been given."""
+        recalled = self.attempts.pop(worker, ())
         for task in recalled:
             task.state = QUEUED
             task.lane.running -= 1
         if recalled:
             self.queued = deque(sorted([*recalled, *self.queued], key=lambda task: task.id))
-
-    def runners(self, task: Task) -> list[int]:
-        return [worker for worker, attempts in self.attempts.items() if attempts[0] is task]
 
     def next_done(self, in_order: bool) -> Task | None:
         for task in self.pending:

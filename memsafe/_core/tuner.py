@@ -27,26 +27,26 @@ _FIRST_WORKER_STARTS, _WARM_UP_STARTS, _SHORT_EPOCH_STARTS = 2, 4, 50
 class Tuner:
     """Zero workers means making batches in the caller's process. It lasts as long as its loader."""
 
-    def __init__(self, cpus: int, forks: bool, may_inline: bool) -> None:
+    def __init__(self, cpus: int, forks: bool, suits_caller: bool | None) -> None:
+        """`suits_caller` is None if a worker must first show that reading leaves the dataset as it was."""
         self._cpus, self._forks = cpus, forks
-        self.may_inline = self._may_ever_inline = may_inline
-        self.is_quick = self.has_run_inline = False
+        self._suits_caller, self._has_other_threads = suits_caller, False
+        self.is_quick = self.has_run_in_caller = False
         self.steps_seen, self._tuned_at = 0, 0.0
-        self._inline_growth_bytes = self._first_inline_bytes = 0
-        # A fork is cheap, and keeps the first reads, which may open files, out of the caller. A spawn is not cheap.
-        self.workers = 0 if may_inline and not forks else 1
+        self._caller_growth_bytes = self._first_caller_bytes = 0
+        self.workers = 0 if suits_caller else 1
         self.start_seconds = _FORK_SECONDS if forks else _SPAWN_SECONDS
         self._batches: deque[tuple[float, float]] = deque(maxlen=_WINDOW_BATCHES)
         self._steps: deque[float] = deque(maxlen=_WINDOW_BATCHES)
         self._batches_since_change = 0
-        self._too_dear_inline = False
+        self._too_slow_in_caller = False
         self._before_growth: tuple[int, float] | None = None
         self._ceiling = max(MAX_WORKERS, cpus)
 
-    def record_batch(self, seconds: float, waited_seconds: float, inline: bool = False) -> None:
+    def record_batch(self, seconds: float, waited_seconds: float, in_caller: bool = False) -> None:
         self._batches.append((seconds, waited_seconds))
         self._batches_since_change += 1
-        self.has_run_inline = self.has_run_inline or inline
+        self.has_run_in_caller = self.has_run_in_caller or in_caller
 
     def record_step(self, seconds: float, now: float = 0.0) -> bool:
         """True if it is time to tune again."""
@@ -60,19 +60,32 @@ class Tuner:
     def record_start(self, seconds: float) -> None:
         self.start_seconds = (self.start_seconds + seconds) / 2 if self._forks else seconds
 
-    def record_inline_growth(self, before_bytes: int, after_bytes: int) -> int:
-        """The growth so far. It counts if it came while batches were made, and stayed."""
-        self._first_inline_bytes = self._first_inline_bytes or after_bytes
-        growth_bytes = self._inline_growth_bytes + after_bytes - before_bytes
-        self._inline_growth_bytes = max(0, min(growth_bytes, after_bytes - self._first_inline_bytes))
-        return self._inline_growth_bytes
+    @property
+    def may_use_caller(self) -> bool:
+        return bool(self._suits_caller) and not self._has_other_threads
 
-    def forbid_inline(self, for_good: bool) -> None:
-        self.may_inline, self._may_ever_inline = False, self._may_ever_inline and not for_good
+    @property
+    def needs_caller_check(self) -> bool:
+        return self._suits_caller is None and not self._has_other_threads
+
+    def record_caller_check(self, suits_caller: bool) -> None:
+        self._suits_caller = suits_caller
+
+    def record_other_threads(self) -> None:
+        """They may draw from the global generators, so workers make the rest of this epoch."""
+        self._has_other_threads = True
+        self.settle_on(self.workers or 1)
+
+    def record_caller_growth(self, before_bytes: int, after_bytes: int) -> int:
+        """Return the growth so far. It counts if it came while batches were made, and stayed."""
+        self._first_caller_bytes = self._first_caller_bytes or after_bytes
+        growth_bytes = self._caller_growth_bytes + after_bytes - before_bytes
+        self._caller_growth_bytes = max(0, min(growth_bytes, after_bytes - self._first_caller_bytes))
+        return self._caller_growth_bytes
 
     def start_epoch(self) -> None:
         self._before_growth, self._ceiling = None, max(MAX_WORKERS, self._cpus)
-        self.may_inline = self._may_ever_inline
+        self._has_other_threads = False
 
     def is_short(self, batches: int | None) -> bool:
         """Whether an epoch loads so quickly that one fork would be a noticeable part of it."""
@@ -90,20 +103,20 @@ class Tuner:
     def propose(self, batches_left: int | None, started: int) -> int:
         """How many workers to run, given how many have been started already."""
         if not self._batches or not self._steps:
-            return self.workers or int(not self.may_inline)
+            return self.workers or int(not self.may_use_caller)
         batch_seconds, step_seconds = self.batch_seconds, statistics.median_low(self._steps)
         self.is_quick = batch_seconds < QUICK_BATCH_SECONDS
         computes = self._to_fill_cpus() < 2 * self._cpus
         cheap_seconds = _CHEAP_SECONDS * (2 if computes and self._cpus <= _FEW_CPUS else 1)
         # A worker's figure includes packing and cold caches, so a batch that may be cheap is tried in place.
-        doubt = 1.0 if self._too_dear_inline or not computes else _WORKER_SLOWDOWN
+        doubt = 1.0 if self._too_slow_in_caller or not computes else _WORKER_SLOWDOWN
         if self.workers == 0:
-            self._too_dear_inline = self.has_settled and batch_seconds >= cheap_seconds
+            self._too_slow_in_caller = self.has_settled and batch_seconds >= cheap_seconds
             doubt = 1 if self.has_settled else 4 * _WORKER_SLOWDOWN
-        if self.may_inline and batch_seconds < max(cheap_seconds * doubt, _NEGLIGIBLE_SHARE_OF_STEP * step_seconds):
+        if self.may_use_caller and batch_seconds < max(cheap_seconds * doubt, _NEGLIGIBLE_SHARE_OF_STEP * step_seconds):
             return 0
         # A new worker's first batches say little, and a short epoch is over before it has warmed up.
-        is_untried = self.may_inline and computes and not (self.has_run_inline or self.has_settled)
+        is_untried = self.may_use_caller and computes and not (self.has_run_in_caller or self.has_settled)
         if is_untried and batch_seconds < _WARM_UP_STARTS * _FORK_SECONDS and self.is_short(batches_left):
             return 0
         self._judge_growth(batch_seconds)
@@ -129,7 +142,7 @@ class Tuner:
             return starting_seconds + left * (max(step_seconds, batch_seconds / at_once) + _HANDOVER_SECONDS)
 
         most = min(wanted, max(1, started) * _MAX_GROWTH_FACTOR)
-        best = min(range(max(started, int(not self.may_inline)), most + 1), key=seconds_to_finish)
+        best = min(range(max(started, int(not self.may_use_caller)), most + 1), key=seconds_to_finish)
         # The last worker is spare capacity, for batches slower than most. The sums above cannot see its worth.
         return most if best == most - 1 > 0 and left * batch_seconds > 100 * self.start_seconds else best
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from memsafe._base.text import count
 from memsafe._core.estimate import Report
 from memsafe._core.model import PoolConfig
 from memsafe._core.tasks import Task
@@ -39,3 +40,7 @@ def memory_advice(limits: tuple[Limit, ...]) -> str:
 
 def growth(report: Report | None) -> str:
     return f"What grew: {report.what_grew}. " if report and report.what_grew else ""
+
+
+def auto_choice(workers: int) -> str:
+    return f'"auto" has chosen {count(workers, "worker") if workers else "to load in this process"}'

@@ -1,1 +1,1 @@
-"""Where batches are made: in worker processes, or in the caller's own."""
+"""Executors start workers, send them requests and report what comes back. `base.py` has the interface."""

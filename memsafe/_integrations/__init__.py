@@ -1,6 +1,1 @@
-"""Protection for loaders that other libraries build."""
-
-from memsafe._integrations.installing import install, uninstall
-from memsafe._integrations.wrapping import wrap
-
-__all__ = ["install", "uninstall", "wrap"]
+"""Everything that is particular to Lightning, Accelerate, the Trainer or another library that builds loaders."""

@@ -9,7 +9,8 @@ from torch.utils.data import DataLoader
 
 from memsafe._base.classes import module_of
 from memsafe._dataloader import SafeDataLoader
-from memsafe._loader import rebuild_detection, service
+from memsafe._integrations import rebuild_detection
+from memsafe._loader import service
 from memsafe._torch import torch_private
 
 _OUR_ATTRIBUTES = ("memory_budget", "exact", "plan", "_memory", "_options")

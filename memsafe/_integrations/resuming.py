@@ -15,7 +15,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from memsafe._base import notices
-from memsafe._loader import lightning, resume, service
+from memsafe._integrations import lightning
+from memsafe._loader import service
 from memsafe._loader.options import Options
 from memsafe._loader.read_ahead import frames_of
 from memsafe._loader.state import LoaderState
@@ -66,7 +67,7 @@ def _join_lightning(loader: DataLoader[Any], serve: Serve) -> None:
     for each, saved in zip(loaders, states if len(states) == len(loaders) else (), strict=False):
         if saved:
             served = serve(each)
-            served.state.checkpoint = resume.load(saved, served.shown)
+            served.state.checkpoint = lightning.load(saved, served.shown)
     serve(loader).state.read_ahead_of = functools.partial(_lightnings_read_ahead, weakref.ref(loader), serve)
 
 

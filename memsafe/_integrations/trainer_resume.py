@@ -18,10 +18,9 @@ from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
 from memsafe._base import notices
-from memsafe._checkpoint import checkpoint
+from memsafe._checkpoint import checkpoint, resume
 from memsafe._checkpoint.checkpoint import Checkpoint
 from memsafe._inspection import randomness
-from memsafe._loader import resume
 from memsafe._loader.read_ahead import ReadAhead, frames_of
 from memsafe._loader.state import LoaderState
 

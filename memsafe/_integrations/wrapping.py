@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from memsafe._base import notices
 from memsafe._base.option_checks import check_option
 from memsafe._dataloader import SafeDataLoader
-from memsafe._integrations import fitness
-from memsafe._loader import rebuild_detection, service
+from memsafe._integrations import fitness, rebuild_detection
+from memsafe._loader import service
 from memsafe._loader.auto_workers import STREAM_KEEPS_WORKERS, AutoView, auto_settings
 from memsafe._loader.options import Options, left_out
 
@@ -95,7 +95,7 @@ def _twin(loader: DataLoader[_T], given: dict[str, Any], auto: bool, *, prepared
     for notice in misfits:
         notices.warn(notice)
     shadowed = fitness.option_names_taken(loader)
-    twin = object.__new__(PreparedLoader) if prepared else _blank(theirs, options, shadowed)
+    twin = object.__new__(PreparedLoader) if prepared else _blank(theirs, options._asdict(), shadowed)
     for name, value in vars(loader).items():
         # With `collate_fn=self.collate`, the twin's batches must follow the twin's attributes.
         is_own_method = isinstance(value, MethodType) and value.__self__ is loader
@@ -114,8 +114,8 @@ def _refusal(theirs: type, reason: str) -> TypeError:
     return TypeError(f"cannot wrap this {theirs.__name__}: {reason}.")
 
 
-def _blank(theirs: type, options: Options, shadowed: tuple[str, ...]) -> SafeDataLoader[Any]:
-    blank: SafeDataLoader[Any] = object.__new__(_safe_class(theirs, options, shadowed))
+def _blank(theirs: type, options: dict[str, Any], shadowed: tuple[str, ...]) -> SafeDataLoader[Any]:
+    blank: SafeDataLoader[Any] = object.__new__(_safe_class(theirs, Options(**options), shadowed))
     return blank
 
 
@@ -125,10 +125,9 @@ def _safe_class(theirs: type, options: Options, shadowed: tuple[str, ...]) -> ty
     if theirs is DataLoader and options == Options() and not shadowed:
         return SafeDataLoader
 
-    def reduce(self: object, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         # The class has no name to be found by.
-        state = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
-        return _blank, (theirs, options, shadowed), state
+        return _blank, (theirs, options._asdict(), shadowed), self.__getstate__()
 
     members = rebuild_detection.as_attributes(options, shadowed) | {"__reduce_ex__": reduce, "_wrapped_class": theirs}
     if theirs is DataLoader:
@@ -138,3 +137,9 @@ def _safe_class(theirs: type, options: Options, shadowed: tuple[str, ...]) -> ty
         return type(theirs.__name__, bases, members)
     except TypeError as error:
         raise _refusal(theirs, "its class cannot be subclassed. Call memsafe.install() instead") from error
+
+
+# Pickles name public paths only, so that modules can move.
+for _member, _name in ((_blank, "blank"), (PreparedLoader, "PreparedLoader")):
+    _member.__module__, _member.__qualname__ = "memsafe", f"wrap.{_name}"
+    setattr(wrap, _name, _member)

@@ -1,12 +1,13 @@
-"""Batches of a `TensorDataset` by one gather for each tensor, with no worker and no Python object for each row."""
+"""Makes a batch of a `TensorDataset` by one gather for each tensor, with no Python object for each row."""
 
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from memsafe._lanes import collation
+from memsafe._lanes.subsets import is_exactly, unwrap_subsets
 
 _INTEGERS = frozenset({int, np.int64, np.int32})
 
@@ -14,58 +15,65 @@ _INTEGERS = frozenset({int, np.int64, np.int32})
 class Rows(np.ndarray[Any, Any]):
     """An array that stands for the list that the sampler would have given."""
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _unpickle_rows, (self.tobytes(), self.dtype.char)  # In a fifth of the time that NumPy takes.
 
-class Gather:
-    def __init__(self, tensors: tuple[torch.Tensor, ...], subsets: list[Any]) -> None:
-        self._tensors, self._subsets = tensors, subsets
-        self._buffers = collation.Buffers()
 
-    @classmethod
-    def serving(cls, loader: DataLoader[Any]) -> "Gather | None":
-        """A gather that gives this loader's very batches, if there is one."""
-        if loader.batch_sampler is None or loader.worker_init_fn or not collation.is_stock_collation(loader.collate_fn):
+def _unpickle_rows(data: bytes, dtype: str) -> Rows:
+    return np.frombuffer(data, dtype).view(Rows)
+
+
+def as_list(index: Any) -> Any:
+    return index.tolist() if type(index) is Rows else index
+
+
+def is_gathered(loader: DataLoader[Any]) -> bool:
+    """Return whether a loader's batches are a `TensorDataset`'s rows, stacked, so that none of the user's code runs."""
+    is_stacked = loader.batch_sampler is not None and collation.is_stock_collation(loader.collate_fn)
+    return is_stacked and _source(loader.dataset, in_worker=bool(loader.num_workers)) is not None
+
+
+def gather(dataset: Any, index: Any, allocate: collation.Allocate, *, in_worker: bool) -> list[torch.Tensor] | None:
+    """Return the batch, or None for a dataset or an index that is unusual or wrong: item access deals with those."""
+    if (source := _source(dataset, in_worker=in_worker)) is None:
+        return None
+    try:
+        rows = _rows(index)
+        for subset in source[0]:
+            chosen = subset.indices
+            is_array = type(chosen) in (torch.Tensor, np.ndarray)
+            rows = _rows(_array(chosen, rows) if is_array else [chosen[row] for row in rows.tolist()])
+        is_negative, picks, batch = rows.min() < 0, torch.from_numpy(rows), []
+        for tensor in source[1]:
+            out = allocate((len(rows), *tensor.shape[1:]), tensor.dtype)
+            batch.append(
+                torch.index_select(tensor, 0, picks + len(tensor) * (picks < 0) if is_negative else picks, out=out)
+            )
+    except (LookupError, TypeError, ValueError, RuntimeError, OverflowError):
+        return None
+    return batch
+
+
+def _source(dataset: Any, *, in_worker: bool) -> tuple[list[Any], Any] | None:
+    """Return the `Subset`s and the tensors. It is asked for each batch, since the program may replace either."""
+    subsets, dataset = unwrap_subsets(dataset)
+    if not is_exactly(dataset, TensorDataset) or type(dataset.tensors) not in (tuple, list) or not dataset.tensors:
+        return None
+    for subset in subsets:
+        if type(subset.indices) not in (list, tuple, range, np.ndarray, torch.Tensor):
             return None
-        dataset: Any = loader.dataset
-        subsets = []
-        while _behaves_as(dataset, Subset):
-            subsets.append(dataset)
-            dataset = dataset.dataset
-        if not _behaves_as(dataset, TensorDataset) or not dataset.tensors:
+    for tensor in dataset.tensors:
+        if type(tensor) is not torch.Tensor or not collation.is_plain(tensor) or tensor.requires_grad:
             return None
-        for tensor in dataset.tensors:
-            if type(tensor) is not torch.Tensor or not collation.is_plain(tensor) or tensor.requires_grad:
-                return None
-            # With no workers, stock's batch may take after the rows' layout.
-            if not loader.num_workers and len(tensor) and not collation.has_row_major_strides(tensor[0]):
-                return None
-        return cls(tuple(dataset.tensors), subsets)
-
-    def fetch(self, index: Any) -> list[torch.Tensor] | None:
-        """None for an index that is unusual or wrong: item access knows what to make of it."""
-        try:
-            rows = _rows(index)
-            for subset in self._subsets:
-                chosen = subset.indices
-                if type(chosen) in (torch.Tensor, np.ndarray):
-                    rows = _rows(np.asarray(chosen)[rows])
-                else:
-                    rows = _rows([chosen[row] for row in rows.tolist()])
-            negative = rows.min() < 0
-            picks = torch.from_numpy(rows)
-            return [self._select(t, picks + len(t) * (picks < 0) if negative else picks) for t in self._tensors]
-        except (LookupError, TypeError, ValueError, RuntimeError, OverflowError):
+        # With no workers, stock's batch may take after the layout of rows that have three dimensions or more.
+        if not in_worker and tensor.ndim > 3 and len(tensor) and not collation.has_row_major_strides(tensor[0]):
             return None
-
-    def _select(self, tensor: torch.Tensor, picks: torch.Tensor) -> torch.Tensor:
-        out = self._buffers.empty((picks.numel(), *tensor.shape[1:]), tensor.dtype)
-        return torch.index_select(tensor, 0, picks, out=out)
+    return subsets, dataset.tensors
 
 
-def _behaves_as(dataset: object, stock: type) -> bool:
-    def unchanged(name: str) -> bool:
-        return getattr(type(dataset), name, None) is getattr(stock, name, None) and name not in vars(dataset)
-
-    return isinstance(dataset, stock) and unchanged("__getitem__") and unchanged("__getitems__")
+def _array(chosen: Any, rows: Any) -> Any:
+    """A tensor is indexed first, since one that NumPy has viewed can no longer be resized."""
+    return chosen[torch.from_numpy(rows)] if type(chosen) is torch.Tensor else chosen[rows]
 
 
 def _rows(index: Any) -> Any:
@@ -75,7 +83,7 @@ def _rows(index: Any) -> Any:
             raise TypeError
     elif type(index) not in (Rows, np.ndarray, torch.Tensor, range):
         raise TypeError
-    rows = np.asarray(index)
+    rows = np.asarray(index.clone() if type(index) is torch.Tensor else index)
     if rows.ndim != 1 or rows.dtype.kind != "i":
         raise TypeError
     return rows.astype(np.int64)

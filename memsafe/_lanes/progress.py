@@ -3,7 +3,7 @@
 from typing import Any
 
 CELLS = 8  # A cache line, so that workers do not slow each other down.
-SAMPLE, _SERIAL, _SAMPLES, _OUT_OF_MEMORY, _CONCURRENT, _SIGTERM = range(6)
+SAMPLE, _SERIAL, _SAMPLES, _OUT_OF_MEMORY, _CONCURRENT, _SIGTERM, _WATCHDOG_THREAD, _ALARM = range(CELLS)
 _NO_SAMPLE = -1
 
 
@@ -11,10 +11,11 @@ class Progress:
     """A loop over samples writes each offset to `cells[SAMPLE]` itself, since a call would cost more than the store."""
 
     def __init__(self, cells: Any = None) -> None:
-        self.cells = cells or [_NO_SAMPLE, 0, 0, 0, 0, 0]
+        self.cells = cells or [_NO_SAMPLE] + [0] * (CELLS - 1)
 
     def reset(self) -> None:
-        self.cells[_OUT_OF_MEMORY] = self.cells[_CONCURRENT] = self.cells[_SIGTERM] = 0
+        for cell in range(_OUT_OF_MEMORY, CELLS):
+            self.cells[cell] = 0
         self.begin(0)
 
     def begin(self, samples: int) -> None:
@@ -31,6 +32,18 @@ class Progress:
 
     def record_sigterm(self) -> None:
         self.cells[_SIGTERM] = 1
+
+    def record_watchdog(self, native_id: int, has_alarm: bool) -> None:
+        self.cells[_WATCHDOG_THREAD], self.cells[_ALARM] = native_id, int(has_alarm)
+
+    @property
+    def watchdog_thread(self) -> int:
+        return int(self.cells[_WATCHDOG_THREAD])
+
+    @property
+    def has_alarm(self) -> bool:
+        """Whether a timer is running, whose signal would end any wait."""
+        return bool(self.cells[_ALARM])
 
     @property
     def got_sigterm(self) -> bool:

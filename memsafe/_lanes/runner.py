@@ -1,20 +1,25 @@
-"""Makes a lane's batches as that stock worker would, in whichever process it is asked to."""
+"""Makes a lane's batches. The caller's process and the workers both run this code, and there is no other way."""
 
 import contextlib
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils.data import Subset, TensorDataset
 
 from memsafe._core.model import BadSample
 from memsafe._inspection import randomness
 from memsafe._inspection.held_generators import HeldGenerators
-from memsafe._lanes import state_hooks
+from memsafe._lanes import collation, gather, state_hooks
+from memsafe._lanes.concurrent_reader import ConcurrentReader, Upcoming
 from memsafe._lanes.concurrent_reads import ConcurrentReads
 from memsafe._lanes.fetch import Fetcher, OnSample, Read
+from memsafe._lanes.jobs import LaneRequest
+from memsafe._lanes.positions import PositionReader
 from memsafe._lanes.progress import SAMPLE, Progress
 from memsafe._lanes.spec import WorkerSpec
-from memsafe._lanes.state import LaneState
+from memsafe._lanes.state import Changes, LaneState, Replay
 from memsafe._lanes.state_hooks import OwnState
 from memsafe._lanes.streams import rebuild
 from memsafe._lanes.streams.position import Fetch, StreamPosition
@@ -22,39 +27,87 @@ from memsafe._lanes.streams.reader import Stream, StreamReader
 from memsafe._lanes.substitutes import Substitution
 from memsafe._torch import torch_private
 
+_STORABLE_INDICES = frozenset({int, str, np.int64, np.int32})
+
 
 class LaneRunner:
-    """It sets the process's global random state and worker info, and leaves it to its owner to put them back.
+    """Runs the batches of one lane, or of several in turn.
+
+    With workers, `make` overwrites the global random state and `get_worker_info()`; the caller must restore them. With
+    `num_workers=0` the lane shares both with the loop, and only `open_without_workers` and `fetch` are used.
 
     Args:
-        on_replayed: Called after each batch of a stream that `prepare` makes again, once the batch is thrown away.
-        on_first_row: Called in the middle of an epoch's first `fetch` of a stream, with changes for
+        progress: Where a worker shows which sample it is reading.
+        on_replayed: Called after each batch that is only made to get back to a state, once it has been thrown away.
+        on_first_row: Called in the middle of an epoch's first batch of a stream, with changes for
             `LaneState.updated`. With them, a process that takes over before any batch has arrived is checked too.
+        notify: Called with anything that the user should know about `fetch_concurrency`.
     """
 
     def __init__(
         self,
         spec: WorkerSpec,
-        stacker: Callable[..., torch.Tensor],
+        stacker: collation.Stacker,
         progress: Progress | None = None,
         on_replayed: Callable[[], None] | None = None,
         on_first_row: Callable[[Any], None] | None = None,
+        notify: Callable[[str], None] = lambda _: None,
     ) -> None:
         self.spec, self._stacker = spec, stacker
         self._on_replayed, self._on_first_row = on_replayed, on_first_row
-        self._infos: dict[int, Any] = {}
-        self._randomness = randomness.Watcher()
         self._progress, self._fetcher = progress or Progress(), Fetcher(spec.dataset, spec.batched, progress)
+        self.concurrent = ConcurrentReader(self, self._progress, notify) if spec.fetch_concurrency else None
+        self._infos: dict[int, Any] = {}
+        self._at_start: dict[int, LaneState] = {}
+        """Each lane as its `worker_init_fn` left it."""
+        self._untouched_lane: int | None = None
+        self._setup_error: Exception | None = None
+        self._randomness = randomness.Watcher()
         self._collate: Callable[[Any], Any] = spec.collate_fn
+        self._may_gather = False
         self._first_held: tuple[HeldGenerators, Any] | None = None
         self._batch_seed: tuple[int, int] | None = None
-        self._saves = not spec.iterable and state_hooks.has_hooks(spec.dataset)
+        has_hooks = not (spec.iterable or spec.by_position) and state_hooks.has_hooks(spec.dataset)
+        self.positions = PositionReader(spec.dataset, is_stream=False) if has_hooks else None
         self._own_state: OwnState | None = None
-        self._first_own_state: OwnState | None = None
-        self._reader: StreamReader | None = None
+        self._last_index: tuple[Any, ...] = ()
+        self._has_fetched = False
+        self.stream: StreamReader | None = None
         self._epoch = -1
         self._opened_at: StreamPosition | None = None
         self._last_fetch: Fetch | None = None
+
+    def start_lane(self, lane: int) -> None:
+        """Seed a lane and run `worker_init_fn` ahead of its first batch, which raises any error, as in stock."""
+        try:
+            self._enter(lane, self.spec.datapipe_seed)
+        except Exception as error:
+            self._setup_error = error
+
+    def make(
+        self, request: LaneRequest, on_sample: OnSample | None = None, upcoming: Upcoming = tuple
+    ) -> tuple[Any, Sequence[BadSample]]:
+        """Return the batch, and the samples that were replaced in it. `ready` must have been called for the request."""
+        if request.isolate and not self.spec.iterable:
+            self._fetcher.turns = None
+            known_bad = request.substitution.known_bad if request.substitution else ()
+            self._fetcher.isolate(gather.as_list(request.index), on_sample, known_bad)
+        if self.concurrent:
+            return self.concurrent.fetch(request, upcoming, on_sample)  # type: ignore[no-any-return]
+        return self.fetch(request.index, on_sample, request.substitution)
+
+    def ready(self, request: LaneRequest) -> None:
+        """Get to the lane's state. After a failure here, every later request raises the same error, as in stock."""
+        if self._setup_error:
+            raise self._setup_error
+        try:
+            if self.concurrent:
+                self.concurrent.prepare(request, self._prepare_for)
+            else:
+                self._prepare_for(request)
+        except Exception as error:
+            self._setup_error = error
+            raise
 
     def prepare(self, lane: int, state: LaneState | None, epoch: int, datapipe_seed: int | None) -> None:
         """Get ready for a batch. With no `state`, the last batch was this lane's too.
@@ -64,19 +117,46 @@ class LaneRunner:
         """
         if state is not None:
             self._randomness.forget()
-            if self._saves and lane not in self._infos:
-                # Lanes that share this process share one dataset, and each starts from the state found here.
-                self._first_own_state = self._first_own_state or OwnState.of(self.spec.dataset.state_dict)
-                self._load_own_state(self._first_own_state)
             self._enter(lane, datapipe_seed)
-            if self._saves and state.own_state:
-                self._load_own_state(state.own_state)
-            if self.held:
-                self.held.restore(state.held)
-            if state.random:
-                randomness.restore(state.random)
+            self._restore(state, lane)
         if self.spec.iterable and (state is not None or epoch != self._epoch):
             self._open_stream(state, epoch, datapipe_seed)
+
+    def open_without_workers(self, state: LaneState, *, is_loaded: bool, datapipe_seed: int | None = None) -> None:
+        """Start an epoch. A stream is brought to a `state` that is loaded; any other only tells its history."""
+        spec, stacker = self.spec, self._stacker
+        torch_private.shard_datapipe(spec.dataset, spec.world_size, spec.rank)
+        self._choose_collation()
+        if not spec.iterable:
+            return
+
+        def make_fetcher() -> Any:
+            torch_private.seed_datapipe(spec.dataset, datapipe_seed)
+            return spec.stream_fetcher(stacker)
+
+        stream = Stream(spec.dataset, make_fetcher, spec.seeks, shares_random=True)
+        position = state.stream or StreamPosition()
+        if is_loaded:
+            self.stream = rebuild.open_at(stream, position, None if position.fetches else randomness.capture())
+        else:
+            self.stream = StreamReader(stream, position)
+
+    def load_without_workers(self, state: LaneState) -> None:
+        """Bring a map-style dataset to a state. The global generators move only if its own state holds them."""
+        if self.positions and (state.own_state or state.replay):
+            self.positions.load(state.own_state)
+            with randomness.preserved():
+                self._replay(state.replay)
+        if state.held:
+            HeldGenerators(self.spec.dataset, self.spec.collate_fn).restore(state.held)
+
+    def state_without_workers(self, before: LaneState) -> LaneState:
+        """Return the state after a batch. A signal handler may save during the next, when it cannot be read."""
+        if self.stream:
+            return LaneState(stream=self.stream.position)
+        if self.positions and not self._has_fetched and not self.positions.is_due():
+            return before
+        return before.updated(Changes(None, None, *self._own_state_changes()))
 
     def prepare_by_position(self, process_number: int, base_seed: int, position: int) -> None:
         """Get ready for a batch that must be the same in any process. Only `worker_init_fn` sees which this is."""
@@ -106,32 +186,44 @@ class LaneRunner:
         first_read: Read | None = None,
         turns: ConcurrentReads | None = None,
     ) -> tuple[Any, Sequence[BadSample]]:
-        """The batch, and the samples that were replaced in it."""
-        if self._reader:
-            return self._fetch_rows(self._reader, index, on_sample), ()
-        fetcher = self._fetcher
+        """Read and collate one batch from the present state. Returns it, and the samples that were replaced in it."""
+        if self.stream:
+            return self._fetch_rows(self.stream, index, on_sample) if self.spec.lanes else self.stream.fetch(index), ()
+        if self._may_gather and not turns and (batch := self.gather(index)) is not None:
+            return batch, ()
+        fetcher, index = self._fetcher, gather.as_list(index)
         fetcher.turns = turns
+        if self.positions:  # A batch with a substitute, or with overlapping reads, could not simply be made again.
+            self._has_fetched = True
+            self._last_index = () if substitution or turns else (index[:] if type(index) is list else index,)
         bad_samples: Sequence[BadSample] = ()
         if substitution:
+            fetcher.held = fetcher.held or HeldGenerators(self.spec.dataset, self.spec.collate_fn)
             samples, bad_samples = fetcher.fetch_replacing(index, substitution, on_sample, first_read)
         else:
             samples = fetcher.fetch_samples(index, on_sample, first_read)
-        with fetcher.drawing():
-            batch = self._collate(samples)
-        if self._batch_seed and fetcher.held and fetcher.held.missed_seeding() and not turns:
+        if turns:
+            with turns.drawing():
+                return self._collate(samples), bad_samples
+        batch = self._collate(samples)
+        if self._batch_seed and fetcher.held and fetcher.held.missed_seeding():
             del batch, samples  # It drew from a generator that it had only just made.
             self._seed_by_position(*self._batch_seed)
             self._batch_seed = None
             return self.fetch(index, None, substitution)
         return batch, bad_samples
 
+    def gather(self, index: Any) -> list[torch.Tensor] | None:
+        """Return the batch if it is a `TensorDataset`'s rows. That draws no numbers and runs no user code."""
+        return gather.gather(self.spec.dataset, index, self._stacker.allocate, in_worker=bool(self.spec.lanes))
+
+    def fetch_again(self, request: LaneRequest) -> Any:
+        """Make a batch that is seeded by its position once more, in private memory."""
+        self._prepare_for(request)
+        return self.spec.collate_fn(self._fetcher.fetch_samples(gather.as_list(request.index)))
+
     def calls(self, index: Any, skipped: Container[int]) -> dict[int, Callable[[], Any]]:
         return self._fetcher.calls(index, skipped)
-
-    def isolate(self, index: Any, on_sample: OnSample | None, substitution: Substitution | None) -> None:
-        if not self.spec.iterable:
-            self._fetcher.turns = None
-            self._fetcher.isolate(index, on_sample, substitution.known_bad if substitution else ())
 
     def snapshot(self) -> Any:
         self._fetcher.turns = None
@@ -141,33 +233,54 @@ class LaneRunner:
         self._fetcher.turns = None
         self._fetcher.rewind(snapshot)
 
-    def changes(self, *, everything: bool = False) -> Any:
-        """For `LaneState.updated`, after each fetch: what has changed since the last call, or since a given state."""
-        if self.spec.iterable and not self._reader:
+    def changes(self) -> Any:
+        """Return, for `LaneState.updated`, what has changed since the last call or since a given state."""
+        return self.concurrent.state_changes() if self.concurrent else self.read_changes()
+
+    def read_changes(self, *, everything: bool = False) -> Any:
+        if self.spec.iterable and not self.stream:
             return None  # It could not be opened, so the lane is where it was.
         if everything and self.held:
             self._randomness.forget()
             self.held.forget()
             self._own_state = None
-        own_state = None
-        if self._saves and (now := OwnState.of(self.spec.dataset.state_dict)) != self._own_state:
-            own_state = self._own_state = now
+        own_state, replay = self._own_state_changes()
+        random, held = self._randomness.changes(), self.held and self.held.changes()
         changes = (
-            self._randomness.changes(),
+            random,
+            held,
             own_state,
+            replay,
             self._opened_at,
             self._last_fetch,
-            self.held and self.held.changes(),
-        )
+        )  # As `Changes`, but quick to pickle.
         self._opened_at = self._last_fetch = None
-        return changes if any(changes) else None
+        return changes if any(changes) or replay is not None else None
+
+    def _own_state_changes(self) -> tuple[OwnState | None, tuple[Any, ...] | None]:
+        positions, last_index, self._last_index = self.positions, self._last_index, ()
+        if positions is None:
+            return None, None
+        if not (positions.is_due() or positions.holds_data) and last_index and _is_storable(last_index[0]):
+            return None, last_index
+        before, self._own_state = self._own_state, positions.read_dataset()
+        return None if self._own_state == before else self._own_state, ()
+
+    def _prepare_for(self, request: LaneRequest) -> None:
+        if request.batch_seed:
+            self.prepare_by_position(request.lane, *request.batch_seed)
+        else:
+            self.prepare(request.lane, request.state, request.epoch, request.datapipe_seed)
 
     def _enter(self, lane: int, datapipe_seed: int | None) -> None:
         if info := self._infos.get(lane):
             torch_private.swap_worker_info(info)
             return
         spec = self.spec
-        if not spec.iterable and self._infos:  # Lanes that share a process each start from the generators as found.
+        if self.positions:  # Lanes that share a process share one dataset, and each starts from it as it was found.
+            with randomness.preserved():
+                self.positions.load(None)
+        if not spec.iterable and self._infos:
             first, snapshot = self._held_at_start()
             first.rewind(snapshot)
         elif spec.worker_init_fn and not spec.iterable:
@@ -181,10 +294,45 @@ class LaneRunner:
         if spec.worker_init_fn is not None:
             spec.worker_init_fn(lane)
         self._infos[lane] = info
-        self._collate = spec.collation(self._stacker)
+        self._choose_collation()
         if not spec.iterable:
             is_new = spec.worker_init_fn is not None
             self._fetcher.held = HeldGenerators(spec.dataset, spec.collate_fn) if is_new else self._held_at_start()[0]
+        own_state = self.positions.read_dataset() if self.positions and spec.worker_init_fn else None
+        self._at_start[lane] = LaneState(randomness.capture(), own_state, held=self.held.state() if self.held else None)
+        self._untouched_lane = lane
+
+    def _choose_collation(self) -> None:
+        spec = self.spec
+        self._collate = spec.collation(self._stacker)
+        is_stacked = spec.batched and self._collate is not spec.collate_fn
+        self._may_gather = is_stacked and type(spec.dataset) in (Subset, TensorDataset)
+
+    def _restore(self, state: LaneState, lane: int) -> None:
+        """A lane that has made nothing yet is put as its `worker_init_fn` left it, if another has run since."""
+        start, is_untouched = self._at_start[lane], self._untouched_lane == lane
+        self._untouched_lane = self._own_state = None
+        if self.positions and (state.own_state or not is_untouched):
+            with randomness.preserved():
+                self.positions.load(state.own_state or start.own_state)
+        if state.replay:
+            self._set_generators(state.replay if state.replay.random else start)
+            self._replay(state.replay)
+        if state.random or not is_untouched:
+            self._set_generators(state if state.random else start)
+
+    def _set_generators(self, source: LaneState | Replay) -> None:
+        if self.held:
+            self.held.restore(source.held)
+        if source.random:
+            randomness.restore(source.random)
+
+    def _replay(self, replay: Replay | None) -> None:
+        for index in replay.indices if replay else ():
+            with contextlib.suppress(Exception):  # The loop has had this error before.
+                self._collate(self._fetcher.fetch_samples(index))
+            if self._on_replayed:
+                self._on_replayed()
 
     def _held_at_start(self) -> tuple[HeldGenerators, Any]:
         if self._first_held is None:
@@ -212,17 +360,10 @@ class LaneRunner:
         finally:
             self._last_fetch = reader.last_fetch
 
-    def _load_own_state(self, own_state: OwnState) -> None:
-        dataset = self.spec.dataset
-        if own_state.pickled and own_state != OwnState.of(dataset.state_dict):
-            with randomness.preserved():
-                dataset.load_state_dict(own_state.value())
-        self._own_state = None
-
     def _open_stream(self, state: LaneState | None, epoch: int, datapipe_seed: int | None) -> None:
         # The closure must not hold `self`: a cycle would keep an unfinished `__iter__` from its `finally` blocks.
         spec, stacker, is_seeded = self.spec, self._stacker, self._epoch < 0
-        here = self._reader.position if self._reader else None
+        here = self.stream.position if self.stream else None
         if here and epoch != self._epoch:
             here = here.for_next_epoch()
         goes_on = here is not None and (state is None or _is_same_place(here, state.stream))
@@ -236,21 +377,31 @@ class LaneRunner:
             is_seeded = False
             return spec.stream_fetcher(stacker)
 
-        self._reader = self._last_fetch = None
+        self.stream = self._last_fetch = None
+        self._progress.begin(1)  # `sample_timeout` covers `iter(dataset)` too.
         stream, state = Stream(spec.dataset, make_fetcher, spec.seeks, shares_random=False), state or LaneState()
         if here and goes_on:
-            self._reader = StreamReader(stream, here._replace(previous=None))
+            self.stream = StreamReader(stream, here._replace(previous=None))
         else:
             target = state.stream or StreamPosition()
-            self._reader = rebuild.open_at(stream, target, state.random, self._on_replayed)
-        self._opened_at, self._epoch = self._reader.position, epoch
+            self.stream = rebuild.open_at(stream, target, state.random, self._note_replayed)
+        self._opened_at, self._epoch = self.stream.position, epoch
+
+    def _note_replayed(self, is_batch: bool) -> None:
+        if is_batch and self._on_replayed:
+            self._on_replayed()
+        self._progress.begin(1)
 
     def _report_first_row(self, row_digest: int) -> None:
         if self._on_first_row and self._opened_at:
-            self._on_first_row((None, None, self._opened_at._replace(first_row=row_digest), None, None))
+            self._on_first_row(Changes(opened_at=self._opened_at._replace(first_row=row_digest)))
 
 
 def _is_same_place(here: StreamPosition, there: StreamPosition | None) -> bool:
     return there is not None and all(
         getattr(here, name) == getattr(there, name) for name in ("fetches", "digest", "earlier_epochs")
     )
+
+
+def _is_storable(index: Any) -> bool:
+    return _STORABLE_INDICES.issuperset(map(type, index if type(index) is list else (index,)))

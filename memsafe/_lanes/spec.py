@@ -61,7 +61,11 @@ class WorkerSpec:
     rank: int
     seeks: bool = True
     """Whether a stream's own `state_dict` is used."""
+    by_position: bool = False
+    """Whether each batch is seeded from its position, as under `"auto"`."""
     fetch_concurrency: int | str | None = None
+    datapipe_seed: int | None = None
+    """That of the epoch in which the first workers start."""
 
     @classmethod
     def of(cls, loader: DataLoader[Any], base_seed: int, forks: bool = False) -> "WorkerSpec":
@@ -79,6 +83,7 @@ class WorkerSpec:
             world_size,
             rank,
             getattr(loader, "stream_resume", "auto") != "replay",
+            is_auto(loader),
         )
 
     def collation(self, stacker: Callable[..., torch.Tensor]) -> Callable[[Any], Any]:

@@ -3,12 +3,12 @@
 import contextlib
 import pickle
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from memsafe._inspection import dataset_contents, randomness
+from memsafe._inspection import dataset_contents, randomness, reachable
 
 _MARKER_SEED = 0x5EED5EED
 _loaded_into: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -34,20 +34,20 @@ class OwnState(NamedTuple):
 
 
 def has_hooks(thing: object) -> bool:
-    """A module's state is its weights, which say nothing of a position."""
-    return not isinstance(thing, torch.nn.Module) and all(
-        callable(getattr(type(thing), name, None)) or callable(getattr(thing, "__dict__", {}).get(name))
+    """A module's state is its weights and a mapping's, such as a `TensorDict`'s, is its data. Neither is a position."""
+    kind, attributes = type(thing), reachable.attributes_of(thing) or {}
+    return not issubclass(kind, torch.nn.Module | Mapping) and all(
+        callable(getattr(kind, name, None)) or callable(attributes.get(name))
         for name in ("state_dict", "load_state_dict")
     )
 
 
-def save_stream(fetcher: Any) -> OwnState:
+def stream_state(fetcher: Any) -> dict[str, Any]:
+    """Call the hooks of a stream's dataset and of its iterator."""
     holders = {"iterator": fetcher.dataset_iter}
     if fetcher.dataset is not fetcher.dataset_iter:
         holders["dataset"] = fetcher.dataset
-    return OwnState.of(
-        lambda: {"ended": fetcher.ended} | {name: it.state_dict() for name, it in holders.items() if has_hooks(it)}
-    )
+    return {"ended": fetcher.ended} | {name: it.state_dict() for name, it in holders.items() if has_hooks(it)}
 
 
 def open_stream(
@@ -65,7 +65,7 @@ def open_stream(
     fetcher = make_fetcher()
     if not new_epoch:
         fetcher.ended = saved["ended"]
-        if "iterator" in saved and not (is_own_iterator and save_stream(fetcher) == state):
+        if "iterator" in saved and not (is_own_iterator and OwnState.of(lambda: stream_state(fetcher)) == state):
             generators_set |= _load(fetcher.dataset_iter, state.value()["iterator"])
     return fetcher
 

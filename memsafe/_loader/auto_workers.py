@@ -5,7 +5,6 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from memsafe._lanes.spec import AutoWorkers
-from memsafe._loader.pooled_iterator import PooledIterator
 
 STREAM_KEEPS_WORKERS = "a stream's workers decide its shards, so it keeps those that it was given"
 _STOCK_PREFETCH_FACTOR = 2
@@ -27,9 +26,3 @@ class AutoView:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
-
-
-class AutoViewIterator(PooledIterator):
-    def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        """With persistent workers, stock's `__iter__` passes the loader itself."""
-        super()._reset(loader if first_iter else AutoView(loader), first_iter)  # type: ignore[arg-type]

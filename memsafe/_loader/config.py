@@ -2,7 +2,6 @@
 
 import os
 import sys
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -52,7 +51,8 @@ def read_config(loader: DataLoader[Any], options: Options, loader_id: int, *, st
         by_position=auto,
         in_order=getattr(loader, "in_order", True),
         may_replace=not options.exact,
-        may_back_up=not (options.exact or (is_stream and stall_seconds and holds_live_source(loader.dataset))),
+        reads_rows_once=bool(is_stream and stall_seconds and holds_live_source(loader.dataset)),
+        has_worker_init=loader.worker_init_fn is not None,
         replaces_samples=options.on_error == "replace",
         reads_ahead=options.reads_ahead,
         prepares=device_of(loader) is not None,
@@ -69,14 +69,6 @@ def read_config(loader: DataLoader[Any], options: Options, loader_id: int, *, st
         parent=parent,
         new_worker=expected_worker(forks, torch_has_gpu_support(), parent),
     )
-
-
-def for_gather(config: PoolConfig) -> PoolConfig:
-    request, reason = (
-        Request(0, None, config.request.pin_memory, False),
-        "a TensorDataset's batch is gathered in one step",
-    )
-    return replace(config, request=request, by_position=False, reason=f"no workers: {reason}")
 
 
 def device_of(loader: DataLoader[Any]) -> torch.device | None:
@@ -101,7 +93,8 @@ def window_batches(loader: DataLoader[Any], config: PoolConfig) -> int:
     if is_auto(loader):
         return max(_MIN_AUTO_WINDOW, min(_MAX_AUTO_WINDOW, _AUTO_WINDOW_INDICES // batch_size))
     window: int = loader.prefetch_factor * loader.num_workers
-    if window > _MAX_AUTO_WINDOW:
+    most_bytes = (config.budget_bytes or sys.maxsize) / 2
+    if window > MAX_WINDOW_BATCHES or (window > _MAX_AUTO_WINDOW and window * batch_size * _INDEX_BYTES > most_bytes):
         drawn = min(window, length_of(torch_private.index_sampler(loader)) or window)
         what = f"prefetch_factor={loader.prefetch_factor} with num_workers={loader.num_workers} draws the indices of"
         if drawn > MAX_WINDOW_BATCHES:

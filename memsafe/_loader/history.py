@@ -9,12 +9,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler, get_worker_info
+from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
 
 from memsafe._base import notices
 from memsafe._loader.options import Options
 from memsafe._loader.state import LoaderState
 from memsafe._runtime.reporter import Reporter, Stats, add_up
+from memsafe._sampling import indices
 from memsafe._sampling.epoch import samplers
 
 _MAX_GROUPS, _MAX_GROUPS_PER_CLASS = 20, 6
@@ -56,15 +57,15 @@ class History:
                 owner.ended = add_up([owner.ended, owner.live.pop(dropped).stats()])
             group = next((each for each in self.groups.values() if key in each.live), None)
             if group is None:
-                group = self._group_for(loader)
+                group = self._group_for(loader, state.dataset_length)
                 group.live[key], group.loaders = state.reporter, group.loaders + 1
                 with contextlib.suppress(TypeError):  # A list or a range.
                     group.dataset = weakref.ref(loader.dataset)
                 weakref.finalize(state, self._dropped.append, (group, key)).atexit = False
             return group
 
-    def _group_for(self, loader: DataLoader[Any]) -> Group:
-        kind, description = type(loader.dataset).__name__, _describe(loader)
+    def _group_for(self, loader: DataLoader[Any], length: int | None) -> Group:
+        kind, description = type(loader.dataset).__name__, _describe(loader, length)
         related = [group for group in self.groups.values() if group.dataset_class == kind]
         alike = [group for group in related if group.description == description]
         if found := [each for each in alike if each.dataset() is loader.dataset] or [g for g in alike if g.is_vacant]:
@@ -106,12 +107,11 @@ def loader_stats() -> dict[str, Stats]:
         return {name: group.stats() for name, group in history.groups.items()}
 
 
-def _describe(loader: DataLoader[Any]) -> str:
-    chain, details = list(samplers(loader)), []
-    # These ask for the length anyway. For any other loader that could be slow, or open a file before the fork.
-    if any(isinstance(each, SequentialSampler | RandomSampler | DistributedSampler) for each in chain):
-        with contextlib.suppress(Exception):
-            details.append(f"{len(loader.dataset):,} samples")  # type: ignore[arg-type]
+def _describe(loader: DataLoader[Any], length: int | None) -> str:
+    """The dataset is not asked for its length, which could be slow, or open a file before the fork."""
+    shared_out = (vars(each).get("total_size") for each in samplers(loader) if isinstance(each, DistributedSampler))
+    length = length or indices.built_in_length(loader.dataset) or next(shared_out, None)
+    details = [f"{length:,} samples"] if length else []
     if isinstance(batch_size := getattr(loader.batch_sampler, "batch_size", None), int):
         details.append(f"batches of {batch_size}")
     return type(loader.dataset).__name__ + f" ({', '.join(details)})" * bool(details)

@@ -1,4 +1,4 @@
-"""The engine's door: a plan and an iterator for any `DataLoader`, whether or not it is of our own class."""
+"""Creates the plan and the iterator for a memsafe or stock `DataLoader`."""
 
 import functools
 import os
@@ -12,16 +12,14 @@ from memsafe._base import notices
 from memsafe._base.text import GIB, count, format_bytes
 from memsafe._core.memory import MemoryController
 from memsafe._core.model import Plan, PoolConfig
-from memsafe._lanes.gather import Gather
 from memsafe._loader import history
-from memsafe._loader.auto_workers import AutoView, AutoViewIterator
-from memsafe._loader.config import budget_bytes, device_of, for_gather, read_config
-from memsafe._loader.direct_iterator import DirectIterator
-from memsafe._loader.iterators import explain
+from memsafe._loader.config import budget_bytes, device_of, read_config
+from memsafe._loader.iterator import explain
 from memsafe._loader.options import Options
-from memsafe._loader.pooled_iterator import PooledIterator
 from memsafe._loader.state import LoaderState
-from memsafe._runtime.ledger import ledger
+from memsafe._loader.with_workers import IteratorWithWorkers
+from memsafe._loader.without_workers import IteratorWithoutWorkers
+from memsafe._runtime.machine import this_machine
 from memsafe._runtime.reporter import Reporter
 from memsafe._torch import torch_private
 from memsafe._worker.main_guard import MissingGuardError
@@ -50,9 +48,7 @@ def make_first_plan(loader: DataLoader[Any], state: LoaderState, options: Option
     config = _config(loader, state, options, starting=False)
     if config is None:
         return
-    if loader.num_workers and options.on_error == "raise" and Gather.serving(loader):
-        config = for_gather(config)
-    decision = MemoryController(config, state.estimate, ledger.read(None)).decision
+    decision = MemoryController(config, state.estimate, this_machine.ledger.read(None)).decision
     reporter.start(decision.plan, decision.processes)
     if loader.num_workers > max(_EXCESSIVE_WORKERS, _EXCESSIVE_WORKERS_PER_CPU * config.cpus):
         with warnings.catch_warnings(record=True) as caught:
@@ -71,15 +67,15 @@ def make_iterator(loader: DataLoader[Any], state: LoaderState, options: Options)
     options, misfits = options.checked().fitted(loader)  # Either may have been changed since the loader was built.
     for notice in misfits:
         state.reporter.warn_once(notice, notice)
-    history.record(loader, state, options)
     config = _config(loader, state, options, starting=True)
     try:
         if config and loader.num_workers:
-            kind = AutoViewIterator if isinstance(loader, AutoView) else PooledIterator
-            return kind(loader, state, options, config)
+            iterator = IteratorWithWorkers(loader, state, options, config)
+            history.record(loader, state, options)
+            return iterator
         if config is None:
             state.reporter.adopt(_NOTHING_TO_PLAN, 0)
-        return DirectIterator(loader, state, options, config)
+        return IteratorWithoutWorkers(loader, state, options, config)
     except MissingGuardError as error:
         raise error.with_traceback(None) from None
     except Exception as error:

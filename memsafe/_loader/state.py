@@ -13,6 +13,7 @@ from memsafe._core.tuner import Tuner
 from memsafe._inspection import randomness
 from memsafe._inspection.audits import LoaderAudit
 from memsafe._lanes.collation import Buffers
+from memsafe._lanes.positions import PositionReader
 from memsafe._loader.read_ahead import ReadAhead
 from memsafe._runtime.reporter import Reporter
 from memsafe._sampling.epoch import Epoch, capture_members, restore_members
@@ -23,7 +24,7 @@ class Pass:
     """One pass over the data, as seen from outside its iterator."""
 
     epoch: Epoch
-    read_ahead: ReadAhead | None
+    read_ahead: ReadAhead | None = None
     is_live: bool = True
     """Whether an iterator can still go on with it."""
 
@@ -41,9 +42,15 @@ class LoaderState:
     """The pass that was under way when the latest began."""
     members_before_start: dict[str, Any] | None = None
     """Set while `iter()` is drawing from the loader's generators."""
+    dataset_length: int | None = None
+    """As a stock sampler last found it."""
+    positions: PositionReader | None = None
     spare_buffers: list[Buffers] = field(default_factory=list)
     read_ahead_of: Callable[[], ReadAhead | None] | None = None
     """Makes one for each pass, if an integration has found that its framework reads ahead."""
+
+    def record_dataset_length(self, length: int) -> None:
+        self.dataset_length = length
 
     def switch_to(self, new: Pass) -> None:
         if self.read_ahead_of and not new.read_ahead:
@@ -85,7 +92,8 @@ class LoaderState:
         saved = held_back or checkpoint.take(loader, current.epoch if current else None)
         if self.members_before_start is not None:
             saved = replace(saved, members=self.members_before_start)
-        return replace(saved, bad_samples=tuple((*each,) for each in self.reporter.bad_samples.values()))
+        bad_samples = tuple((*each,) for each in self.reporter.bad_samples.values())
+        return replace(saved, shape=checkpoint.known_shape(loader, self.dataset_length), bad_samples=bad_samples)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"reporter": self.reporter, "checkpoint": self.checkpoint}

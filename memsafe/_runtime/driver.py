@@ -1,31 +1,26 @@
-"""Runs the core against the real machine: reads the clock, polls the executors, and carries out the commands.
+"""The driver: it gives the core events from an executor and a machine, and carries out the commands that come back.
 
 One lock covers the pool. The loop's thread holds it while it asks for a batch, and the background thread takes it in
-between. Times are `perf_counter`'s: on Windows before Python 3.13, `monotonic` moves in steps longer than many a batch.
+between. The simulator runs this same class, with a fake executor and a fake machine.
 """
 
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from time import perf_counter
 from typing import Any, NamedTuple
 
-from memsafe._core import commands, events, machine
+from memsafe._core import commands, events
+from memsafe._core import machine as core
 from memsafe._core.estimate import UsageEstimate
 from memsafe._core.model import PoolConfig
-from memsafe._core.stalls import LOOK_SECONDS
+from memsafe._core.stalls import PROBE_SECONDS
 from memsafe._core.state import GRACE_SECONDS, PoolState
 from memsafe._core.tuner import Tuner
-from memsafe._core.workers import INLINE
 from memsafe._executors.base import Executor, Result
-from memsafe._executors.inline import InlineExecutor
-from memsafe._executors.local.executor import ProcessExecutor
-from memsafe._lanes.collation import Buffers
 from memsafe._lanes.jobs import Job
-from memsafe._lanes.spec import WorkerSpec
 from memsafe._lanes.state import LaneState
-from memsafe._runtime.ledger import ledger
+from memsafe._runtime.machine import Background, Machine
 from memsafe._runtime.reporter import Reporter
 from memsafe._runtime.stages import Stages
 
@@ -33,6 +28,8 @@ _QUICK_LOOP_SECONDS = 0.001
 
 
 class Delivery(NamedTuple):
+    """A batch that is ready for the loop, or the error that takes its place."""
+
     job: Job
     state_after: LaneState
     result: Result | None
@@ -47,60 +44,62 @@ class Pool:
     def __init__(
         self,
         *,
-        spec: WorkerSpec,
-        context: Any,
+        executor: Executor,
+        machine: Machine,
         config: PoolConfig,
         estimate: UsageEstimate,
         tuner: Tuner | None,
         reporter: Reporter,
         stages: Stages,
-        buffers: Buffers,
     ) -> None:
+        self._executor, self._machine, self._now = executor, machine, machine.now
         self._reporter, self._stages, self._pid = reporter, stages, os.getpid()
-        self._processes = processes = ProcessExecutor(spec, context, config, reporter.warn_once)
-        self._inline = InlineExecutor(spec, config.by_position, buffers)
-        self._account = ledger.open()
-        self._state = PoolState(config, estimate, tuner, ledger.read(self._account))
+        self._account = machine.ledger.open()
+        self._state = PoolState(config, estimate, tuner, machine.ledger.read(self._account))
         self._events: deque[Any] = deque()
         self._lock = threading.RLock()
-        self._thread: threading.Thread | None = None
-        self._delivery: Delivery | None = None
+        self._background: Background | None = None
+        self._answer: Delivery | commands.LoadInCaller | None = None
         self._raised: commands.Raise | None = None
         self._is_closed = self._has_timed_out = self._has_just_started = self._has_offered_template = False
-        self._in_loop_thread = True
+        self._is_loop_waiting = False
         self._asked_at = 0.0
+        self.is_usable = True
+        """False once an exception has left the pool in a state from which it cannot go on."""
         self._handlers: dict[type, Callable[[Any], None]] = {
-            commands.Submit: self._submit,
+            commands.Submit: executor.submit,
             commands.Deliver: self._deliver,
+            commands.LoadInCaller: lambda command: setattr(self, "_answer", command),
+            commands.Raise: lambda command: setattr(self, "_raised", command),
             commands.Start: self._start,
-            commands.Cancel: lambda command: processes.cancel(command.worker),
-            commands.Trim: lambda command: processes.trim(command.worker),
-            commands.Stop: lambda command: processes.stop(command.worker, kill=False),
-            commands.Kill: lambda command: processes.stop(command.worker, kill=True),
-            commands.Probe: lambda command: self._answer(processes.probe(command)),
-            commands.KeepTemplate: lambda command: processes.keep_template(command.keep),
+            commands.Cancel: lambda command: executor.cancel(command.worker),
+            commands.Trim: lambda command: executor.trim(command.worker),
+            commands.Stop: lambda command: executor.stop(command.worker, kill=False),
+            commands.Kill: lambda command: executor.stop(command.worker, kill=True),
+            commands.Probe: lambda command: self._reply(executor.probe(command)),
+            commands.KeepTemplate: lambda command: executor.keep_dataset_copy(command.keep),
             commands.ReadLimits: self._read_limits,
             commands.Publish: self._publish,
             commands.AskOthersToRelease: self._ask_others,
             commands.ConfirmRelease: self._confirm_release,
             commands.Prepare: lambda command: stages.prepare(command.task, command.result, command.pins),
             commands.Discard: lambda command: command.result and command.result.discard(),
-            commands.Raise: self._raise,
             commands.Adopt: lambda command: reporter.adopt(command.plan, command.processes, command.warning),
             commands.Log: lambda command: reporter.log(command.text, command.is_restart),
             commands.Warn: lambda command: reporter.warn_once(command.topic, command.text),
         }
 
     def start_epoch(self, states: Sequence[LaneState], exhausted: Sequence[int], batches_to_come: int | None) -> None:
-        """The first workers take their copy of the dataset here."""
+        """Start the first workers, which take their copy of the dataset here."""
         with self._lock:
+            now = self._now()
             started = events.EpochStarted(
-                now=perf_counter(), lane_states=states, exhausted_lanes=exhausted, batches_to_come=batches_to_come
+                now=now, lane_states=states, exhausted_lanes=exhausted, batches_to_come=batches_to_come
             )
-            self._run(started, *self._inline.objections())
-            self._poll(0)
-            self._run(*self._processes.poll(0))  # A worker may have failed to start.
+            self._run(started, events.Tick(now))
+            self._run(*self._executor.poll(0, in_loop_thread=True))  # A worker may fail to start.
             if self._state.failure:
+                self.is_usable = False
                 raise self._state.failure
 
     def offer_template(self) -> None:
@@ -112,40 +111,39 @@ class Pool:
 
     def add(self, jobs: Iterable[Job]) -> None:
         with self._lock:
-            self._run(*map(events.Drawn, jobs), events.Tick(perf_counter()))
+            self._has_just_started = False
+            self._run(*map(events.Drawn, jobs), events.Tick(self._now()))
+            if self._has_just_started:
+                self._poll(0)
             self.offer_template()  # Only now, so that the first batches are being made meanwhile.
             self._stages.start_epoch()
 
-    def take(self) -> Delivery:
-        """The next batch. Until `confirm` is called, it is the same one."""
+    def take(self, while_waiting: Callable[[], None]) -> Delivery | commands.LoadInCaller:
+        """Wait for the next batch. Until `confirm` is called, it is the same one.
+
+        `while_waiting` is called every few milliseconds. If it raises, the pool stays usable.
+        """
         with self._lock:
-            if self._delivery is None and self._raised is None:
-                self._asked_at = perf_counter()
-                self._run(events.Wanted(self._asked_at))
-                timeout_seconds = LOOK_SECONDS if machine.is_waiting_for_worker(self._state) else 0.0
-                while self._delivery is None and self._raised is None:
-                    self._processes.launch_deferred()
-                    self._poll(timeout_seconds)
-                    timeout_seconds = 0.0 if self._has_just_started else LOOK_SECONDS
-                    if self._reporter.pending_warnings:
-                        self._reporter.flush_warnings()
-            if self._delivery:
+            if self._answer is None and self._raised is None:
+                self._wait(while_waiting)
+            if self._answer:
                 self._has_timed_out = False
-                return self._delivery
+                return self._answer
             raised, self._raised = self._raised, None
             assert raised
-            self._has_timed_out = raised.is_timeout
+            self.is_usable = self._has_timed_out = raised.is_timeout
             try:
                 raise raised.error
             finally:
                 del raised  # Or the traceback would hold itself.
 
     def confirm(self, next_job: Job | None, sampler_ended: bool) -> None:
+        """Record that the loop has the batch, and add the job that was drawn in its place."""
         with self._lock:
-            assert self._delivery
-            taken, self._delivery = events.Taken(self._delivery.job.lane, next_job, sampler_ended, perf_counter()), None
+            assert isinstance(self._answer, Delivery)
+            taken, self._answer = events.Taken(self._answer.job.lane, next_job, sampler_ended, self._now()), None
             self._run(taken)
-            if machine.expects_news(self._state):
+            if self._has_just_started or core.expects_news(self._state):
                 self._poll(0)
 
     def abandon_epoch(self) -> None:
@@ -154,11 +152,11 @@ class Pool:
 
     @property
     def has_batches(self) -> bool:
-        return bool(self._delivery or self._state.tasks.pending)
+        return bool(self._answer or self._state.tasks.pending)
 
-    def survives(self, error: BaseException) -> bool:
-        """An error from `take`: a timeout, or a warning that the user has made an error."""
-        return self._has_timed_out or isinstance(error, Warning)
+    def processes(self) -> list[Any]:
+        with self._lock:
+            return self._executor.processes()
 
     def close(self, grace_seconds: float = GRACE_SECONDS) -> None:
         if os.getpid() != self._pid:  # A forked child is letting go of its copy.
@@ -167,45 +165,75 @@ class Pool:
             if self._is_closed:
                 return
             self._is_closed = True
-            self._account.wake.set()
             try:
                 self._stages.close()
-                self._processes.close(0 if self._has_timed_out else grace_seconds)
+                self._executor.close(0 if self._has_timed_out else grace_seconds)
             finally:
-                ledger.close(self._account)
+                self._machine.ledger.close(self._account)
                 self._handlers.clear()
-                self._delivery = None
-                del self._state, self._inline
-        if self._thread and self._thread is not threading.current_thread():
-            self._thread.join()
+                self._answer = None
+                del self._state
+        if self._background:
+            self._background.join()
+
+    def _wait(self, while_waiting: Callable[[], None]) -> None:
+        self._is_loop_waiting, self._asked_at = True, self._now()
+        try:
+            self._run(events.Wanted(self._asked_at))
+            timeout_seconds = PROBE_SECONDS if core.is_waiting_for_worker(self._state) else 0.0
+            while self._answer is None and self._raised is None:
+                try:
+                    while_waiting()
+                except BaseException:
+                    self._run(events.Interrupted())
+                    raise
+                self._poll(timeout_seconds)
+                timeout_seconds = 0.0 if self._has_just_started else PROBE_SECONDS
+        finally:
+            self._is_loop_waiting = False
+
+    def _tick_in_background(self) -> float | None:
+        """Go on dispatching, recovering and reading the limits while the loop is in its step."""
+        is_loop_busy = self._is_loop_waiting or self._now() - self._asked_at < _QUICK_LOOP_SECONDS
+        if is_loop_busy or not self._lock.acquire(blocking=False):
+            return None if self._is_closed else PROBE_SECONDS
+        try:
+            if self._is_closed or not self.is_usable:
+                return None
+            self._poll(0, in_loop_thread=False)
+            return 0 if self._has_just_started else core.pause_seconds(self._state)
+        except Exception as error:
+            self._raised = commands.Raise(error)
+            return None
+        finally:
+            self._lock.release()
 
     def _run(self, *happened: object) -> None:
         queue, state, handlers = self._events, self._state, self._handlers
         queue.extend(happened)
-        while queue:
-            for command in machine.step(state, queue.popleft()):
-                handlers[type(command)](command)
+        try:
+            while queue:
+                for command in core.step(state, queue.popleft()):
+                    handlers[type(command)](command)
+        except BaseException:
+            self.is_usable = False
+            raise
 
-    def _answer(self, event: object) -> None:
-        self._events += event, events.Tick(perf_counter())
-
-    def _poll(self, timeout_seconds: float) -> None:
+    def _poll(self, timeout_seconds: float, in_loop_thread: bool = True) -> None:
         self._has_just_started = False
-        happened: list[Any] = []
-        if self._inline.has_work:
-            tuner = self._state.tuner
-            happened, timeout_seconds = self._inline.poll(0, may_refuse=bool(tuner and tuner.may_inline)), 0
-        if self._processes.has_workers or timeout_seconds:
-            happened += self._processes.poll(timeout_seconds)
+        try:
+            happened = self._executor.poll(timeout_seconds, in_loop_thread=in_loop_thread)
+        except BaseException:
+            self.is_usable = False
+            raise
         if self._account.asked_for_memory is not None and self._state.release_asked_for_memory is None:
             happened.append(events.ReleaseAsked(self._account.asked_for_memory))
         if self._stages.refusal and self._state.memory.request.pin_memory:
             happened.append(events.PinningRefused(self._stages.refusal))
-        self._run(*happened, events.Tick(perf_counter()))
+        self._run(*happened, events.Tick(self._now()))
 
-    def _submit(self, command: commands.Submit) -> None:
-        executor: Executor = self._inline if command.worker == INLINE else self._processes
-        executor.submit(command)
+    def _reply(self, event: object) -> None:
+        self._events += event, events.Tick(self._now())
 
     def _deliver(self, command: commands.Deliver) -> None:
         batch = failure = None
@@ -214,61 +242,28 @@ class Pool:
                 batch = self._stages.finish(command.task, command.result, command.pins)
             except Exception as error:  # The loop meets it at this batch.
                 failure = error.with_traceback(None)
-        self._delivery = Delivery(command.job, command.state_after, command.result, batch, failure)  # type: ignore[arg-type]
+        self._answer = Delivery(command.job, command.state_after, command.result, batch, failure)  # type: ignore[arg-type]
 
     def _start(self, command: commands.Start) -> None:
-        self._processes.start(command, may_fork=self._in_loop_thread)
+        self._executor.start(command)
         self._has_just_started = True
-        if self._thread is None:
-            self._start_thread()
-
-    def _raise(self, command: commands.Raise) -> None:
-        self._raised = command
+        if self._background is None:
+            self._background = self._machine.run_in_background(self._tick_in_background)
+            self._account.wake = self._background.wake
 
     def _read_limits(self, command: commands.ReadLimits) -> None:
-        processes = self._processes
-        processes.shed_slabs(command.keep_slabs)
-        reading = ledger.read(self._account)
-        reading.slab_bytes, reading.slabs = processes.slabs.held_bytes, len(processes.slabs)
-        reading.template = processes.launcher.template_usage(command.measures_template)
-        reading.template_workers = processes.template_workers
-        self._answer(reading)
+        self._executor.release_buffers(command.keep_slabs)
+        reading = self._machine.ledger.read(self._account)
+        usage = self._executor.usage(is_urgent=command.measures_template)
+        reading.slab_bytes, reading.slabs, reading.template, reading.template_workers = usage
+        self._reply(reading)
 
     def _publish(self, command: commands.Publish) -> None:
         self._account.claim = command.claim
         self._reporter.peak_bytes = max(self._reporter.peak_bytes, command.peak_bytes)
 
     def _ask_others(self, command: commands.AskOthersToRelease) -> None:
-        ledger.ask_others_to_release(self._account, command.needs_memory)
+        self._machine.ledger.ask_others_to_release(self._account, command.needs_memory)
 
     def _confirm_release(self, command: commands.ConfirmRelease) -> None:
         self._account.asked_for_memory = None
-
-    def _start_thread(self) -> None:
-        thread = threading.Thread(target=self._run_in_background, name="memsafe", daemon=True)
-        try:
-            thread.start()
-        except RuntimeError:  # No room for a thread. The pool still works, though only while the loop asks for a batch.
-            return
-        self._thread = thread
-
-    def _run_in_background(self) -> None:
-        """Goes on dispatching, recovering and reading the limits while the loop is in its step."""
-        pause_seconds, wake = 0.005, self._account.wake
-        while not self._is_closed:
-            wake.wait(pause_seconds)
-            wake.clear()
-            pause_seconds = LOOK_SECONDS
-            if perf_counter() - self._asked_at < _QUICK_LOOP_SECONDS or not self._lock.acquire(blocking=False):
-                continue
-            try:
-                if not self._is_closed:
-                    self._in_loop_thread = False
-                    self._poll(0)
-                    pause_seconds = 0 if self._has_just_started else machine.pause_seconds(self._state)
-            except Exception as error:
-                self._raised = commands.Raise(error)
-                return
-            finally:
-                self._in_loop_thread = True
-                self._lock.release()

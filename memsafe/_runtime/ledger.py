@@ -1,36 +1,39 @@
 """Where the pools of this process post their claims, and ask each other for room. No pool calls another."""
 
 import sys
-import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from memsafe._core import shares
 from memsafe._core.events import Limits
 from memsafe._core.shares import Claim
-from memsafe._system import forks, memory_limits
-from memsafe._system.current import host
-from memsafe._system.processes import open_file_count
+from memsafe._system import forks
+from memsafe._system.limits import Limit
 
 
 @dataclass(eq=False)
 class Account:
     claim: Claim = field(default_factory=Claim)
-    wake: threading.Event = field(default_factory=threading.Event)
+    wake: Callable[[], None] = lambda: None
+    """Has the pool's background thread run now."""
     asked_for_memory: bool | None = None
     """Set by a pool that needs room, and cleared by this one once it has done what it can."""
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(
+        self, read_limits: Callable[[], tuple[Limit, ...]], free_descriptors: Callable[[], int | None]
+    ) -> None:
+        self._read_limits, self._free_descriptors = read_limits, free_descriptors
         self._accounts: list[Account] = []
         self._most_free_bytes: dict[str, int] = {}
         self._descriptors = sys.maxsize
 
     def open(self) -> Account:
         forks.abandon_in_children(self)
-        if limit := host.open_files_limit():
+        if (free := self._free_descriptors()) is not None:
             ours = sum(account.claim.descriptors for account in self._accounts[:])
-            self._descriptors = int(shares.SHARE_OF_HEADROOM * (limit - max(0, (open_file_count() or 0) - ours)))
+            self._descriptors = int(shares.SHARE_OF_HEADROOM * (free + ours))
         self._accounts.append(account := Account())
         return account
 
@@ -42,7 +45,7 @@ class Ledger:
         self._accounts = []
 
     def read(self, own: Account | None) -> Limits:
-        limits, accounts = memory_limits(), self._accounts[:]
+        limits, accounts = self._read_limits(), self._accounts[:]
         claims = [account.claim for account in accounts]
         for limit in limits:
             free_bytes = limit.headroom_bytes + shares.held_bytes(claims, limit)
@@ -60,7 +63,4 @@ class Ledger:
         for account in self._accounts[:]:
             if account is not own and account.claim.can_release:
                 account.asked_for_memory = bool(account.asked_for_memory or needs_memory)
-                account.wake.set()
-
-
-ledger = Ledger()
+                account.wake()

@@ -119,6 +119,10 @@ class Reporter:
             self._topics |= {topic, "lower plan"} if topic == "new process" else {topic}
             self.pending_warnings.append(message + _ENDINGS.get(topic, ""))
 
+    def withdraw(self, topic: str) -> None:
+        """Drop a warning that has not been shown yet."""
+        self.pending_warnings = deque(text for text in self.pending_warnings if not text.endswith(_ENDINGS[topic]))
+
     def record_bad_samples(self, samples: Iterable[BadSample], *, is_news: bool = True) -> list[BadSample]:
         """Returns those that were not known."""
         new = [sample for sample in samples if sample.index not in self.bad_samples]

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from memsafe._inspection import randomness
 from memsafe._inspection.randomness import RandomState
 from memsafe._lanes import state_hooks
+from memsafe._lanes.positions import PositionReader
 from memsafe._lanes.state import LaneState
 from memsafe._lanes.state_hooks import OwnState
 from memsafe._sampling.schedule import Schedule
@@ -46,6 +47,8 @@ class Epoch:
     """With no workers, the first indices are drawn later, when the loop asks for a batch."""
     without_workers: LaneState = field(default_factory=LaneState)
     """With no workers, the dataset's state after the last batch that the loop got."""
+    positions: PositionReader | None = None
+    """With no workers, what asks a map-style dataset for its own state."""
     first_index: Any = None
     batches: int = 0
     finished: bool = False

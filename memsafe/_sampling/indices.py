@@ -1,29 +1,67 @@
 """Iterates over a loader's sampler. A stock shuffle is kept as an array, not as a list of Python integers."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import BatchSampler, RandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from memsafe._base.classes import module_of
-from memsafe._lanes.gather import Rows
+from memsafe._lanes.gather import Rows, as_list
+from memsafe._torch import torch_private
 
 _CHUNK_INDICES = 4096
 
 
-def iterate(sampler: Iterable[Any], *, as_arrays: bool = False) -> Iterator[Any]:
-    """What `iter(sampler)` gives, drawing the same random numbers at the same moments."""
+OnLength = Callable[[int], None]
+
+
+def iterate(sampler: Iterable[Any], on_length: OnLength, *, as_arrays: bool = False) -> Iterator[Any]:
+    """Return what `iter(sampler)` gives, drawing the same random numbers and calling `len` at the same moments.
+
+    `on_length` is told the dataset's length if a stock sampler asks for it, which spares memsafe a call of its own.
+    """
+    if type(sampler) is SequentialSampler:
+        on_length(length := len(sampler.data_source))
+        return iter(range(length))
     if _is_stock_shuffle(sampler):
-        return _singly(sampler)
+        return _singly(sampler, on_length)
     if type(sampler) is BatchSampler:
-        if as_arrays and _is_stock_shuffle(sampler.sampler):
-            return (batch.view(Rows) for batch in _batched(sampler))
+        if type(sampler.sampler) is SequentialSampler:
+            return _batched_in_order(sampler, on_length)
         if _is_stock_shuffle(sampler.sampler):
-            return (batch.tolist() for batch in _batched(sampler))
+            return (batch.view(Rows) if as_arrays else batch.tolist() for batch in _batched(sampler, on_length))
     return iter(sampler)
+
+
+def batch_count(sampler: Any, dataset_length: int | None) -> int | None:
+    """Return `len(sampler)` for torch's own samplers, without calling any of the user's code. Otherwise return None."""
+    kind = type(sampler)
+    if kind is BatchSampler:
+        samples = batch_count(sampler.sampler, dataset_length)
+        return samples and (samples // sampler.batch_size if sampler.drop_last else -(-samples // sampler.batch_size))
+    if kind in (DistributedSampler, WeightedRandomSampler):
+        return int(sampler.num_samples)
+    if kind is RandomSampler:
+        return torch_private.samples_asked_of(sampler) or dataset_length
+    if kind is SubsetRandomSampler:
+        return built_in_length(sampler.indices)
+    return dataset_length if kind is SequentialSampler else built_in_length(sampler)
+
+
+def built_in_length(thing: Any) -> int | None:
+    """Return the length of a list or its like. That of any other object may take long, or draw random numbers."""
+    is_sized = type(thing) in (list, tuple, range) or (type(thing) in (np.ndarray, torch.Tensor) and thing.ndim)
+    return len(thing) if is_sized else None
 
 
 def is_stock(sampler: object) -> bool:
@@ -39,10 +77,6 @@ def detached(index: Any) -> Any:
     return index.clone() if type(index) is torch.Tensor else index
 
 
-def as_list(index: Any) -> Any:
-    return index.tolist() if type(index) is Rows else index
-
-
 def as_plain(index: Any) -> int | list[int] | None:
     """The index, if it is an integer or a list of them."""
     index = as_list(index)
@@ -55,29 +89,37 @@ def _is_stock_shuffle(sampler: object) -> bool:
     return type(sampler) is RandomSampler and not sampler.replacement
 
 
-def _permutations(sampler: Any) -> Iterator[NDArray[Any]]:
+def _permutations(sampler: Any, on_length: OnLength) -> Iterator[NDArray[Any]]:
     length, generator = len(sampler.data_source), sampler.generator
+    on_length(length)
     if generator is None:
         generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
     dtype = torch.int32 if length < 2**31 else torch.int64
-    whole, rest = divmod(sampler.num_samples, length)
-    for taken in [length] * whole + [rest]:
-        # Stock shuffles once more even if it takes nothing. That matters only to a generator that outlives it.
-        if taken or sampler.generator is not None:
-            yield torch.randperm(length, generator=generator, dtype=dtype)[:taken].cpu().numpy()
+    for _ in range(sampler.num_samples // length):
+        yield torch.randperm(length, generator=generator, dtype=dtype).cpu().numpy()
+    # Stock shuffles once more even if it takes nothing. That matters only to a generator that outlives it.
+    if (rest := sampler.num_samples % length) or sampler.generator is not None:
+        yield torch.randperm(length, generator=generator, dtype=dtype)[:rest].cpu().numpy()
 
 
-def _singly(sampler: Any) -> Iterator[int]:
-    for order in _permutations(sampler):
+def _batched_in_order(sampler: Any, on_length: OnLength) -> Iterator[list[int]]:
+    on_length(length := len(sampler.sampler.data_source))
+    size = sampler.batch_size
+    for start in range(0, length - length % size if sampler.drop_last else length, size):
+        yield list(range(start, min(start + size, length)))
+
+
+def _singly(sampler: Any, on_length: OnLength) -> Iterator[int]:
+    for order in _permutations(sampler, on_length):
         for start in range(0, len(order), _CHUNK_INDICES):
             yield from order[start : start + _CHUNK_INDICES].tolist()
         del order
 
 
-def _batched(sampler: BatchSampler) -> Iterator[NDArray[Any]]:
+def _batched(sampler: BatchSampler, on_length: OnLength) -> Iterator[NDArray[Any]]:
     size = sampler.batch_size
     partial: NDArray[Any] = np.empty(0, np.int32)
-    for order in _permutations(sampler.sampler):
+    for order in _permutations(sampler.sampler, on_length):
         start = -len(partial) % size
         partial = np.concatenate([partial, order[:start]])
         if len(partial) == size:

@@ -1,6 +1,5 @@
 """What another process is doing, seen from outside and without waiting."""
 
-import contextlib
 import ctypes
 import functools
 import os
@@ -18,7 +17,6 @@ _FUTEX_PRIVATE_FLAG = 128
 
 class Reading(NamedTuple):
     cpu_seconds: float = 0.0
-    read_bytes: int = 0
     is_runnable: bool = False
     """Only Linux says so. Elsewhere the CPU time must tell."""
 
@@ -33,25 +31,26 @@ def activity_of(pid: int) -> Reading:
             is_runnable = sys.platform == "linux" and process.status() == psutil.STATUS_RUNNING
     except (psutil.Error, OSError):
         return Reading()
-    read_bytes = 0
-    with contextlib.suppress(psutil.Error, OSError, AttributeError, ValueError, RuntimeError):
-        counters = process.io_counters()  # type: ignore[attr-defined,unused-ignore]
-        read_bytes = getattr(counters, "read_chars", counters.read_bytes)
-    return Reading(cpu_seconds, read_bytes, is_runnable)
+    return Reading(cpu_seconds, is_runnable)
 
 
-def waits_on_lock(pid: int) -> bool:
-    """Whether the main thread waits for a lock that no other process could release."""
-    return _private_wait(pid, pid) is not None
+def lock_waits(pid: int, watchdog_thread: int) -> tuple[tuple[str, bytes], ...] | None:
+    """Return None unless each thread but the watchdog sleeps, with no time limit, on a lock private to the process.
 
-
-def is_deadlocked(pid: int) -> bool:
-    """Whether the main thread, and every other but one watchdog, waits for such a lock with no time limit."""
+    The result holds how often each thread has been switched to, so two equal results show that none ran in between.
+    """
     try:
-        threads = os.listdir(f"/proc/{pid}/task")
+        threads = sorted(set(os.listdir(f"/proc/{pid}/task")) - {str(watchdog_thread)})
     except OSError:
-        return False
-    return _private_wait(pid, pid) == "for ever" and sum(_private_wait(pid, int(t)) != "for ever" for t in threads) <= 1
+        return None
+    waits = []
+    for thread in threads:
+        folder = f"/proc/{pid}/task/{thread}"
+        status = read(f"{folder}/status") or b""
+        if b"State:\tS" not in status or not _is_endless_private_wait((read(f"{folder}/syscall") or b"").split()):
+            return None
+        waits.append((thread, status.partition(b"voluntary_ctxt_switches")[2]))
+    return tuple(waits) or None
 
 
 @functools.cache
@@ -59,10 +58,8 @@ def _is_wine() -> bool:
     return sys.platform == "win32" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
 
 
-def _private_wait(pid: int, thread: int) -> str | None:
-    call = (read(f"/proc/{pid}/task/{thread}/syscall") or b"").split()
-    if not call:  # It takes the right to trace the process.
-        return "for a while" if b"futex" in (read(f"/proc/{pid}/task/{thread}/wchan") or b"") else None
-    if call[0] != _FUTEX_CALLS.get(platform.machine()) or not int(call[2], 16) & _FUTEX_PRIVATE_FLAG:
-        return None
-    return "for a while" if int(call[4], 16) else "for ever"
+def _is_endless_private_wait(call: list[bytes]) -> bool:
+    """`call` is a system call's number and arguments. It is empty without the right to trace the process."""
+    if not call or call[0] != _FUTEX_CALLS.get(platform.machine()):
+        return False
+    return bool(int(call[2], 16) & _FUTEX_PRIVATE_FLAG) and not int(call[4], 16)

@@ -132,6 +132,11 @@ def rough_own_usage() -> ProcessUsage:
     return ProcessUsage(info.rss, info.rss)
 
 
+def affinity() -> set[int] | None:
+    """Return the CPUs that this thread may run on, or None where the OS has no such setting."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+
+
 def open_file_count() -> int | None:
     try:
         return len(os.listdir("/dev/fd"))

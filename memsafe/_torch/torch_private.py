@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, get_worker_info, graph_settings
+from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, RandomSampler, get_worker_info, graph_settings
 
 _missing: list[str] = []
 
@@ -81,6 +81,11 @@ def length_promised(loader: DataLoader[Any]) -> int | None:
     """What an iterable dataset answered when the loader was asked for its length."""
     length: int | None = loader._IterableDataset_len_called
     return length
+
+
+def samples_asked_of(sampler: RandomSampler) -> int | None:
+    """Return the `num_samples` that was passed. If none was, the public property calls the dataset's `__len__`."""
+    return vars(sampler).get("_num_samples")
 
 
 def collates(loader: DataLoader[Any]) -> bool:

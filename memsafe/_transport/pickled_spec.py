@@ -10,7 +10,6 @@ import functools
 import io
 import pickle
 import socket
-import threading
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -24,24 +23,15 @@ from memsafe._system.current import host
 from memsafe._system.segments import Passed, Segment
 from memsafe._transport import lazy_views, pickling
 
-# As a fresh import would make them.
-_FRESH_LOCKS: dict[type, Any] = {
-    type(threading.Lock()): lambda _: (_new_lock, ()),
-    type(threading.RLock()): lambda _: (threading.RLock, ()),
-}
-
 
 class PickledSpec:
-    def __init__(self, spec: WorkerSpec, *, by_value: bool, with_fresh_locks: bool = False) -> None:
+    def __init__(self, spec: WorkerSpec, *, by_value: bool) -> None:
         self.handles: list[Any] = []
         self._numbers: dict[int, tuple[int, object]] = {}
         file = io.BytesIO()
         members = {"dataset": spec.dataset, "collate_fn": spec.collate_fn, "worker_init_fn": spec.worker_init_fn}
-        reducers = _FRESH_LOCKS if with_fresh_locks else {}
         try:
-            self.by_value = pickling.dump(
-                spec, file, members, by_value=by_value, reducers=reducers, reducer_override=self._set_aside
-            )
+            self.by_value = pickling.dump(spec, file, members, by_value=by_value, reducer_override=self._set_aside)
         except pickling.CannotPickle as failure:
             raise _in_words(failure.path, failure.error) from failure.error
         self.segment = Segment.holding(file.getbuffer())
@@ -83,10 +73,6 @@ def _would_lose_its_values(value: Any) -> bool:
     if collation.is_plain(value):
         return bool(value.numel() and lazy_views.is_lazy(value))
     return lazy_views.has_lazy_values(value)
-
-
-def _new_lock() -> Any:
-    return threading.Lock()
 
 
 @functools.cache

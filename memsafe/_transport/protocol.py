@@ -10,24 +10,21 @@ Encoded = tuple[int, tuple[Any, ...]]
 class FetchRequest(NamedTuple):
     """Make one batch."""
 
-    task: int
-    lane: int
-    index: Any
-    state: Any
-    """The lane's `LaneState`, unless the worker has it already."""
-    batch_seed: tuple[int, int] | None
-    """The base seed and the position, for a batch that is seeded from them and not from its lane."""
-    epoch: int
-    datapipe_seed: int | None
+    lane_request: tuple[Any, ...]
+    """The fields of a `LaneRequest`."""
     slab_name: str | None
     new_slab: SegmentRef | None
     ceiling_bytes: int
     batch_bytes: int
-    spare_bytes: int
-    substitution: Any
-    isolate: bool
     sample_limit_bytes: int
     audit: bool
+    checks_caller: bool
+
+
+class Init(NamedTuple):
+    """Seed this lane and run its `worker_init_fn` now."""
+
+    lane: int
 
 
 class Load(NamedTuple):
@@ -72,8 +69,6 @@ class Ok(NamedTuple):
 
 class Raised(NamedTuple):
     error: bytes
-    in_setup: bool
-    """In `worker_init_fn`, or while the lane was being brought to its state."""
 
 
 class OutOfMemory(NamedTuple):
@@ -95,6 +90,7 @@ class Reply(NamedTuple):
     report: Any
     paused: bool
     audit_sample: Any
+    suits_caller: bool | None
 
 
 class Advanced(NamedTuple):
@@ -105,8 +101,8 @@ class Measured(NamedTuple):
     report: Any
 
 
-class OpenedFiles(NamedTuple):
-    """The dataset kept something open after its first batch."""
+class OwnCpus(NamedTuple):
+    """`worker_init_fn` has changed the CPUs that this worker may run on."""
 
 
 class Stack(NamedTuple):
@@ -121,8 +117,8 @@ class Notice(NamedTuple):
 
 
 _KINDS: tuple[Any, ...] = (
-    *(FetchRequest, Load, Forget, Trim, Resume),
-    *(Ready, CannotLoad, EarlyEstimate, Reply, Advanced, Measured, OpenedFiles, Stack, Notice),
+    *(FetchRequest, Init, Load, Forget, Trim, Resume),
+    *(Ready, CannotLoad, EarlyEstimate, Reply, Advanced, Measured, OwnCpus, Stack, Notice),
     *(Ok, Raised, OutOfMemory, Exhausted),
 )
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}

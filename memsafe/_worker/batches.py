@@ -1,6 +1,7 @@
 """Answers one request in a worker: makes the batch, packs it, and measures what that cost."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +13,10 @@ from memsafe._inspection import audits
 from memsafe._inspection.growth import Growth
 from memsafe._inspection.leaves import data_bytes
 from memsafe._lanes import collation
+from memsafe._lanes.concurrent_reader import Upcoming
 from memsafe._lanes.fetch import OnSample
+from memsafe._lanes.gather import as_list
+from memsafe._lanes.jobs import LaneRequest, samples_in
 from memsafe._lanes.progress import Progress
 from memsafe._lanes.runner import LaneRunner
 from memsafe._lanes.spec import WorkerSpec
@@ -23,7 +27,7 @@ from memsafe._transport import protocol
 from memsafe._transport.errors import wrap_error
 from memsafe._transport.packing import Packer
 from memsafe._transport.protocol import FetchRequest
-from memsafe._worker.read_ahead import ReadAhead, Upcoming
+from memsafe._worker.caller_check import CallerCheck
 from memsafe._worker.self_monitor import SelfMonitor
 
 _EARLY_SAMPLES = 2
@@ -35,59 +39,73 @@ Send = Callable[[tuple[Any, ...]], None]
 class BatchMaker:
     def __init__(self, spec: WorkerSpec, packer: Packer, monitor: SelfMonitor, progress: Progress, send: Send) -> None:
         self._spec, self._packer, self._monitor, self._progress, self._send = spec, packer, monitor, progress, send
-        self._runner = LaneRunner(
+        self.runner = LaneRunner(
             spec,
             collation.Stacker(packer.empty),
             progress,
             on_replayed=self._start_batch,
             on_first_row=lambda changes: send(protocol.Advanced(state_changes=changes)),
+            notify=lambda text: send(protocol.Notice(topic="concurrency", text=text)),
         )
-        self.read_ahead = ReadAhead(self._runner, monitor, progress, send) if spec.fetch_concurrency else None
-        self._state_changes = self.read_ahead.state_changes if self.read_ahead else lambda: self._runner.changes()
         self._slab_name: str | None = None
-        self._setup_error: Exception | None = None
+        self._has_started = False
         self._growth: Growth | None = None
         self._named_bytes, self._what_grew = _LEAST_NAMED_GROWTH_BYTES // 2, ""
 
+    def start_lane(self, lane: int) -> None:
+        with self._starting(lane):
+            self.runner.start_lane(lane)
+
     def make(self, request: FetchRequest, upcoming: Upcoming) -> protocol.Reply:
+        lane_request, concurrent = LaneRequest._make(request.lane_request), self.runner.concurrent
         packer, monitor, progress = self._packer, self._monitor, self._progress
         monitor.start(request.ceiling_bytes)
         self._slab_name = request.slab_name
         packer.begin(request.slab_name)
         progress.begin(0)
         outcome: tuple[Any, ...]
-        audit_sample, size_bytes = None, 0
+        audit_sample, size_bytes, suits_caller = None, 0, None
         try:
-            batch, bad_samples, audit = self._fetch(request, upcoming)
+            self._get_ready(lane_request)
+            spec, on_sample = self._spec, self._observer(request, lane_request.index)
+            audit = audits.BatchAudit(spec.dataset, spec.collate_fn, self.runner.held) if request.audit else None
+            check = CallerCheck(spec) if request.checks_caller else None
+            batch, bad_samples = self.runner.make(lane_request, on_sample, upcoming)
+            if check:
+                check.record(batch, own_descriptors=DESCRIPTORS_PER_SEGMENT * len(packer.created))
             packed = packer.pack(batch)
             del batch
             outcome, size_bytes = protocol.Ok(packed=tuple(packed), bad_samples=bad_samples), packed.size_bytes
-            audit_sample = audit and audit.evidence(request.index, packer.digest(packed))
+            audit_sample = audit and audit.evidence(as_list(lane_request.index), packer.digest(packed))
+            suits_caller = check.passes(lambda: self.runner.fetch_again(lane_request)) if check else None
         except Exception as error:
-            outcome = self._failure(request, error)
+            outcome = self._failure(lane_request.lane, error)
             monitor.failed_batches += 1
             packer.forget([slab.name for slab in packer.created])
             packer.begin(None)
         progress.begin(0)
         timing = monitor.lap()
         monitor.batches += 1
+        if concurrent:
+            monitor.read_bytes, monitor.concurrent_bytes = concurrent.read_bytes, concurrent.concurrent_bytes
         report, paused = self._check(request, size_bytes)
-        if paused and self.read_ahead:
-            self.read_ahead.cancel()
+        if paused and concurrent:
+            concurrent.cancel()
         return protocol.Reply(
-            task=request.task,
+            task=lane_request.task,
             outcome=protocol.encode(outcome),
             new_slabs=[ref(slab) for slab in packer.created],
-            state_changes=None if request.batch_seed else self._state_changes(),
+            state_changes=None if lane_request.batch_seed else self.runner.changes(),
             timing=timing,
             report=report,
             paused=paused,
             audit_sample=audit_sample,
+            suits_caller=suits_caller,
         )
 
     def close(self) -> None:
-        """So that an unfinished `__iter__` runs its `finally` blocks."""
-        del self._runner
+        """Let go of the dataset, so that its `__del__` and an unfinished `__iter__`'s `finally` blocks run."""
+        del self.runner, self._spec, self._growth
 
     def report(self) -> Report:
         """What grew is looked for each time that the growth has doubled, which bounds the cost."""
@@ -96,59 +114,41 @@ class BatchMaker:
             self._named_bytes, self._what_grew = report.allocated_bytes, self._growth.describe()
         return report._replace(what_grew=self._what_grew)
 
-    def _fetch(self, request: FetchRequest, upcoming: Upcoming) -> tuple[Any, Any, Any]:
-        runner, spec, is_first = self._runner, self._spec, not self._monitor.batches
-        if self._setup_error:
-            raise self._setup_error
-        try:
-            if is_first and request.state:
-                torch.manual_seed(spec.base_seed + request.lane)  # Accelerators' generators too, as in stock.
-            if self.read_ahead:
-                self.read_ahead.prepare(request, self._prepare)
-            else:
-                self._prepare(request)
-        except Exception as error:
-            self._setup_error = error
-            raise
-        if is_first:
-            self._growth = Growth(spec.dataset, spec.collate_fn)
-        audit = audits.BatchAudit(spec.dataset, spec.collate_fn, runner.held) if request.audit else None
-        open_files = processes.open_file_count() if is_first and request.batch_seed else None
-        on_sample = self._observer(request)
-        if request.isolate:
-            runner.isolate(request.index, on_sample, request.substitution)
-        if self.read_ahead:
-            batch, bad_samples = self.read_ahead.fetch(request, upcoming, on_sample)
+    def _get_ready(self, request: LaneRequest) -> None:
+        if self._has_started:
+            self.runner.ready(request)
         else:
-            batch, bad_samples = runner.fetch(request.index, on_sample, request.substitution)
-        own_files = DESCRIPTORS_PER_SEGMENT * len(self._packer.created)
-        if open_files and (processes.open_file_count() or 0) > open_files + own_files:
-            self._send(protocol.OpenedFiles())
-        return batch, bad_samples, audit
+            with self._starting(request.lane):
+                self.runner.ready(request)
+        if self._growth is None:
+            self._growth = Growth(self._spec.dataset, self._spec.collate_fn)
 
-    def _prepare(self, request: FetchRequest) -> None:
-        if request.batch_seed:
-            self._runner.prepare_by_position(request.lane, *request.batch_seed)
-        else:
-            self._runner.prepare(request.lane, request.state, request.epoch, request.datapipe_seed)
+    @contextlib.contextmanager
+    def _starting(self, lane: int) -> Iterator[None]:
+        self._has_started, cpus = True, processes.affinity()
+        torch.manual_seed(self._spec.base_seed + lane)  # Accelerators' generators too, as in stock.
+        yield
+        if processes.affinity() != cpus:
+            with contextlib.suppress(ConnectionError):
+                self._send(protocol.OwnCpus())
 
-    def _observer(self, request: FetchRequest) -> OnSample | None:
+    def _observer(self, request: FetchRequest, index: Any) -> OnSample | None:
         if request.sample_limit_bytes:
             return _SampleScale(request.sample_limit_bytes)
-        length = 0 if request.ceiling_bytes or not hasattr(request.index, "__len__") else len(request.index)
+        length = 0 if request.ceiling_bytes else samples_in(index)
         return (
             _EarlyEstimator(self._monitor, length, self._send)
             if self._spec.batched and length > _EARLY_SAMPLES
             else None
         )
 
-    def _failure(self, request: FetchRequest, error: Exception) -> tuple[Any, ...]:
+    def _failure(self, lane: int, error: Exception) -> tuple[Any, ...]:
         if isinstance(error, StopIteration) and self._spec.iterable:
             return protocol.Exhausted()
-        wrapped = wrap_error(f"in DataLoader worker process {request.lane}")
+        wrapped = wrap_error(f"in DataLoader worker process {lane}")
         if is_out_of_memory(error):
             return protocol.OutOfMemory(error=wrapped, sample=self._progress.sample_to_blame)
-        return protocol.Raised(error=wrapped, in_setup=error is self._setup_error)
+        return protocol.Raised(error=wrapped)
 
     def _start_batch(self) -> None:
         """A batch that was only replayed leaves its room to the next."""

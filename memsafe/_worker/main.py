@@ -17,6 +17,7 @@ import torch
 
 from memsafe._base.out_of_memory import is_out_of_memory
 from memsafe._lanes import collation
+from memsafe._lanes.jobs import LaneRequest
 from memsafe._lanes.progress import Progress
 from memsafe._lanes.spec import WorkerSpec
 from memsafe._system import file_offsets, forks, processes
@@ -87,7 +88,10 @@ class _Server:
         self._is_paused = False
         self._packer, self._monitor = Packer(), SelfMonitor()
         self._watchdog = Watchdog(
-            setup.stall_seconds, lambda stack: self._send(protocol.Stack(text=stack)), is_forked=bool(setup.spec)
+            setup.stall_seconds,
+            progress,
+            lambda stack: self._send(protocol.Stack(text=stack)),
+            is_forked=bool(setup.spec),
         )
         forks.abandon_in_children(self)
 
@@ -101,23 +105,26 @@ class _Server:
             while True:
                 if self._unhandled:
                     self._handle(self._unhandled.popleft())
-                elif not self._requests or (self._maker.read_ahead and self._channel.has_data()):
+                elif not self._requests or (self._maker.runner.concurrent and self._channel.has_data()):
                     self._receive()
                 else:
                     self._answer()
         finally:
             if maker := vars(self).get("_maker"):
                 maker.close()
+                torch_private.swap_worker_info(None)
+                self._watchdog.stuck_thread = lambda: None
 
     def _receive(self) -> None:
         self._unhandled.extend(map(protocol.decode, self._channel.receive()))
 
-    def _upcoming(self) -> list[FetchRequest]:
+    def _upcoming(self) -> list[LaneRequest]:
         """Looks at new messages without acting on them, which waits for the end of the batch."""
-        if self._monitor.batches and self._channel.has_data():  # A first batch counts the descriptors that it opens.
+        if self._channel.has_data():
             with contextlib.suppress(EOFError):  # No sample's error. `serve` meets it again.
                 self._receive()
-        return [*self._requests, *itertools.takewhile(lambda each: isinstance(each, FetchRequest), self._unhandled)]
+        arrived = itertools.takewhile(lambda each: isinstance(each, FetchRequest), self._unhandled)
+        return [LaneRequest._make(each.lane_request) for each in (*self._requests, *arrived)]
 
     def _handle(self, message: Any) -> None:
         match message:
@@ -128,6 +135,10 @@ class _Server:
                         slab.stop_sharing()
                 if not self._is_paused:
                     self._requests.append(message)
+            case protocol.Init():
+                self._watchdog.busy_since = time.monotonic()
+                self._maker.start_lane(message.lane)
+                self._watchdog.busy_since = None
             case protocol.Resume():
                 self._is_paused = False
             case protocol.Load():
@@ -165,7 +176,10 @@ class _Server:
 
     def _adopt(self, spec: WorkerSpec, report: Any) -> None:
         self._maker = BatchMaker(spec, self._packer, self._monitor, self._progress, self._send)
-        if self._maker.read_ahead:
-            self._watchdog.stuck_thread = self._maker.read_ahead.stuck_thread
+        if concurrent := self._maker.runner.concurrent:
+            self._watchdog.stuck_thread = concurrent.stuck_thread
         self._modes = spec.modes.applied()  # For the rest of this process's life.
-        self._send(protocol.Ready(report=report, stack_path=self._watchdog.stack_path))
+        try:
+            self._send(protocol.Ready(report=report, stack_path=self._watchdog.stack_path))
+        except ConnectionError:  # The epoch is already over, but `worker_init_fn` must still run.
+            self._is_paused = True

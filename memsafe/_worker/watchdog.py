@@ -8,16 +8,19 @@ import time
 from collections.abc import Callable
 
 from memsafe._base.text import KIB
-from memsafe._system import processes, stack_dumps
+from memsafe._lanes.progress import Progress
+from memsafe._system import processes, signals, stack_dumps
 from memsafe._system.stack_dumps import StackDump
 
-_WATCH_SECONDS = 0.5
+_WATCH_SECONDS, _STACK_SECONDS = 0.5, 1.0
 _STACK_BYTES = 512 * KIB  # A default stack would commit 8 MiB.
 
 
 class Watchdog:
-    def __init__(self, stall_seconds: float, send_stack: Callable[[str], None], *, is_forked: bool) -> None:
-        self._stall_seconds, self._send_stack = stall_seconds, send_stack
+    def __init__(
+        self, stall_seconds: float, progress: Progress, send_stack: Callable[[str], None], *, is_forked: bool
+    ) -> None:
+        self._stall_seconds, self._progress, self._send_stack = stall_seconds, progress, send_stack
         self.busy_since: float | None = None
         self.stuck_thread: Callable[[], int | None] = lambda: None
         """Gives the thread whose stack is worth showing, if that is not the main one."""
@@ -42,11 +45,12 @@ class Watchdog:
         pause_seconds = min(_WATCH_SECONDS, self._stall_seconds / 8)
         while parent and parent.is_alive() and (not first_parent_pid or os.getppid() == first_parent_pid):
             with contextlib.suppress(OSError, MemoryError):
+                self._progress.record_watchdog(threading.get_native_id(), signals.has_alarm())
                 parent.join(pause_seconds)
                 if self._dump:
                     self._dump.postpone(0.75 * self._stall_seconds)
                 since = self.busy_since
-                is_long = since and time.monotonic() - since > self._stall_seconds / 2
+                is_long = since and time.monotonic() - since > min(_STACK_SECONDS, self._stall_seconds / 2)
                 if is_long and (since, stack := self._stack()) != shown:
                     shown = since, stack
                     self._send_stack(stack)

@@ -12,7 +12,7 @@ from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 def engine_is_running():
     """Whether memsafe's engine called this, in a worker or in the loop's process."""
     return any(
-        frame.f_globals["__name__"].startswith(("memsafe._loader.iterators", "memsafe._worker."))
+        frame.f_globals["__name__"].startswith(("memsafe._loader.iterator", "memsafe._worker."))
         for frame, _ in traceback.walk_stack(None)
     )
 

@@ -1,4 +1,4 @@
-"""The user's training loop, and the iterator under it, after `memsafe._loader.pooled_iterator`."""
+"""The user's training loop, and the iterator under it, after `memsafe._loader.with_workers`."""
 
 import itertools
 from collections import Counter

@@ -6,7 +6,7 @@ import selectors
 import signal
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ from memsafe._core import commands, events, wording
 from memsafe._core.events import Exit, Outcome
 from memsafe._core.model import PoolConfig
 from memsafe._core.state import GRACE_SECONDS
-from memsafe._executors.base import Result
+from memsafe._executors.base import ExecutorUsage, Result
 from memsafe._executors.local import sigterm
 from memsafe._executors.local.launcher import Launched, Launcher
 from memsafe._lanes.jobs import Job
@@ -39,7 +39,7 @@ _LIVENESS_SECONDS = 0.5
 class _Connection:
     id: int
     slot: int
-    spawn: bool
+    init_lane: int | None
     channel: Channel
     their_end: socket.socket | None
     """Until the process has been started."""
@@ -53,6 +53,7 @@ class _Connection:
     was_terminated: bool = False
     stack: str = ""
     stack_path: str = ""
+    was_asked_for_dump: bool = False
 
     @property
     def process(self) -> Any:
@@ -76,13 +77,13 @@ class _InSlabs(Result):
         self._slabs.release(self._batch)
 
 
-class ProcessExecutor:
+class LocalExecutor:
     """Each worker has a socket of its own and no lock is shared, so one can be killed at any point."""
 
-    def __init__(self, spec: WorkerSpec, context: Any, config: PoolConfig, notify: Callable[[str, str], None]) -> None:
-        self._config, self._notify = config, notify
-        self._page = ProgressPage(3 * config.lanes + 8)  # With room for backups, and for workers that are leaving.
-        self.launcher, self.slabs = Launcher(spec, context, config, self._page), Slabs()
+    def __init__(self, spec: WorkerSpec, context: Any, config: PoolConfig) -> None:
+        self._config = config
+        self._page = ProgressPage(3 * config.lanes + 8)  # With room for workers that are leaving.
+        self._launcher, self._slabs = Launcher(spec, context, config, self._page), Slabs()
         self._connections: dict[int, _Connection] = {}
         self._selector = Selector()
         self._events: list[Any] = []
@@ -93,19 +94,22 @@ class ProcessExecutor:
         forks.abandon_in_children(self)
 
     @property
-    def has_workers(self) -> bool:
-        return bool(self._connections or self._events)
-
-    @property
-    def template_workers(self) -> list[int]:
+    def _template_workers(self) -> list[int]:
         return [each.id for each in self._connections.values() if each.launched and each.launched.from_template]
 
-    def keep_template(self, keep: bool) -> None:
-        self._keeps_template = keep
-        if keep or not self.template_workers:  # They would die with it.
-            self.launcher.keep_template(keep)
+    def processes(self) -> list[Any]:
+        return [each.process for each in self._connections.values() if each.process and not each.is_leaving]
 
-    def start(self, command: commands.Start, may_fork: bool) -> None:
+    def usage(self, *, is_urgent: bool) -> ExecutorUsage:
+        template = self._launcher.template_usage(is_urgent)
+        return ExecutorUsage(self._slabs.held_bytes, len(self._slabs), template, self._template_workers)
+
+    def keep_dataset_copy(self, keep: bool) -> None:
+        self._keeps_template = keep
+        if keep or not self._template_workers:  # They would die with it.
+            self._launcher.keep_template(keep)
+
+    def start(self, command: commands.Start) -> None:
         try:
             if self._page.is_full:
                 raise OSError("too many workers have yet to exit")
@@ -115,15 +119,10 @@ class ProcessExecutor:
             return
         slot, channel = self._page.take_slot(), Channel(ours, blocking=False)
         connection = self._connections[command.worker] = _Connection(
-            command.worker, slot, command.spawn, channel, theirs
+            command.worker, slot, command.init_lane, channel, theirs
         )
         self._selector.register(ours, selectors.EVENT_READ, connection)
-        if may_fork or self.launcher.can_launch_from_any_thread(command.spawn):
-            self._launch(connection)
-
-    def launch_deferred(self) -> None:
-        """Start the workers that another thread asked for, and only the loop's may start."""
-        for connection in [each for each in self._connections.values() if each.their_end]:
+        if self._launcher.can_launch_from_any_thread():
             self._launch(connection)
 
     def submit(self, request: commands.Submit) -> None:
@@ -134,29 +133,20 @@ class ProcessExecutor:
             connection.unsent.append(request)
             return
         job: Job = request.job  # type: ignore[assignment]
-        slab = self.slabs.lend(request.slab_bytes, connection.mapped) if request.slab_bytes else None
+        slab = self._slabs.lend(request.slab_bytes, connection.mapped) if request.slab_bytes else None
         is_new = slab is not None and slab.name not in connection.mapped
         if slab:
             connection.lent[request.task] = slab.name
             connection.mapped.add(slab.name)
-        epoch = job.epoch
         message = protocol.FetchRequest(
-            task=request.task,
-            lane=request.lane,
-            index=job.index,
-            state=request.state,
-            batch_seed=(epoch.base_seed, job.position) if self._config.by_position else None,
-            epoch=epoch.number,
-            datapipe_seed=epoch.datapipe_seed,
+            lane_request=tuple(job.request(request, by_position=self._config.by_position)),
             slab_name=slab.name if slab else None,
             new_slab=ref(slab) if slab and is_new else None,
             ceiling_bytes=request.ceiling_bytes,
             batch_bytes=request.batch_bytes,
-            spare_bytes=request.spare_bytes,
-            substitution=job.substitution and job.substitution.also_bad(request.bad_samples),
-            isolate=request.isolate,
             sample_limit_bytes=request.sample_limit_bytes,
             audit=job.audit,
+            checks_caller=request.checks_caller,
         )
         connection.send(message, (slab,) if slab and is_new else ())
 
@@ -169,15 +159,15 @@ class ProcessExecutor:
         if connection := self._connections.get(worker):
             connection.send(protocol.Trim())
 
-    def stop(self, worker: int, kill: bool) -> None:
+    def stop(self, worker: int, *, kill: bool) -> None:
         if connection := self._connections.get(worker):
             self._hang_up(connection)
             if kill and connection.process:
                 connection.process.kill()
 
-    def shed_slabs(self, keep: int) -> None:
-        self.slabs.shed(keep)
-        if names := self.slabs.take_closed_names():
+    def release_buffers(self, keep: int) -> None:
+        self._slabs.shed(keep)
+        if names := self._slabs.take_closed_names():
             for connection in self._connections.values():
                 if not connection.is_leaving and (known := connection.mapped.intersection(names)):
                     connection.mapped -= known
@@ -193,7 +183,10 @@ class ProcessExecutor:
         self._next_probe_at = 2 * time.perf_counter() - started_at
         return events.Probed(activities)
 
-    def poll(self, timeout_seconds: float) -> list[Any]:
+    def poll(self, timeout_seconds: float, *, in_loop_thread: bool) -> list[Any]:
+        if in_loop_thread:
+            for connection in [each for each in self._connections.values() if each.their_end]:
+                self._launch(connection)
         is_leaving = False
         for connection in self._connections.values():
             if connection.is_leaving:
@@ -232,19 +225,21 @@ class ProcessExecutor:
         connections = list(self._connections.values())
         for connection in connections:
             self._hang_up(connection)
-            if connection.launched and connection.launched.pickled:  # It would first finish importing torch.
+            # One that has not loaded the dataset would first finish importing torch.
+            if connection.launched and connection.launched.pickled and connection.init_lane is None:
                 connection.process.kill()
-        if not self.template_workers:
-            self.launcher.begin_to_close()
+        if not self._template_workers:
+            self._launcher.begin_to_close()
         deadline = time.monotonic() + grace_seconds
         try:
             for connection in connections:
-                self._reap(connection, deadline)
+                if self._reap(connection, deadline)[0] is not None:  # The next may have been waiting for its lock.
+                    deadline = time.monotonic() + grace_seconds
         except KeyboardInterrupt:
             self.close(0)
             raise
-        self.launcher.close()
-        self.slabs.close()
+        self._launcher.close()
+        self._slabs.close()
         self._page.close()
 
     def abandon(self) -> None:
@@ -265,7 +260,7 @@ class ProcessExecutor:
         assert their_end
         try:
             with their_end:
-                launched = connection.launched = self.launcher.launch(their_end, connection.slot, connection.spawn)
+                launched = connection.launched = self._launcher.launch(their_end, connection.slot)
         except Exception as error:
             self._reap(connection, 0)
             is_fatal = not isinstance(error, OSError | MemoryError)
@@ -274,6 +269,8 @@ class ProcessExecutor:
             return
         if launched.pickled:
             connection.send(protocol.Load(segment=ref(launched.pickled.segment)), [launched.pickled.segment])
+        if connection.init_lane is not None:
+            connection.send(protocol.Init(lane=connection.init_lane))
         while connection.unsent:
             self.submit(connection.unsent.pop(0))
 
@@ -290,10 +287,10 @@ class ProcessExecutor:
                 self._report_death(connection)
 
     def _finished(self, connection: _Connection, reply: protocol.Reply) -> events.Finished:
-        slabs, outcome = self.slabs, protocol.decode(reply.outcome)
+        slabs, outcome = self._slabs, protocol.decode(reply.outcome)
         for slab_ref in reply.new_slabs:
             connection.mapped.add(slabs.adopt(connection.channel.attach(slab_ref)).name)
-        connection.stack = ""
+        connection.stack, connection.was_asked_for_dump = "", False
         event = events.Finished(
             worker=connection.id,
             task=reply.task,
@@ -302,6 +299,7 @@ class ProcessExecutor:
             timing=reply.timing,
             report=reply.report,
             paused=reply.paused,
+            suits_caller=reply.suits_caller,
         )
         lent = connection.lent.pop(reply.task, None)
         match outcome:
@@ -314,7 +312,7 @@ class ProcessExecutor:
                     slabs.record_filled(packed.used_bytes)
                     lent = None if lent in packed.used_bytes else lent
             case protocol.Raised():
-                event.outcome = Outcome.SETUP_FAILED if outcome.in_setup else Outcome.RAISED
+                event.outcome = Outcome.RAISED
                 event.result = Result(error=functools.partial(unwrap_error, outcome.error))
             case protocol.OutOfMemory():
                 error = functools.partial(unwrap_error, outcome.error, wording.memory_advice(memory_limits()))
@@ -330,7 +328,7 @@ class ProcessExecutor:
             case protocol.Ready():
                 # A fork costs about as much again in page faults, and when it ends.
                 seconds = (
-                    time.monotonic() - connection.started_at if launched.pickled else 2 * self.launcher.fork_seconds
+                    time.monotonic() - connection.started_at if launched.pickled else 2 * self._launcher.fork_seconds
                 )
                 connection.launched, connection.stack_path = launched._replace(pickled=None), message.stack_path
                 tell(events.Ready(worker=worker, report=message.report, start_seconds=seconds))
@@ -340,12 +338,12 @@ class ProcessExecutor:
                 tell(events.Measured(worker=worker, report=message.report))
             case protocol.Advanced():
                 tell(events.Advanced(worker=worker, state_changes=message.state_changes))
-            case protocol.OpenedFiles() if self._config.forks:  # Opened here, they would be shared by later forks.
-                tell(events.InlineForbidden(for_good=True))
+            case protocol.OwnCpus():
+                tell(events.OwnCpus())
             case protocol.Stack():
                 connection.stack = stack_dumps.as_traceback(message.text, PACKAGE_FOLDER)
             case protocol.Notice():
-                self._notify(message.topic, message.text)
+                tell(events.Notice(message.topic, message.text))
             case protocol.CannotLoad():
                 self._reap(connection, 0)
                 failure = events.CannotStart(worker=worker, why="it ran out of memory while loading the dataset")
@@ -353,7 +351,7 @@ class ProcessExecutor:
                     failure.error, failure.is_fatal = unwrap_error(message.error), True
                     failure.why = str(failure.error).strip().splitlines()[-1]
                 elif not message.out_of_memory:
-                    self.launcher.send_by_value()
+                    self._launcher.send_by_value()
                     failure.is_cured = True
                 tell(failure)
 
@@ -362,19 +360,19 @@ class ProcessExecutor:
         activity = events.Activity(pid=pid, progress=progress.counter, sample=progress.sample, samples=progress.samples)
         if not pid:
             return activity
-        is_stalled = connection.id in command.stacks_of
         # A stalled worker that has sent no stack has a watchdog that cannot get the GIL.
-        dump_path = connection.stack_path if is_stalled and not connection.stack else None
-        if dump_path:  # Before the counters, so that what the dump has read shows in the same probe as the stack.
-            connection.stack = stack_dumps.as_traceback(stack_dumps.read(dump_path), PACKAGE_FOLDER)
+        if connection.id in command.stacks_of and connection.stack_path and not connection.stack:
+            if connection.was_asked_for_dump:  # Until then, the file may hold the dump of an earlier stall.
+                connection.stack = stack_dumps.as_traceback(stack_dumps.read(connection.stack_path), PACKAGE_FOLDER)
+            if not connection.stack:
+                connection.was_asked_for_dump = True
+                stack_dumps.request(pid)
         activity.stack = connection.stack
-        activity.cpu_seconds, activity.read_bytes, activity.is_runnable = probes.activity_of(pid)
+        activity.cpu_seconds, activity.is_runnable = probes.activity_of(pid)
         if command.with_size and not activity.is_runnable and (usage := process_usage(pid)):
             activity.private_bytes = usage.private_bytes
-        if is_stalled:
-            activity.waits_on_lock, activity.is_deadlocked = probes.waits_on_lock(pid), probes.is_deadlocked(pid)
-        if dump_path and not activity.stack:
-            stack_dumps.request(pid)
+        if connection.id in command.locks_of and not progress.has_alarm:
+            activity.lock_waits = probes.lock_waits(pid, progress.watchdog_thread)
         return activity
 
     def _report_death(self, connection: _Connection) -> None:
@@ -420,9 +418,9 @@ class ProcessExecutor:
         del self._connections[connection.id]
         connection.launched = None
         if not self._keeps_template:
-            self.keep_template(False)
+            self.keep_dataset_copy(False)
         return exit_code, note
 
     def _take_back_slabs(self, connection: _Connection) -> None:
         while connection.lent:
-            self.slabs.take_back(connection.lent.popitem()[1])
+            self._slabs.take_back(connection.lent.popitem()[1])

@@ -3,11 +3,8 @@
 import contextlib
 import multiprocessing
 import socket
-import sys
 import time
-from collections.abc import Iterator
 from dataclasses import replace
-from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple
 
 from memsafe._base.text import MIB
@@ -51,32 +48,31 @@ class Launcher:
         self._keeps_pickle, self._by_value = True, False
         self.fork_seconds = 0.0
 
-    def can_launch_from_any_thread(self, spawn: bool) -> bool:
+    def can_launch_from_any_thread(self) -> bool:
         """Otherwise only the loop's own may: from another, a fork would catch the loop at any point."""
         if self._template and not self._template.is_alive():
             self.close()
-        return bool(self._template) and not spawn
+        return bool(self._template)
 
-    def launch(self, connection: socket.socket, slot: int, spawn: bool) -> Launched:
+    def launch(self, connection: socket.socket, slot: int) -> Launched:
         if multiprocessing.current_process().daemon:
             raise ChildProcessError("this is a daemonic process, and those may not have children")
-        if self._template and self.can_launch_from_any_thread(spawn):
+        if self._template and self.can_launch_from_any_thread():
             process = self._template.process(connection, slot)
             process.start()
             return Launched(process, None, from_template=True)
-        if self._config.forks and not spawn:
+        if self._config.forks:
             process = self._context.Process(target=main.main, args=(connection, slot, self._forked()), daemon=True)
             started_at = time.perf_counter()
             process.start()
             self.fork_seconds = time.perf_counter() - started_at
             return Launched(sigterm.adopt(process), None)
         main_guard.refuse_while_importing()
-        pickled = self._pickled or PickledSpec(self._spec, by_value=self._by_value or spawn, with_fresh_locks=spawn)
+        pickled = self._pickled or PickledSpec(self._spec, by_value=self._by_value)
         self._pickled = pickled if self._keeps_pickle else None
-        context: Any = multiprocessing.get_context("spawn") if spawn else self._context
         arguments = connection, slot, replace(self._setup, handles=pickled.handles)
-        process = context.Process(target=main.main, args=arguments, daemon=True)
-        with _without_main_module() if spawn else main_guard.offering_note(process):
+        process = self._context.Process(target=main.main, args=arguments, daemon=True)
+        with main_guard.offering_note(process):
             process.start()
         return Launched(sigterm.adopt(process), pickled)
 
@@ -121,15 +117,6 @@ class Launcher:
             template.close()
 
     def _forked(self) -> main.Setup:
-        return replace(self._setup, spec=self._spec, open_files=file_offsets.record())
-
-
-@contextlib.contextmanager
-def _without_main_module() -> Iterator[None]:
-    """A script that counts on fork may have no guard. `multiprocessing` never imports a module named `__main__`."""
-    module = sys.modules["__main__"]
-    usual_spec, module.__spec__ = module.__spec__, ModuleSpec("__main__", None)
-    try:
-        yield
-    finally:
-        module.__spec__ = usual_spec
+        # A stream or a single worker may mean to read on from where the last epoch stopped, as it does in stock.
+        shares_offsets = self._spec.iterable or self._spec.lanes < 2
+        return replace(self._setup, spec=self._spec, open_files=() if shares_offsets else file_offsets.record())

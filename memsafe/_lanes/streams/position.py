@@ -23,6 +23,8 @@ class Fetch(NamedTuple):
     own_state: OwnState | None
     stateless: bool
     settled: bool
+    has_hooks: bool
+    """Whether the dataset's own state is in use. Even so, `own_state` is None where it was not due."""
 
 
 class Mark(NamedTuple):
@@ -45,7 +47,7 @@ class StreamPosition(NamedTuple):
     """That row's digest."""
     own_state: OwnState | None = None
     recent: tuple[Mark, ...] = ()
-    """Before each of the last few fetches, if the dataset has a state of its own."""
+    """Before each of the last few fetches, back to one that has the dataset's own state."""
     own_state_at_start: OwnState | None = None
     random_at_start: RandomState | None = None
     """Just before `iter(dataset)`. None until that has been called."""
@@ -65,6 +67,8 @@ class StreamPosition(NamedTuple):
     tolerant: bool = False
     """From a checkpoint: if the rows differ, go on and say so."""
     notice: str = ""
+    old_digests: int = 0
+    """How many of the fetches were digested as formats 1 and 2 did it, by calling the rows' methods."""
 
     @property
     def batches(self) -> int:
@@ -74,16 +78,22 @@ class StreamPosition(NamedTuple):
     def can_seek(self) -> bool:
         if not self.fetches:
             return self.stateless or not self.previous or self.previous.settled or self.previous.can_seek
-        return bool(self.own_state and self.own_state.pickled) and not self.lossy
+        return bool((own_state := self.last_own_state) and own_state.pickled) and not self.lossy
+
+    @property
+    def last_own_state(self) -> OwnState | None:
+        return self.own_state or next((mark.own_state for mark in reversed(self.recent) if mark.own_state), None)
 
     def after(self, fetch: Fetch, random_before: RandomState | None) -> "StreamPosition":
         fetches, digest, trail = self.fetches + 1, digests.chained(self.digest, fetch.digest), self.trail
         if trail is not None and _trail_slot(fetches) is not None:
             trail += digest.to_bytes(_DIGEST_BYTES, "little")
         recent: tuple[Mark, ...] = ()
-        if fetch.own_state:
+        if fetch.has_hooks:
             kept = max(_CHECKED_FETCHES, -(-_CHECKED_ROWS // (fetch.batch_size or 1)))
-            recent = (*self.recent, Mark(self.digest, self.own_state, random_before))[-kept:]
+            recent = (*self.recent, Mark(self.digest, self.own_state, random_before))
+            if len(recent) > kept and (recent[-kept].own_state or not recent[0].own_state):
+                recent = recent[-kept:]
         return self._replace(
             fetches=fetches,
             dry=fetch.dry,

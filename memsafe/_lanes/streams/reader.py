@@ -8,6 +8,7 @@ from memsafe._inspection.dataset_contents import DatasetSnapshot
 from memsafe._inspection.digests import digest
 from memsafe._inspection.randomness import RandomState
 from memsafe._lanes import state_hooks
+from memsafe._lanes.positions import PositionReader
 from memsafe._lanes.state_hooks import OwnState
 from memsafe._lanes.streams.position import Fetch, StreamPosition
 
@@ -32,8 +33,9 @@ class StreamReader:
         state_hooks.forget_loaded(dataset)
         self._snapshot: DatasetSnapshot | None = DatasetSnapshot(dataset)
         self._watcher, self._random = randomness.Watcher(), randomness.capture()
-        self._fetcher = fetcher = (open_fetcher or stream.make_fetcher)()
+        self.fetcher = fetcher = (open_fetcher or stream.make_fetcher)()
         self._saves = stream.uses_hooks and any(map(state_hooks.has_hooks, (dataset, fetcher.dataset_iter)))
+        self._positions = PositionReader(dataset, is_stream=True)
         if self._saves and state_hooks.has_hooks(dataset) and not dataset_contents.is_hugging_face_stream(dataset):
             self._snapshot = None  # It says that it has state, which may be out of sight.
         # Until its first row, a Hugging Face stream still reports its last iteration.
@@ -52,7 +54,7 @@ class StreamReader:
         random = self._random_now() if self.records_random and (self._saves or not position.fetches) else None
         try:
             if position.fetches and not on_row:
-                batch = self._fetcher.fetch(index)
+                batch = self.fetcher.fetch(index)
             else:
                 batch = self._fetch_observed(index, self._observed(on_row, on_first_row))
         except StopIteration:
@@ -63,8 +65,12 @@ class StreamReader:
         except Exception as error:
             self._record(index, digest(type(error).__name__), random)
             raise
-        self._record(index, digest(batch), random)
+        self._record(index, self._digest(batch), random)
         return batch
+
+    def use(self, fetcher: Any) -> None:
+        """Go on with a fetcher that a library has put in the place of stock's."""
+        self.fetcher, self._rows = fetcher, fetcher.dataset_iter
 
     def peek(self) -> int | None:
         """The next row's digest, or None at the end. The row stays to be fetched."""
@@ -72,7 +78,7 @@ class StreamReader:
             self._rows_ahead.append(self._next_row())
         except StopIteration:
             return None
-        return digest(self._rows_ahead[0])
+        return self._digest(self._rows_ahead[0])
 
     def start_again_if_empty(self) -> None:
         self._may_start_again = True
@@ -89,11 +95,11 @@ class StreamReader:
         return next(self._rows)
 
     def _fetch_observed(self, index: Any, rows: Iterator[Any]) -> Any:
-        self._fetcher.dataset_iter = rows
+        self.fetcher.dataset_iter = rows
         try:
-            return self._fetcher.fetch(index)
+            return self.fetcher.fetch(index)
         finally:
-            self._fetcher.dataset_iter = self._rows
+            self.fetcher.dataset_iter = self._rows
 
     def _observed(self, on_row: OnRow | None, on_first_row: Callable[[int], None] | None) -> Iterator[Any]:
         while True:
@@ -102,7 +108,7 @@ class StreamReader:
             except StopIteration:
                 return
             if self._first_row is None and not self.position.fetches:
-                self._first_row = digest(row)
+                self._first_row = self._digest(row)
                 if on_first_row:
                     on_first_row(self._first_row)
             if on_row:
@@ -111,25 +117,33 @@ class StreamReader:
 
     def _record(self, index: Any, batch_digest: int, random: RandomState | None, *, dry: bool = False) -> None:
         position = self.position
-        is_due = dry or self._fetcher.ended or position.fetches.bit_count() < 2
+        is_due = dry or self.fetcher.ended or position.fetches.bit_count() < 2
         has_changed = not self._snapshot or (is_due and not self._snapshot.is_current())
         if has_changed:
             self._snapshot = DatasetSnapshot(self._stream.dataset) if self._snapshot and not position.fetches else None
         if self._stream.shares_random and not position.fetches:
             position = position._replace(random_at_first_row=random)
+        is_last = dry or self.fetcher.ended
+        own_state = self._own_state() if self._saves and (self._positions.is_due() or is_last) else None
         self.last_fetch = Fetch(
             batch_digest,
             dry,
             None if index is None else len(index),
             self._first_row,
-            self._own_state(),
+            own_state,
             stateless=position.stateless and not has_changed,
             settled=bool(self._snapshot) and (position.settled or not position.fetches),
+            has_hooks=self._saves,
         )
         self.position = position.after(self.last_fetch, random)
 
     def _own_state(self) -> OwnState | None:
-        return state_hooks.save_stream(self._fetcher) if self._saves else None
+        state = self._positions.read(lambda: state_hooks.stream_state(self.fetcher)) if self._saves else None
+        self._saves = self._saves and not self._positions.holds_data
+        return state
+
+    def _digest(self, value: Any) -> int:
+        return digest(value, calls_methods=self.position.fetches < self.position.old_digests)
 
     def _random_now(self) -> RandomState:
         if changes := self._watcher.changes():

@@ -15,10 +15,13 @@ from collections.abc import Callable, Iterator
 from memsafe._inspection import dataset_contents, randomness
 from memsafe._inspection.dataset_contents import DatasetSnapshot
 from memsafe._inspection.randomness import RandomState
-from memsafe._lanes import state_hooks
+from memsafe._lanes import positions, state_hooks
 from memsafe._lanes.state_hooks import OwnState
 from memsafe._lanes.streams.position import StreamPosition
 from memsafe._lanes.streams.reader import Stream, StreamReader
+
+OnReplayed = Callable[[bool], None]
+"""Called after each row that is read again, and with True after each batch, once that has been thrown away."""
 
 _ADVICE = (
     "Make the stream repeatable: seed its shuffles and augmentations (WebDataset has `detshuffle`), and set its epoch "
@@ -45,7 +48,7 @@ class _Mismatch(BaseException):
 
 
 def open_at(
-    stream: Stream, target: StreamPosition, random: RandomState | None, on_replayed: Callable[[], None] | None = None
+    stream: Stream, target: StreamPosition, random: RandomState | None, on_replayed: OnReplayed | None = None
 ) -> StreamReader:
     """A reader at `target`, with the global generators at `random` unless the dataset has drawn from them since."""
     if not stream.uses_hooks:
@@ -58,7 +61,7 @@ def open_at(
 
 
 class _Rebuild:
-    def __init__(self, stream: Stream, tolerant: bool, on_replayed: Callable[[], None] | None) -> None:
+    def __init__(self, stream: Stream, tolerant: bool, on_replayed: OnReplayed | None) -> None:
         self._stream, self._tolerant, self._on_replayed = stream, tolerant, on_replayed
         self._snapshot, self._random = DatasetSnapshot(stream.dataset), randomness.capture()
         self._is_live = dataset_contents.holds_live_source(stream.dataset)
@@ -128,10 +131,10 @@ class _Rebuild:
         raise failure
 
     def _ways(self, target: StreamPosition) -> Iterator[Callable[[StreamPosition], StreamReader]]:
-        if target.can_seek and 0 < len(target.recent) < target.fetches and _is_usable(target.recent[0].own_state):
+        if target.can_seek and 0 < len(target.recent) < target.fetches and self._is_usable(target.recent[0].own_state):
             yield self._seek
         if target.trail is not None:
-            if _is_usable(target.own_state_at_start):
+            if self._is_usable(target.own_state_at_start):
                 yield self._replay_from_own_state
             yield self._replay
             if target.first_epoch and not (self._is_live and target.stateless):  # A row read in vain is lost.
@@ -161,7 +164,7 @@ class _Rebuild:
 
     def _unchecked(self, target: StreamPosition) -> StreamReader:
         """As near as can be got, when there is nothing to compare with or the comparison has failed."""
-        if target.own_state and _is_usable(target.own_state):
+        if target.own_state and self._is_usable(target.own_state):
             reader = StreamReader(self._stream, StreamPosition(stateless=False), self._opener(target.own_state))
             reader.position = target._replace(trail=None, recent=())
             return reader
@@ -198,7 +201,7 @@ class _Rebuild:
         )
         if random := target.random_at_start or random:
             randomness.restore(random)
-        if not own_state or not _is_usable(own_state):
+        if not own_state or not self._is_usable(own_state):
             return StreamReader(self._stream, start)
         reader = StreamReader(self._stream, start, self._opener(own_state, new_epoch))
         if target.earlier_epochs or new_epoch:
@@ -218,13 +221,13 @@ class _Rebuild:
                 raise _Mismatch("its first row differs")
 
         index = None if target.batch_size is None else [None] * target.batch_size
-        reader.records_random = True
+        reader.records_random, reader.position = True, reader.position._replace(old_digests=target.old_digests)
         for fetches in range(reader.position.fetches, target.fetches):
             mark, how = target.mark_after(fetches), "differs"
             if random := mark.random if mark else None if fetches else target.random_at_first_row:
                 randomness.restore(random)
             try:
-                reader.fetch(index, None, check_first_row)
+                reader.fetch(index, self._on_replayed and (lambda _: self._note_progress(False)), check_first_row)
             except StopIteration:
                 how = "is missing"
             except MemoryError:
@@ -237,9 +240,9 @@ class _Rebuild:
                 raise _Mismatch(f"batch {fetches + 1}{'' if exactly else ', or one shortly before,'} {how}")
         return reader
 
-    def _note_progress(self) -> None:
+    def _note_progress(self, is_batch: bool = True) -> None:
         if self._on_replayed:
-            self._on_replayed()
+            self._on_replayed(is_batch)
 
     def _undo(self) -> None:
         state_hooks.forget_loaded(self._stream.dataset)
@@ -254,6 +257,5 @@ class _Rebuild:
             ) from None
         self._notice = _LOST.format(mismatch)
 
-
-def _is_usable(own_state: OwnState | None) -> bool:
-    return bool(own_state and own_state.pickled)
+    def _is_usable(self, own_state: OwnState | None) -> bool:
+        return bool(own_state and positions.may_load(self._stream.dataset, own_state))

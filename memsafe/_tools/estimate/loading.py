@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader, Dataset
 from memsafe._base.text import count
 from memsafe._core.planner import largest
 from memsafe._dataloader import SafeDataLoader
-from memsafe._lanes.gather import Gather
 from memsafe._system import Snapshot, snapshot
 from memsafe._tools.estimate.result import Budget, judge
 from memsafe._tools.estimate.target import Target
@@ -42,8 +41,6 @@ def of_loader(source: Any, settings: dict[str, Any], device: object, capacity: o
     costs = _costs(setup, machine)
     notes = ["these are the settings as written. SafeDataLoader lowers them if they do not fit"]
     workers, prefetch_factor = int(setup.given.get("num_workers", 0)), setup.given.get("prefetch_factor", 2)
-    if workers and isinstance(source, SafeDataLoader) and Gather.serving(source):
-        workers, notes = 0, ["no workers: a TensorDataset's batch is gathered in one step"]
     if workers and not setup.forks:
         notes.append("each spawned worker also holds a copy of the dataset object, which is not counted")
     stock = isinstance(source, DataLoader) and not isinstance(source, SafeDataLoader)

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from memsafe._dataloader import SafeDataLoader
-from memsafe._lanes.gather import Gather
+from memsafe._lanes.gather import is_gathered
 from memsafe._lanes.spec import AutoWorkers
 from memsafe._system import cpus_per_rank
 from memsafe._tools.profile import tasks
@@ -121,7 +121,7 @@ def _advice(
     line: HotLine | None,
 ) -> Advice:
     is_ours = isinstance(loader, SafeDataLoader)
-    if is_ours and Gather.serving(loader):
+    if is_ours and is_gathered(loader):
         return Advice("none", "Nothing: memsafe gathers a TensorDataset's batch in one step, far faster than this.")
     if isinstance(loader, SafeDataLoader) and wait_seconds is not None:
         wait_seconds = loop.lasting_wait_seconds(wait_seconds, loader.stats().batches)

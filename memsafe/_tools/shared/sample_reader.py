@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader
 
+from memsafe._lanes.fetch import reads_whole_batches
 from memsafe._system import processes
 from memsafe._tools.shared.child_main import BadInput, TaskContext
 from memsafe._tools.shared.loader_setup import LoaderSetup
@@ -47,11 +48,8 @@ class SampleReader:
 
     @property
     def reads_many(self) -> bool:
-        dataset = self._dataset
-        while type(dataset) is Subset:  # Its `__getitems__` only passes the call on, or else loops.
-            dataset = dataset.dataset
         is_batched = not self._iterable and self.loader.batch_sampler is not None
-        return is_batched and bool(getattr(dataset, "__getitems__", None))
+        return is_batched and reads_whole_batches(self._dataset, [])
 
     def skip(self, indices: int) -> None:
         next(itertools.islice(self._source, indices, indices), None)

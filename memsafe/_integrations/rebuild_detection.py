@@ -24,7 +24,7 @@ SHADOWED_OPTIONS = "_shadowed_options"
 """Where a wrapped loader has those of our options whose names it uses for attributes of its own."""
 _REBUILDERS = {"accelerate": "Accelerate", "opacus": "Opacus", "ray": "Ray"}
 NEWER_OPTIONS = tuple(name for name in Options._fields if name not in ("memory_budget", "exact"))
-"""Those that 0.2 did not have."""
+"""Those whose names a subclass that was written before they existed may use for attributes of its own."""
 
 
 class OptionsCarrier(int):
@@ -45,6 +45,12 @@ class OptionsCarrier(int):
 
     def __repr__(self) -> str:
         return repr(self != 0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bool, (self != 0,)
+
+    def __deepcopy__(self, memo: object) -> "OptionsCarrier":
+        return self
 
 
 class PinMemory:
@@ -88,7 +94,7 @@ def _names_taken_by(kind: type) -> frozenset[str]:
     """A subclass that was written before an option existed may have an attribute of that name for its own use."""
     names: set[str] = set()
     for base in kind.__mro__:
-        if not module_of(base).startswith(("memsafe.", "torch.", "typing", "builtins")):
+        if module_of(base).partition(".")[0] not in ("memsafe", "torch", "typing", "builtins"):
             codes = [each.__code__ for each in vars(base).values() if isinstance(each, FunctionType)]
             steps = [
                 step for code in codes if {*NEWER_OPTIONS} & {*code.co_names} for step in dis.get_instructions(code)

@@ -5,7 +5,7 @@ is taken as it stands.
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -13,10 +13,10 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from memsafe._base import notices
-from memsafe._checkpoint import checkpoint
+from memsafe._checkpoint import checkpoint, resume
 from memsafe._checkpoint.checkpoint import Checkpoint
 from memsafe._inspection import randomness
-from memsafe._loader import rank_exchange
+from memsafe._integrations import rank_exchange
 from memsafe._loader.read_ahead import ReadAhead as BaseReadAhead
 from memsafe._loader.read_ahead import frames_of
 from memsafe._sampling.epoch import Epoch, samplers
@@ -45,9 +45,9 @@ class ReadAhead(BaseReadAhead):
             _random_states[fetcher] = [randomness.capture()] * (2 if reads_at_once else 1)
 
     @classmethod
-    def of(cls, loader: Any) -> "ReadAhead | None":
-        """Call this as an epoch starts."""
-        return cls.for_caller(loader, loader._memory.checkpoint) if _is_ours(loader) else None
+    def of(cls, reference: Callable[[], Any]) -> "ReadAhead | None":
+        """For a memsafe loader, as an epoch starts. The reference is weak, since the loader holds this call."""
+        return None if (loader := reference()) is None else cls.for_caller(loader, loader._memory.checkpoint)
 
     @classmethod
     def for_caller(cls, loader: Any, saved: Checkpoint | None) -> "ReadAhead | None":
@@ -102,7 +102,14 @@ def load_what_was_left_out() -> None:
         fit_loop._combined_loader_states_to_load = []
 
 
-def adapt(saved: Checkpoint, loader: Any, all_batches: int | None) -> Checkpoint | None:
+def load(state: Mapping[str, Any], loader: Any) -> Checkpoint | None:
+    """Return the checkpoint to go on from, or None if the epoch starts afresh."""
+    saved = resume.load(state, loader)
+    going_on = saved and _adapt(saved, loader, saved.shape["number of batches"])
+    return going_on and resume.adapt(going_on, loader)
+
+
+def _adapt(saved: Checkpoint, loader: Any, all_batches: int | None) -> Checkpoint | None:
     """A state as Lightning will go on from it, with the samplers and the global generators made ready for that."""
     if not any(_frames()):
         return replace(saved, random_at_save=None, random_before_read_ahead=None)

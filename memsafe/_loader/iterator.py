@@ -12,10 +12,9 @@ from memsafe._base import notices
 from memsafe._base.errors import MemoryLimitError, SampleTimeoutError
 from memsafe._core.model import BadSample
 from memsafe._lanes.collation import Buffers
-from memsafe._lanes.gather import Gather
+from memsafe._lanes.gather import is_gathered
 from memsafe._lanes.state import LaneState
 from memsafe._loader.bad_samples import Replacer
-from memsafe._loader.lightning import ReadAhead
 from memsafe._loader.options import Options
 from memsafe._loader.state import LoaderState, Pass
 from memsafe._sampling import indices
@@ -28,10 +27,15 @@ _KINDS_NOT_EXPLAINED = ("not_memory", "missing_main_guard", "unpicklable", "work
 
 
 class BaseIterator(torch_private.BaseIterator):
-    """A subclass only so that `isinstance` checks hold: none of the base class's state is set up or used."""
+    """Subclasses stock's iterator so that `isinstance` holds, and offers those of its private names that libraries use.
+
+    None of the base class's own set-up or code runs.
+    """
 
     _pass: Pass | None = None
     _epoch: Epoch
+    _on_its_way: tuple[Any, Exception | None] | None = None
+    """With workers: the last batch, until it is certain that the loop has got it."""
 
     def __init__(self, loader: DataLoader[Any], state: LoaderState, options: Options, window: int) -> None:
         self._state, self._reporter = state, state.reporter
@@ -40,7 +44,9 @@ class BaseIterator(torch_private.BaseIterator):
         self._iterable = isinstance(loader.dataset, IterableDataset)
         self._datapipe_group = torch_private.datapipe_group(loader.dataset)
         self._replacer = Replacer(loader, options, state.reporter, window) if options.on_error == "replace" else None
-        self._gather = None if self._replacer else Gather.serving(loader)
+        self._is_gathered = is_gathered(loader)
+        self._collate_fn, self._drop_last, self._timeout = loader.collate_fn, loader.drop_last, loader.timeout
+        self._persistent_workers, self._auto_collation = loader.persistent_workers, torch_private.collates(loader)
         self._buffers = state.spare_buffers.pop() if state.spare_buffers else Buffers()
         self._promised_length: int | None = None
         self._checkpoint = state.checkpoint
@@ -87,7 +93,7 @@ class BaseIterator(torch_private.BaseIterator):
         epoch.batches += 1
         epoch.without_workers, epoch.is_drawing = self._own_state, False
         if epoch.schedule:
-            epoch.schedule.uncommitted = None
+            epoch.schedule.uncommitted = self._on_its_way = None
         if error is None:
             reporter.batches += 1
             return batch
@@ -101,8 +107,10 @@ class BaseIterator(torch_private.BaseIterator):
             self._pass.is_live = False
             if self._buffers.is_worth_keeping and not self._state.spare_buffers:
                 self._state.spare_buffers.append(self._buffers)
-            with contextlib.suppress(Exception):  # A warning may be an error, and Python may be shutting down.
+            try:  # noqa: SIM105 (while Python shuts down, `contextlib` may have gone)
                 self._end_pass()
+            except Exception:  # A warning may be an error.
+                pass
 
     def _next_data(self) -> tuple[Any, Exception | None]:  # type: ignore[override]
         """A batch, or the error that takes its place. What is raised does not use up a batch."""
@@ -111,6 +119,18 @@ class BaseIterator(torch_private.BaseIterator):
     @property
     def _num_yielded(self) -> int:  # type: ignore[override]
         return self._epoch.batches
+
+    @property
+    def _base_seed(self) -> int:  # type: ignore[override]
+        return self._epoch.base_seed
+
+    @property
+    def _pin_memory(self) -> bool:  # type: ignore[override]
+        return self._reporter.plan.pin_memory
+
+    @property
+    def _sampler_iter(self) -> Iterator[Any]:
+        return iter(self._next_index, object())
 
     def _shutdown_workers(self) -> None:
         """Frameworks call this on whatever iterator a loader has."""
@@ -129,13 +149,14 @@ class BaseIterator(torch_private.BaseIterator):
             self._epoch = epoch = self._start_epoch(loader, first_iter)
             if self._pass:
                 self._pass.is_live = False
-            self._pass = Pass(epoch, ReadAhead.of(loader))
+            self._pass = Pass(epoch)
             state.switch_to(self._pass)
             state.members_before_start = None
             self._promised_length = torch_private.length_promised(loader) if self._iterable else None
             self._reporter.flush_warnings()
         except BaseException:
-            self._shutdown_workers()
+            if first_iter:
+                self._shutdown_workers()
             raise
         finally:
             state.members_before_start = None
@@ -149,7 +170,8 @@ class BaseIterator(torch_private.BaseIterator):
         self._reporter.flush_warnings()
 
     def _iterate_indices(self) -> Iterator[Any]:
-        index_batches = indices.iterate(self._index_sampler, as_arrays=bool(self._gather))
+        as_arrays = self._is_gathered and not self._replacer
+        index_batches = indices.iterate(self._index_sampler, self._state.record_dataset_length, as_arrays=as_arrays)
         return self._replacer.watch(index_batches) if self._replacer else index_batches
 
     def _draw_datapipe_seed(self, loader: DataLoader[Any]) -> int | None:

@@ -17,12 +17,10 @@ from memsafe._checkpoint import checkpoint
 from memsafe._checkpoint.checkpoint import Checkpoint, SavedLane
 from memsafe._inspection import randomness
 from memsafe._inspection.dataset_contents import DatasetSnapshot
-from memsafe._inspection.held_generators import HeldGenerators
 from memsafe._lanes import state_hooks
+from memsafe._lanes.runner import LaneRunner
 from memsafe._lanes.state import LaneState
 from memsafe._lanes.state_hooks import OwnState
-from memsafe._loader import lightning
-from memsafe._loader.direct_reader import DirectReader
 from memsafe._runtime.reporter import Reporter
 from memsafe._sampling import indices
 from memsafe._sampling.epoch import Epoch, SamplerSnapshot, capture_members, restore_members, samplers
@@ -47,6 +45,7 @@ _UNCHECKED_WARNING = (
 
 
 def load(state: Mapping[str, Any], loader: DataLoader[Any]) -> Checkpoint | None:
+    """Return the checkpoint in a state, for `adapt`, or None with a warning if it does not fit this loader."""
     if isinstance(state, Mapping) and not state:  # As `state_dict()` gives on a torch that is not supported.
         notices.warn("this loader state is empty, so it holds no position. The epoch starts afresh.")
         return None
@@ -56,14 +55,14 @@ def load(state: Mapping[str, Any], loader: DataLoader[Any]) -> Checkpoint | None
         return None
     if saved.rank != checkpoint.rank_of(loader):
         saved = replace(saved, random_at_save=None, random_before_read_ahead=None)
-    going_on = lightning.adapt(saved, loader, shape["number of batches"])
-    return going_on and adapt(going_on, loader)
+    return saved
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    return "; ".join(
-        f"{key} was {before.get(key)} and is {value}" for key, value in now.items() if before.get(key) != value
-    )
+    """A length that is not known on both sides is no difference."""
+    unknown = [key for key in checkpoint.LENGTHS if before.get(key) is None or now.get(key) is None]
+    changed = [key for key in now if key not in unknown and before.get(key) != now[key]]
+    return "; ".join(f"{key} was {before.get(key)} and is {now[key]}" for key in changed)
 
 
 def adapt(saved: Checkpoint, loader: DataLoader[Any]) -> Checkpoint | None:
@@ -83,57 +82,40 @@ def between_epochs(loader: DataLoader[Any], saved: Checkpoint, lanes: list[Lane]
         with randomness.preserved():
             _load_samplers(loader, saved.sampler_states)
     restore_members(loader, members)
-    _load_dataset(loader, saved)
     states = [lane.state for lane in saved.lanes] if lanes else [saved.without_workers]
     if not all(state.for_next_epoch().can_seek for state in states) and _seeks(loader):
         notices.warn(_EPOCH_REPLAY_WARNING)
     for lane, saved_lane in zip(lanes or (), saved.lanes, strict=False):
-        lane.delivered = _resumed(saved_lane.state, loader)
+        lane.delivered = resumed(saved_lane.state, loader)
 
 
-def direct_between_epochs(
-    loader: DataLoader[Any], saved: Checkpoint, stacker: Callable[..., torch.Tensor], datapipe_seed: int | None
-) -> DirectReader:
-    state = _resumed(saved.without_workers, loader).for_next_epoch()
-    return DirectReader(loader, stacker, state, is_loaded=True, datapipe_seed=datapipe_seed)
-
-
-def direct(
-    loader: DataLoader[Any],
-    saved: Checkpoint,
-    reporter: Reporter,
-    stacker: Callable[..., torch.Tensor],
-    iterate: Iterate,
-) -> tuple[Epoch, Iterator[Any], DirectReader]:
-    iterable, state = isinstance(loader.dataset, IterableDataset), _resumed(saved.without_workers, loader)
+def without_workers(
+    loader: DataLoader[Any], saved: Checkpoint, reporter: Reporter, runner: LaneRunner, iterate: Iterate
+) -> tuple[Epoch, Iterator[Any]]:
+    iterable, state = isinstance(loader.dataset, IterableDataset), resumed(saved.without_workers, loader)
     _warn_of_replay([state], saved, loader, reporter)
     reporter.flush_warnings()
-
-    def open_reader() -> DirectReader:
-        return DirectReader(loader, stacker, state, is_loaded=True, datapipe_seed=saved.datapipe_seed)
-
     with _rerun(loader, saved, iterate) as (epoch, index_batches):
         if iterable:
             torch.empty((), dtype=torch.int64).random_(generator=loader.generator)  # The base seed came next.
-            reader, after_stream = open_reader(), randomness.capture()
         else:
             if saved.first_pull:
                 saved.first_pull.restore(loader)
             _run_sampler(epoch, index_batches, saved.batches, {})
-    if not iterable:
-        _load_dataset(loader, saved)
-        reader = open_reader()
-    elif reader.stream and (names := reader.stream.generators_set):  # They are part of the dataset's own state.
+        runner.open_without_workers(state, is_loaded=True, datapipe_seed=saved.datapipe_seed)
+        after_stream = randomness.capture()
+    if runner.stream and (names := runner.stream.generators_set):  # They are part of the dataset's own state.
         randomness.restore(randomness.capture()._replace(**{name: getattr(after_stream, name) for name in names}))
+    runner.load_without_workers(state)
     _check_order(epoch, saved, reporter)
-    return epoch, index_batches, reader
+    return epoch, index_batches
 
 
-def pooled(
+def with_workers(
     loader: DataLoader[Any], saved: Checkpoint, reporter: Reporter, schedule: Schedule, iterate: Iterate
 ) -> Epoch:
     for lane, saved_lane in zip(schedule.lanes, saved.lanes, strict=True):
-        lane.delivered = _resumed(saved_lane.state, loader)
+        lane.delivered = resumed(saved_lane.state, loader)
         lane.delivered_batches = saved_lane.batches
         lane.ended = saved_lane.ended
     _warn_of_replay([lane.delivered for lane in schedule.lanes if not lane.ended], saved, loader, reporter)
@@ -158,7 +140,7 @@ def report(state: LaneState, reporter: Reporter) -> None:
         reporter.warn_once(state.notice[:_TOPIC_LENGTH], state.notice)
 
 
-def _resumed(state: LaneState, loader: DataLoader[Any]) -> LaneState:
+def resumed(state: LaneState, loader: DataLoader[Any]) -> LaneState:
     return state.afresh(tolerant=not getattr(loader, "exact", False))
 
 
@@ -185,14 +167,6 @@ def _run_sampler(epoch: Epoch, index_batches: Iterator[Any], count: int, wanted:
         if position in wanted:
             found[position] = indices.detached(index)
     return found
-
-
-def _load_dataset(loader: DataLoader[Any], saved: Checkpoint) -> None:
-    """Map-style, with no workers."""
-    if (state := saved.without_workers.own_state) and state.pickled and state_hooks.has_hooks(loader.dataset):
-        loader.dataset.load_state_dict(state.value())  # type: ignore[attr-defined]
-    if saved.without_workers.held:
-        HeldGenerators(loader.dataset, loader.collate_fn).restore(saved.without_workers.held)
 
 
 def _load_samplers(loader: DataLoader[Any], states: tuple[OwnState | None, ...]) -> None:
@@ -266,7 +240,7 @@ def _for_another_rank(saved: Checkpoint, loader: DataLoader[Any]) -> Checkpoint:
 
 def _without_rows(state: LaneState, keeps_random: bool) -> LaneState:
     stream = state.stream and state.stream.counts_only(keeps_random)
-    return state._replace(own_state=None, stream=stream) if keeps_random else LaneState(stream=stream)
+    return state._replace(own_state=None, replay=None, stream=stream) if keeps_random else LaneState(stream=stream)
 
 
 def _for_other_workers(saved: Checkpoint, loader: DataLoader[Any]) -> Checkpoint | None:

@@ -1,26 +1,28 @@
-"""The stages for a loader with no pool. There is nothing to do ahead, and nothing but pinning to plan."""
+"""Pins and moves the batches that are made in the caller. Nothing is done ahead, and only pinning is planned."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from memsafe._core.estimate import UsageEstimate
 from memsafe._core.memory import MemoryController
-from memsafe._core.model import PoolConfig
+from memsafe._core.model import PoolConfig, Request
 from memsafe._inspection.leaves import data_bytes
-from memsafe._runtime.ledger import ledger
+from memsafe._runtime.machine import this_machine
 from memsafe._runtime.reporter import Reporter
 from memsafe._runtime.stages import Stages
 
 
-class DirectStages:
+class CallerStages:
     def __init__(
         self, config: PoolConfig, estimate: UsageEstimate, reporter: Reporter, device: torch.device | None
     ) -> None:
         self._estimate, self._reporter = estimate, reporter
+        config = replace(config, request=Request(0, None, config.request.pin_memory, False))
         self._stages = Stages(reporter, config.accelerator, device)
         self._stages.start_epoch()
-        self._memory = MemoryController(config, estimate, ledger.read(None))
+        self._memory = MemoryController(config, estimate, this_machine.ledger.read(None))
         self._may_pin = config.accelerator
         reporter.adopt(self._memory.decision.plan, 0)
 
@@ -39,5 +41,5 @@ class DirectStages:
 
     def _replan(self) -> None:
         memory = self._memory
-        memory.replan(ledger.read(None), (), ())
+        memory.replan(this_machine.ledger.read(None), (), ())
         self._reporter.adopt(memory.decision.plan, 0, memory.decision.warning)

@@ -1,36 +1,40 @@
-"""`fetch_concurrency` in a worker: starts the reads of its queued requests, as many as its memory allows."""
+"""`fetch_concurrency`: starts the reads of a lane's queued requests, as many at once as its memory allows."""
 
 import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from memsafe._base.text import KIB
 from memsafe._inspection.leaves import data_bytes
 from memsafe._lanes.concurrent_reads import ConcurrentReads, DrawOrderError, Read
 from memsafe._lanes.fetch import OnSample
+from memsafe._lanes.jobs import LaneRequest
 from memsafe._lanes.progress import Progress
-from memsafe._lanes.runner import LaneRunner
 from memsafe._system import processes
 from memsafe._torch import torch_private
-from memsafe._transport import protocol
-from memsafe._transport.protocol import FetchRequest
-from memsafe._worker.self_monitor import SelfMonitor
+
+if TYPE_CHECKING:
+    from memsafe._lanes.runner import LaneRunner
 
 MAX_AUTO_READS = 128
 _THREAD_BYTES = 256 * KIB
 _ENOUGH_FOLLOWERS = 3
 
-Upcoming = Callable[[], Iterable[FetchRequest]]
+Upcoming = Callable[[], Iterable[LaneRequest]]
 """Gives the requests that have arrived by now, after the one in hand."""
 
 
-class ReadAhead:
-    def __init__(
-        self, runner: LaneRunner, monitor: SelfMonitor, progress: Progress, send: Callable[[Any], None]
-    ) -> None:
-        self._runner, self._monitor, self._progress, self._send = runner, monitor, progress, send
+class ConcurrentReader:
+    """The part of a `LaneRunner` that overlaps reads. The runner still takes the samples in order and collates them."""
+
+    def __init__(self, runner: "LaneRunner", progress: Progress, notify: Callable[[str], None]) -> None:
+        self._runner, self._progress, self._notify = runner, progress, notify
+        self.read_bytes = 0
+        """What one read takes, once the first has shown it."""
+        self.concurrent_bytes = 0
+        """What the reads beyond the first may take."""
         self._is_auto = runner.spec.fetch_concurrency == "auto"
         self._max_reads = MAX_AUTO_READS if self._is_auto else int(runner.spec.fetch_concurrency or 1)
         self._reads: ConcurrentReads | None = None
@@ -42,7 +46,7 @@ class ReadAhead:
         self._checked: Any = None
         """The generators after the last batch, when no sample was yet known to have drawn out of turn."""
 
-    def prepare(self, request: FetchRequest, prepare: Callable[[FetchRequest], None]) -> None:
+    def prepare(self, request: LaneRequest, prepare: Callable[[LaneRequest], None]) -> None:
         if self._reads and request.state is not None:  # Another lane's `worker_init_fn` may change the dataset.
             self._close()
         if self._reads and request.batch_seed:
@@ -51,7 +55,7 @@ class ReadAhead:
         else:
             prepare(request)
 
-    def fetch(self, request: FetchRequest, upcoming: Upcoming, on_sample: OnSample | None) -> Any:
+    def fetch(self, request: LaneRequest, upcoming: Upcoming, on_sample: OnSample | None) -> Any:
         runner = self._runner
         if request.isolate or self._has_given_up or (self._reads and self._reads.can_bypass and not self._started):
             if request.isolate:
@@ -68,7 +72,7 @@ class ReadAhead:
         start_followers()
 
         def first_read(offset: int) -> Any:
-            if self._monitor.read_bytes:
+            if self.read_bytes:
                 # The request that answers the last reply arrives in mid-batch. Only a short queue misses it.
                 is_short = len(self._started) < _ENOUGH_FOLLOWERS
                 return started.pop(offset).result(start_followers if is_short else None)
@@ -76,14 +80,14 @@ class ReadAhead:
             before_bytes = processes.rough_own_usage().private_bytes
             sample = started.pop(offset).result()
             peak_bytes = processes.rough_own_usage().private_bytes + processes.bytes_below_peak()
-            self._monitor.read_bytes = _THREAD_BYTES + max(data_bytes(sample), peak_bytes - before_bytes)
+            self.read_bytes = _THREAD_BYTES + max(data_bytes(sample), peak_bytes - before_bytes)
             self._set_width(reads, request)
             return sample
 
         self._progress.set_concurrent(True)
         try:
             made = runner.fetch(request.index, on_sample, request.substitution, first_read, reads)
-            self._monitor.concurrent_bytes = (reads.useful_width - 1) * self._monitor.read_bytes
+            self.concurrent_bytes = (reads.useful_width - 1) * self.read_bytes
             self._checked = runner.snapshot()
             reads.check()
         except DrawOrderError as error:
@@ -101,19 +105,19 @@ class ReadAhead:
                 f"fetch_concurrency cannot overlap the reads, since each sample draws a random number first, at "
                 f"{reads.early_draw}. The batches are unchanged. To fix it, read first and draw afterwards."
             )
-            self._send(protocol.Notice(topic="concurrency", text=text))
+            self._notify(text)
         return made
 
     def state_changes(self) -> Any:
         """The lane's, without any draw that a later sample has made unseen."""
-        changes = self._runner.changes()
+        changes = self._runner.read_changes()
         if self._reads and self._started:
             try:
                 self._reads.check()
             except DrawOrderError as error:
                 self._give_up(error)
                 self._runner.rewind(self._checked)
-                return self._runner.changes(everything=True)
+                return self._runner.read_changes(everything=True)
         return changes
 
     def cancel(self) -> None:
@@ -124,8 +128,8 @@ class ReadAhead:
     def stuck_thread(self) -> int | None:
         return self._reads.turn_holder if self._reads else None
 
-    def _set_width(self, reads: ConcurrentReads, request: FetchRequest) -> None:
-        read_bytes = self._monitor.read_bytes
+    def _set_width(self, reads: ConcurrentReads, request: LaneRequest) -> None:
+        read_bytes = self.read_bytes
         reads.width = min(self._max_reads, 1 + 2 * request.spare_bytes // read_bytes) if read_bytes else 1
 
     def _start_followers(self, reads: ConcurrentReads, upcoming: Upcoming) -> None:
@@ -134,7 +138,7 @@ class ReadAhead:
                 if request.task not in self._started:
                     self._started[request.task] = self._submit(reads, request)
 
-    def _submit(self, reads: ConcurrentReads, request: FetchRequest) -> dict[int, Read]:
+    def _submit(self, reads: ConcurrentReads, request: LaneRequest) -> dict[int, Read]:
         known_bad = request.substitution.known_bad if request.substitution else {}
         calls = self._runner.calls(request.index, known_bad)
         if request.batch_seed:
@@ -149,12 +153,12 @@ class ReadAhead:
             f"reading one sample at a time in spite of fetch_concurrency, because {error}. The batches are unchanged. "
             "To fix it, draw through the functions of `torch`, `numpy.random` or `random`, after the read."
         )
-        self._send(protocol.Notice(topic="concurrency", text=text))
+        self._notify(text)
 
     def _close(self) -> None:
         self.cancel()
         self._progress.set_concurrent(False)
-        reads, self._reads, self._monitor.concurrent_bytes = self._reads, None, 0
+        reads, self._reads, self.concurrent_bytes = self._reads, None, 0
         if reads:
             reads.close()
 

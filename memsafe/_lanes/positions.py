@@ -1,0 +1,122 @@
+"""Uses a dataset's `state_dict` only where it describes a position, and only as often as costs the run nothing.
+
+A `state_dict` may be the data itself, and loading that would write over the user's files or tensors.
+"""
+
+import contextlib
+import pickle
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from memsafe._base.text import KIB, MIB
+from memsafe._inspection import dataset_contents, leaves
+from memsafe._inspection.digests import digest
+from memsafe._lanes.state_hooks import OwnState
+
+_SHARE_OF_TIME, _FREE_SECONDS, _SURELY_SLOW_SECONDS = 0.01, 0.005, 0.05
+_MAX_SKIPPED_BATCHES = 4096  # Each is remembered, so that it can be made again.
+_MAX_SMALL_BYTES, _MAX_SMALL_ELEMENTS = 64 * KIB, 8
+_MAX_COPIED_BYTES = 16 * MIB
+_GENERATOR_SHAPES = ((624,), tuple(torch.get_rng_state().shape))
+WHOLE = 1 << 30  # A digest's budget that leaves nothing out.
+
+
+class PositionReader:
+    """Calls one dataset's hooks. Once they have shown that they hold data, it never calls them again."""
+
+    def __init__(self, dataset: Any, *, is_stream: bool) -> None:
+        self.dataset, self._is_stream = dataset, is_stream
+        self._is_shared: bool | None = None
+        self._first: OwnState | None = None
+        self._first_digest = 0
+        self._has_moved = False
+        self._started_at, self._spent_seconds, self._last_seconds = time.perf_counter(), 0.0, 0.0
+        self._skipped = 0
+        self.holds_data = False
+
+    def is_due(self) -> bool:
+        """Ask once for each batch. The batches since the last state are made again when it is loaded."""
+        allowed_seconds = _FREE_SECONDS + _SHARE_OF_TIME * (time.perf_counter() - self._started_at)
+        self._skipped += 1
+        return self._spent_seconds <= allowed_seconds or self._skipped > _MAX_SKIPPED_BATCHES
+
+    def read(self, ask: Callable[[], Any]) -> OwnState | None:
+        """Return the state, or None if it is no position. A bulky one is a position only if reading has changed it."""
+        if self.holds_data:
+            return None
+        started_at, self._skipped = time.perf_counter(), 0
+        try:
+            return self._position(ask)
+        except _IsData:
+            self.holds_data = True
+            return None
+        except Exception as error:  # Stock never calls the hooks, so they may fail a checkpoint, never a batch.
+            return OwnState(None, repr(error))
+        finally:
+            # The lesser of two calls, since one may have included a wait for a CPU.
+            seconds = time.perf_counter() - started_at
+            self._spent_seconds += seconds if seconds > _SURELY_SLOW_SECONDS else min(seconds, self._last_seconds)
+            self._last_seconds = seconds
+
+    def read_dataset(self) -> OwnState | None:
+        return self.read(lambda: self.dataset.state_dict())
+
+    def load(self, state: OwnState | None) -> None:
+        """Bring a map-style dataset to a state, or with None to the one that it had before its first batch here."""
+        now, wanted = self.read_dataset(), state or self._first
+        if wanted and wanted != now and (state or now) and may_load(self.dataset, wanted):
+            self.dataset.load_state_dict(wanted.value())
+
+    def _position(self, ask: Callable[[], Any]) -> OwnState | None:
+        if is_first := self._is_shared is None:
+            self._is_shared = dataset_contents.holds_writable_shared_memory(self.dataset)
+        may_copy_data = is_first and (self._is_shared or not self._is_stream)
+        with _RefuseLargeTensors() if may_copy_data else contextlib.nullcontext():
+            value = ask()
+        if self._is_stream and not self._is_shared:  # Its state is checked by the rows that follow it.
+            return OwnState(pickle.dumps(value))
+        has_arrays = _has_arrays(value)
+        if has_arrays and (self._is_shared or leaves.data_bytes(value) > _MAX_COPIED_BYTES):
+            raise _IsData
+        state = OwnState(pickled := pickle.dumps(value))
+        is_bulky = not self._is_stream and (has_arrays or len(pickled) > _MAX_SMALL_BYTES)
+        checksum = (digest(value, WHOLE) if has_arrays else hash(pickled)) if is_bulky and not self._has_moved else 0
+        if self._first is None:
+            self._first, self._first_digest = state, checksum
+        self._has_moved = self._has_moved or checksum != self._first_digest
+        return None if is_bulky and not self._has_moved else state
+
+
+def may_load(dataset: Any, state: OwnState) -> bool:
+    """Return whether a stored state can be loaded with no risk to files or shared memory. Old ones may hold data."""
+    if not state.pickled:
+        return False
+    return not (_has_arrays(state.value()) and dataset_contents.holds_writable_shared_memory(dataset))
+
+
+def _has_arrays(value: Any) -> bool:
+    """A few numbers, or a random generator's state, do not count."""
+    return any(
+        issubclass(type(leaf), torch.Tensor | np.ndarray)
+        and np.prod(leaf.shape) > _MAX_SMALL_ELEMENTS
+        and not (tuple(leaf.shape) in _GENERATOR_SHAPES and leaf.dtype in (torch.uint8, np.uint32))
+        for leaf in leaves.leaves(value)
+    )
+
+
+class _IsData(BaseException):
+    """Not an `Exception`, so that the dataset's own code does not catch it."""
+
+
+class _RefuseLargeTensors(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(
+            isinstance(each, torch.Tensor) and each.numel() * each.element_size() > _MAX_COPIED_BYTES for each in args
+        ):
+            raise _IsData
+        return func(*args, **(kwargs or {}))

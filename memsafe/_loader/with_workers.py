@@ -1,0 +1,382 @@
+"""The iterator of a loader with workers. It draws indices on stock's schedule, and chooses where batches are made."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from memsafe._checkpoint import resume
+from memsafe._checkpoint.checkpoint import length_of
+from memsafe._core import wording
+from memsafe._core.commands import LoadInCaller
+from memsafe._core.model import Plan, PoolConfig
+from memsafe._core.state import GRACE_SECONDS
+from memsafe._core.tuner import Tuner
+from memsafe._executors.local.executor import LocalExecutor
+from memsafe._inspection.stale_attributes import Fingerprint
+from memsafe._lanes.jobs import EpochFacts, Job
+from memsafe._lanes.spec import WorkerSpec
+from memsafe._lanes.substitutes import NoSubstituteError
+from memsafe._loader.auto_workers import AutoView
+from memsafe._loader.config import device_of, window_batches
+from memsafe._loader.iterator import BaseIterator, draw_base_seed
+from memsafe._loader.options import Options
+from memsafe._loader.state import LoaderState
+from memsafe._runtime.caller import CallerLane, has_threads_that_may_draw
+from memsafe._runtime.caller_stages import CallerStages
+from memsafe._runtime.driver import Delivery, Pool
+from memsafe._runtime.machine import this_machine
+from memsafe._runtime.stages import Stages
+from memsafe._sampling import indices
+from memsafe._sampling.epoch import Epoch, SamplerSnapshot
+from memsafe._sampling.schedule import Draw, Lane, Schedule
+from memsafe._system.signals import DeferredHandlers
+from memsafe._torch import torch_private
+
+# Persistent workers are taken to serve this many epochs, when their start is weighed against what they save.
+_PERSISTENT_EPOCHS = 3
+_INTERRUPTED_GRACE_SECONDS, _FAILED_GRACE_SECONDS = 0.2, 1.0
+
+
+class IteratorWithWorkers(BaseIterator):
+    """Takes its batches from a pool of workers, or from a lane in the caller's process, and never from both at once.
+
+    The schedule alone says where the epoch is. So either can be closed at any point, and another given what is pending.
+    """
+
+    _pool: Pool | None = None
+    _caller: CallerLane | None = None
+    _is_handing_over = False
+
+    def __init__(self, loader: DataLoader[Any], state: LoaderState, options: Options, config: PoolConfig) -> None:
+        self._window = window_batches(loader, config)
+        super().__init__(loader, state, options, self._window)
+        self._config, self._options = config, options
+        self._context, self._device = loader.multiprocessing_context, device_of(loader)
+        self._facts = EpochFacts(0, 0, None, self._iterable, loader.batch_sampler is not None)
+        self._fingerprint: Fingerprint | None = None
+        self._handlers = DeferredHandlers()
+        self._has_stock_sampler = indices.is_stock(self._index_sampler)
+        self._unfinished: Schedule | None = None
+        self._shutdown = self._has_shown_workers = False
+        self._broken_by = ""
+        self._is_auto_view = isinstance(loader, AutoView)
+        if config.by_position and state.tuner is None:
+            # These ask for something that only a worker can honour.
+            needs_worker = loader.worker_init_fn or loader.timeout or options._replace(memory_budget=None) != Options()
+            state.tuner = Tuner(config.cpus, config.forks, False if needs_worker else self._is_gathered or None)
+        self._tuner = state.tuner if config.by_position else None
+        self._reset(loader, first_iter=True)
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        """With persistent workers, stock's `__iter__` passes the loader itself, and not its `AutoView`."""
+        super()._reset(AutoView(loader) if self._is_auto_view and not first_iter else loader, first_iter)  # type: ignore[arg-type]
+
+    def _start_epoch(self, loader: DataLoader[Any], first_iter: bool) -> Epoch:
+        saved, config = self._checkpoint if first_iter else None, self._config
+        self._shutdown, self._broken_by, self._on_its_way = False, "", None
+        lanes = [Lane(number) for number in range(1 if config.by_position else config.lanes)]
+        base_seed, round_number = None, 0
+        if not first_iter:
+            lanes, base_seed, round_number = self._finish_epoch(), self._epoch.base_seed, self._epoch.round + 1
+            self._warn_if_stale()
+        elif saved and saved.finished:
+            resume.between_epochs(loader, saved, lanes if saved.continues_pool else None)
+            base_seed, round_number = (saved.base_seed, saved.round + 1) if saved.continues_pool else (None, 0)
+        schedule = Schedule([lane.for_next_epoch() for lane in lanes], self._window, config.in_order)
+        if saved and not saved.finished:
+            epoch = resume.with_workers(loader, saved, self._reporter, schedule, self._iterate_indices)
+            self._open_epoch(loader, schedule, epoch.base_seed, epoch.datapipe_seed)
+        else:
+            epoch = self._draw_epoch(loader, schedule, None if config.by_position else base_seed)
+            epoch.round = round_number
+        schedule.fill()
+        epoch.first_index = schedule.first_index if epoch.first_index is None else epoch.first_index
+        self._unfinished = None
+        if self._pool:
+            with self._using_pool():
+                self._pool.add(list(self._pending_jobs(epoch)))
+        return epoch
+
+    def _draw_epoch(self, loader: DataLoader[Any], schedule: Schedule, base_seed: int | None) -> Epoch:
+        """With a `base_seed`, persistent workers go on from the last epoch."""
+        is_new = base_seed is None
+        if base_seed is None:
+            datapipe_seed = self._draw_datapipe_seed(loader)
+            indices.iterate(
+                self._index_sampler, self._state.record_dataset_length
+            )  # Stock does this twice, and a sampler may notice.
+            base_seed = draw_base_seed(loader)
+            self._open_epoch(loader, schedule, base_seed, datapipe_seed)  # Stock's workers copy the dataset here.
+        start = SamplerSnapshot.capture(loader)
+        schedule.indices = self._iterate_indices()
+        later_datapipe_seed = self._draw_datapipe_seed(loader)
+        if not is_new:
+            self._open_epoch(loader, schedule, base_seed, datapipe_seed := later_datapipe_seed)
+        return Epoch(base_seed, start, datapipe_seed, schedule)
+
+    def _open_epoch(
+        self, loader: DataLoader[Any], schedule: Schedule, base_seed: int, datapipe_seed: int | None
+    ) -> None:
+        config = self._config
+        self._facts = self._facts._replace(
+            number=self._facts.number + 1, base_seed=base_seed, datapipe_seed=datapipe_seed
+        )
+        self._batches_to_come = self._count_batches() if self._tuner else None
+        self._close_caller()
+        if self._pool is None:
+            self._spec = WorkerSpec.of(loader, base_seed, config.forks)
+            overlaps = self._options.reads_ahead and not self._is_gathered
+            self._spec.fetch_concurrency = self._options.fetch_concurrency if overlaps else None
+            if config.request.persistent_workers and not torch_private.is_datapipe(loader.dataset):
+                self._fingerprint = Fingerprint(loader.dataset)
+        if tuner := self._tuner:
+            tuner.start_epoch()
+            if not self._is_gathered and has_threads_that_may_draw():
+                tuner.record_other_threads()
+            if self._pool is None:
+                tuner.settle_on(tuner.propose(self._batches_to_come, 0))
+        if self._pool is None and tuner and not tuner.workers:
+            self._open_caller(tuner)
+            return
+        with self._using_pool():
+            pool = self._start_pool(schedule)
+            # Any other sampler might change the dataset before the first batch is asked for.
+            if not self._has_stock_sampler:
+                pool.offer_template()
+
+    def _count_batches(self) -> int | None:
+        """Return how many batches a worker that starts now may expect. Only `"auto"` asks."""
+        batches = indices.batch_count(
+            self._index_sampler, length_of(self._dataset) if self._has_stock_sampler else None
+        )
+        return batches and batches * (_PERSISTENT_EPOCHS if self._persistent_workers else 1)
+
+    def _start_pool(self, schedule: Schedule) -> Pool:
+        config, reporter = self._config, self._reporter
+        if self._pool is None:
+            self._spec.datapipe_seed = self._facts.datapipe_seed
+            self._pool = Pool(
+                executor=LocalExecutor(self._spec, self._context, config),
+                machine=this_machine,
+                config=config,
+                estimate=self._state.estimate,
+                tuner=self._tuner,
+                reporter=reporter,
+                stages=Stages(reporter, config.accelerator, self._device),
+            )
+            self._finalizer = weakref.finalize(self, self._pool.close)
+        ended = [lane.id for lane in schedule.lanes if lane.ended]
+        batches_to_come = self._batches_to_come and self._batches_to_come - next(iter(schedule.pending), 0)
+        self._pool.start_epoch([lane.delivered for lane in schedule.lanes], ended, batches_to_come)
+        return self._pool
+
+    def _open_caller(self, tuner: Tuner | None) -> None:
+        """With no `tuner`, the caller makes the rest of the epoch, since no worker can start."""
+        config, stages = self._config, None
+        if config.request.pin_memory or self._device:
+            stages = CallerStages(config, self._state.estimate, self._reporter, self._device)
+        else:
+            self._reporter.adopt(
+                Plan(0, None, False, False, (wording.auto_choice(0) if tuner else "no worker can start",)), 0
+            )
+        self._caller = CallerLane(
+            self._spec,
+            self._buffers,
+            stages,
+            tuner=tuner,
+            is_gathered=self._is_gathered,
+            batches_to_come=self._batches_to_come,
+            budget_bytes=config.budget_bytes,
+        )
+
+    def _pending_jobs(self, epoch: Epoch) -> Iterator[Job]:
+        assert epoch.schedule
+        return (self._job(epoch, draw) for draw in epoch.schedule.pending.values())
+
+    def _job(self, epoch: Epoch, draw: Draw) -> Job:
+        position, lane, index = draw
+        substitution = self._replacer.substitution(epoch, position, index) if self._replacer else None
+        audit = self._state.audit
+        # Only a lane's first batches are compared, and by position there are no lanes.
+        is_early = position < 2 * self._config.lanes and not self._config.by_position
+        return Job(position, lane, index, self._facts, substitution, is_early and audit.wants(audit.epoch_number, lane))
+
+    def _finish_epoch(self) -> list[Lane]:
+        """Make and discard what was drawn, as stock's persistent workers do. It moves their random state."""
+        assert self._epoch.schedule
+        schedule = self._unfinished = self._unfinished or self._epoch.schedule.committed()
+        with self._using_pool():
+            if self._pool:
+                self._pool.abandon_epoch()
+            while self._pool and self._pool.has_batches:
+                answer = self._pool.take(self._while_waiting)
+                if isinstance(answer, LoadInCaller):
+                    self._close_pool()
+                else:
+                    schedule.hand_over(answer.job.position, answer.state_after, answer.result is not None)
+                    self._pool.confirm(None, sampler_ended=False)
+        return schedule.lanes
+
+    def _next_data(self) -> tuple[Any, Exception | None]:  # type: ignore[override]
+        epoch, schedule = self._epoch, self._epoch.schedule
+        assert schedule
+        if self._on_its_way:  # An exception kept it from the loop at the last moment.
+            return self._on_its_way
+        while schedule.pending and not self._shutdown:
+            if self._caller:
+                self._take_from_caller(epoch, schedule, self._caller)
+            else:
+                with self._using_pool():
+                    self._take_from_pool(epoch, schedule)
+            if self._on_its_way:
+                return self._on_its_way
+        if not self._persistent_workers:
+            self._shutdown_workers()
+        raise StopIteration
+
+    def _take_from_caller(self, epoch: Epoch, schedule: Schedule, caller: CallerLane) -> None:
+        try:
+            delivery = caller.take(self._pending_jobs(epoch), schedule.lanes)
+            if delivery is None:
+                self._close_caller()
+            elif not self._looks_further(delivery):
+                caller.confirm()
+                self._hand_over(schedule, delivery)
+        except BaseException:
+            schedule.roll_back()
+            self._on_its_way = None
+            self._close_caller()
+            raise
+
+    def _take_from_pool(self, epoch: Epoch, schedule: Schedule) -> None:
+        if self._pool is None:
+            self._note_new_workers()
+            self._start_pool(schedule).add(list(self._pending_jobs(epoch)))
+        assert self._pool
+        answer = self._pool.take(self._while_waiting)
+        if isinstance(answer, LoadInCaller):
+            self._close_pool()
+            self._open_caller(None if answer.for_whole_epoch else self._tuner)
+        elif not self._looks_further(answer):
+            if self._iterable:
+                resume.report(answer.state_after, self._reporter)
+            self._while_waiting()
+            self._is_handing_over = True
+            draw = self._hand_over(schedule, answer)
+            self._pool.confirm(draw and self._job(epoch, draw), schedule.exhausted)
+            self._is_handing_over = False
+
+    def _looks_further(self, delivery: Delivery) -> bool:
+        """If a batch found no substitute, have it made again with later indices to choose from."""
+        replacer = self._replacer if type(delivery.error) is NoSubstituteError else None
+        if not (replacer and replacer.look_further(delivery.job.position)):
+            return False
+        self._close_pool()
+        self._close_caller()
+        return True
+
+    def _hand_over(self, schedule: Schedule, delivery: Delivery) -> Draw | None:
+        """Count a batch as taken, and return the indices that are drawn in its place."""
+        job, result, error, draw = delivery.job, delivery.result, delivery.error, None
+        if job.audit and (result is None or result.audit_sample):
+            audit = self._state.audit
+            for topic, text in audit.record(audit.epoch_number, job.lane, result.audit_sample if result else None):
+                self._reporter.warn_once(topic, text)
+        if result and result.bad_samples and self._replacer:
+            error = self._replacer.record(result.bad_samples) or error
+        if schedule.hand_over(job.position, delivery.state_after, result is not None):
+            try:
+                draw = schedule.draw() if self._has_stock_sampler else self._handlers.undeferred(schedule.draw)
+            except Exception as sampler_error:  # As in stock, it costs the loop this batch.
+                error = sampler_error
+        if result is None:
+            schedule.uncommitted = None
+        else:
+            self._on_its_way = delivery.batch, error
+        return draw
+
+    def _while_waiting(self) -> None:
+        """The pool is consistent here, so this is where signal handlers run and warnings may be raised as errors."""
+        if self._reporter.pending_warnings:
+            self._reporter.flush_warnings()
+        self._handlers.run_pending()
+
+    def _using_pool(self) -> "_PoolGuard":
+        return _PoolGuard(self)
+
+    def _break_off(self, error: BaseException) -> None:
+        if self._pass and self._epoch.schedule and self._is_handing_over:
+            self._epoch.schedule.roll_back()
+        self._broken_by, self._on_its_way, self._is_handing_over = repr(error), None, False
+        self._close_pool(_FAILED_GRACE_SECONDS if isinstance(error, Exception) else _INTERRUPTED_GRACE_SECONDS)
+
+    def _note_new_workers(self) -> None:
+        if self._broken_by and not self._config.may_replace:
+            raise RuntimeError(f"this epoch cannot go on after {self._broken_by}. {wording.EXACT}")
+        if self._broken_by and not self._tuner:
+            self._reporter.warn_once(
+                "new process", f"the workers ended with {self._broken_by:.100}, so new ones go on."
+            )
+
+    def _warn_if_stale(self) -> None:
+        is_in_use = self._fingerprint and self._reporter.plan.num_workers
+        if is_in_use and self._fingerprint and (path := self._fingerprint.changed_path(self._dataset)):
+            self._fingerprint = None
+            self._reporter.warn_once(
+                "stale",
+                f"`{path}` has changed, but the persistent workers still have the value from when they started. The "
+                "batches are as in stock. To fix it, keep that value in shared memory, such as a "
+                "`multiprocessing.Value`, or set persistent_workers=False.",
+            )
+
+    @property
+    def _workers(self) -> list[Any]:
+        """Stock's list of processes. Libraries read it to terminate them, just before `_shutdown_workers`."""
+        self._has_shown_workers = True
+        return self._pool.processes() if self._pool else []
+
+    def _next_index(self) -> Any:
+        assert self._epoch.schedule
+        return next(self._epoch.schedule.indices)
+
+    def _shutdown_workers(self) -> None:
+        self._shutdown = True
+        self._close_pool()
+        self._close_caller()
+        if self._has_shown_workers:  # Their deaths were meant.
+            self._reporter.withdraw("new process")
+
+    def _close_pool(self, grace_seconds: float = GRACE_SECONDS) -> None:
+        pool, self._pool = self._pool, None
+        if pool:
+            self._finalizer.detach()
+            pool.close(grace_seconds)
+
+    def _close_caller(self) -> None:
+        caller, self._caller = self._caller, None
+        if caller:
+            caller.close()
+
+
+class _PoolGuard:
+    """Holds back signal handlers while the pool is in use, and closes the pool only if it cannot go on."""
+
+    __slots__ = ("_iterator",)
+
+    def __init__(self, iterator: IteratorWithWorkers) -> None:
+        self._iterator = iterator
+
+    def __enter__(self) -> None:
+        self._iterator._handlers.begin()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        iterator = self._iterator
+        try:
+            # Python's own handler of Ctrl-C may raise anywhere. It ends stock's workers too.
+            is_ctrl_c = isinstance(error, KeyboardInterrupt) and id(error) != iterator._handlers.raised_id
+            if error and iterator._pool and (is_ctrl_c or iterator._is_handing_over or not iterator._pool.is_usable):
+                iterator._break_off(error)
+        finally:
+            iterator._handlers.end()

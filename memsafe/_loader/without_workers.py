@@ -1,0 +1,132 @@
+"""The iterator for `num_workers=0`. Each batch is made when it is asked for, from the caller's own random state."""
+
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from memsafe._checkpoint import resume
+from memsafe._core.model import PoolConfig
+from memsafe._lanes.gather import as_list
+from memsafe._lanes.runner import LaneRunner
+from memsafe._lanes.spec import WorkerSpec
+from memsafe._lanes.state import LaneState
+from memsafe._lanes.substitutes import NoSubstituteError
+from memsafe._loader import history
+from memsafe._loader.config import device_of
+from memsafe._loader.iterator import BaseIterator, draw_base_seed
+from memsafe._loader.options import Options
+from memsafe._loader.state import LoaderState
+from memsafe._runtime.caller_stages import CallerStages
+from memsafe._sampling.epoch import Epoch, SamplerSnapshot
+from memsafe._torch import torch_private
+
+
+class IteratorWithoutWorkers(BaseIterator):
+    _own_fetcher: Any = None
+    _is_recorded = False
+
+    def __init__(
+        self, loader: DataLoader[Any], state: LoaderState, options: Options, config: PoolConfig | None
+    ) -> None:
+        """With no `config`, batches are neither pinned nor copied to a device."""
+        super().__init__(loader, state, options, window=0)
+        self._stages = config and CallerStages(config, state.estimate, state.reporter, device_of(loader))
+        self._loader, self._options = loader, options
+        self._reset(loader, first_iter=True)
+        if loader.timeout:
+            raise AssertionError("timeout needs workers: set timeout=0, or num_workers above 0")
+
+    def _start_epoch(self, loader: DataLoader[Any], first_iter: bool) -> Epoch:
+        saved, state = self._checkpoint if first_iter else None, self._state
+        runner = self._runner = LaneRunner(WorkerSpec.of(loader, 0), self._buffers.stack)
+        before = state.latest.epoch.without_workers if state.latest else LaneState()
+        if runner.positions and state.positions and state.positions.dataset is loader.dataset:
+            runner.positions = state.positions
+        elif runner.positions and not saved:
+            before = LaneState(own_state=runner.positions.read_dataset())
+        state.positions = runner.positions
+        if saved and not saved.finished:
+            epoch, self._indices = resume.without_workers(loader, saved, self._reporter, runner, self._iterate_indices)
+            before = saved.without_workers
+        else:
+            if saved:
+                resume.between_epochs(loader, saved)
+                runner.load_without_workers(before := resume.resumed(saved.without_workers, loader))
+            datapipe_seed = self._draw_datapipe_seed(loader)
+            start = SamplerSnapshot.capture(loader)
+            self._indices = self._iterate_indices()
+            epoch = Epoch(draw_base_seed(loader) if first_iter else self._epoch.base_seed, start, datapipe_seed)
+            seed = datapipe_seed if saved else None
+            runner.open_without_workers(before.for_next_epoch(), is_loaded=bool(saved), datapipe_seed=seed)
+        self._has_state = bool(runner.stream or runner.positions)
+        self._own_state = runner.state_without_workers(before._replace(held=None)) if self._has_state else LaneState()
+        epoch.without_workers, epoch.positions = self._own_state, runner.positions
+        resume.report(self._own_state, self._reporter)
+        self._drawn = epoch.batches
+        return epoch
+
+    def _next_index(self) -> Any:
+        return as_list(next(self._indices))
+
+    @property
+    def _dataset_fetcher(self) -> Any:
+        """Stock's object that reads and collates. Libraries call it, or put one of their own in its place."""
+        if self._runner.stream:
+            return self._runner.stream.fetcher
+        stock = self._dataset, False, self._auto_collation, self._collate_fn, self._drop_last
+        return self._own_fetcher or torch_private.make_fetcher(*stock)
+
+    @_dataset_fetcher.setter
+    def _dataset_fetcher(self, fetcher: Any) -> None:
+        if self._runner.stream:
+            self._runner.stream.use(fetcher)
+        else:
+            self._own_fetcher = fetcher
+
+    def _next_data(self) -> tuple[Any, Exception | None]:  # type: ignore[override]
+        epoch, runner = self._epoch, self._runner
+        if self._reporter.pending_warnings:
+            self._reporter.flush_warnings()
+        epoch.is_drawing = True
+        if epoch.first_pull is None:
+            epoch.first_pull = SamplerSnapshot.capture(self._loader)
+            epoch.first_index = index = next(self._indices)
+        else:
+            index = next(self._indices)
+        if not self._is_recorded:  # Only now has a stock sampler asked for the dataset's length.
+            self._is_recorded = True
+            history.record(self._loader, self._state, self._options)
+        epoch.batches = self._drawn  # It lags only if the loop went on after Ctrl-C, which then cost it a batch.
+        self._drawn += 1
+        try:
+            if self._own_fetcher:
+                batch = self._own_fetcher.fetch(as_list(index))
+            else:
+                batch = self._fetch_replacing(index) if self._replacer else runner.fetch(index)[0]
+            return self._stages.apply(batch) if self._stages else batch, None
+        except StopIteration:
+            self._drawn -= self._iterable
+            raise
+        except Exception as error:
+            return None, error
+        finally:
+            if self._has_state:
+                self._own_state = runner.state_without_workers(self._own_state)
+
+    def _fetch_replacing(self, index: Any) -> Any:
+        replacer, position = self._replacer, self._drawn - 1
+        assert replacer
+        try:
+            batch, bad_samples = self._runner.fetch(index, None, replacer.substitution(self._epoch, position, index))
+        except NoSubstituteError:
+            if not replacer.look_further(position):
+                raise
+            return self._fetch_replacing(index)
+        if bad_samples and (error := replacer.record(bad_samples)):
+            raise error
+        return batch
+
+    def _end_pass(self) -> None:
+        if self._stages:
+            self._stages.close()
+        super()._end_pass()
