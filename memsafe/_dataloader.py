@@ -23,6 +23,7 @@ from memsafe._loader.state import LoaderState
 from memsafe._runtime.device import checked_device
 from memsafe._runtime.reporter import Stats
 from memsafe._system import cpus_per_rank
+from memsafe._torch import torch_private
 
 _T_co = TypeVar("_T_co", covariant=True)
 # What a framework that builds a stock loader from our attributes is given for "auto", at most.
@@ -155,6 +156,9 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         """The plan takes the place of stock's warning."""
 
     def __iter__(self) -> Any:
+        return torch_private.call_uncompiled(SafeDataLoader._start_iterating, self)
+
+    def _start_iterating(self) -> Any:
         lightning.load_what_was_left_out()
         if self._memory.checkpoint and self._iterator is not None:
             self._iterator._shutdown_workers()  # type: ignore[attr-defined]

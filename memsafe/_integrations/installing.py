@@ -173,6 +173,10 @@ def _memory_of(loader: DataLoader[Any]) -> LoaderState:
 
 
 def _get_iterator(loader: DataLoader[Any]) -> Any:
+    return torch_private.call_uncompiled(_make_iterator, loader)
+
+
+def _make_iterator(loader: DataLoader[Any]) -> Any:
     if reason := fitness.why_engine_cannot_serve(loader):
         _warn_unprotected(loader, reason, _USE_OURS)
         return torch_private.stock_iterator(loader)

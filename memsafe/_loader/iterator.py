@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.utils.data import DataLoader, IterableDataset
 
 from memsafe._base import notices
@@ -53,7 +54,9 @@ class BaseIterator(torch_private.BaseIterator):
         self._own_state = LaneState()
         self._returned_at = perf_counter()
 
-    def __next__(self) -> Any:
+    def __next__(self, is_uncompiled: bool = False) -> Any:
+        if not is_uncompiled and (is_dynamo_compiling() or torch_private.may_be_compiled()):
+            return _next_uncompiled(self, True)  # Dynamo must trace neither the engine nor the user's dataset.
         reporter, epoch, this = self._reporter, self._epoch, self._pass
         assert this
         if self._state.latest is not this:
@@ -136,6 +139,9 @@ class BaseIterator(torch_private.BaseIterator):
         """Frameworks call this on whatever iterator a loader has."""
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
+        torch_private.call_uncompiled(self._begin_pass, loader, first_iter)
+
+    def _begin_pass(self, loader: DataLoader[Any], first_iter: bool) -> None:
         state, last = self._state, self._state.current()
         self._returned_at = started_at = perf_counter()
         state.members_before_start = capture_members(loader)
@@ -186,6 +192,9 @@ class BaseIterator(torch_private.BaseIterator):
             f"yet it has given {self._epoch.batches + 1} batches."
         )
         notices.warn(message + " Does each worker take only its own shard?" * bool(self._num_workers))
+
+
+_next_uncompiled = torch_private.uncompiled(BaseIterator.__next__)
 
 
 def draw_base_seed(loader: DataLoader[Any]) -> int:

@@ -49,9 +49,9 @@ class DeferredHandlers:
             ]
         if self._handled and threading.current_thread() is threading.main_thread():
             for number in self._handled:
-                if number not in self._replaced:
-                    self._replaced[number] = _signal.getsignal(number), _native_action(number)
-                    _set_handler(number, self._on_signal, self._replaced[number][1])
+                if (handler := _signal.getsignal(number)) != self._on_signal:
+                    self._replaced[number] = handler, (action := _native_action(number))
+                    _set_handler(number, self._on_signal, action)
             self._is_deferring = True
 
     def end(self) -> None:
@@ -71,8 +71,10 @@ class DeferredHandlers:
 
     def run_pending(self) -> None:
         if self._pending:
-            self.end()
-            self.begin()
+            try:
+                self.end()
+            finally:
+                self.begin()
 
     def undeferred(self, call: Callable[[], Any]) -> Any:
         """Run the user's code, which a signal must be able to interrupt."""
@@ -87,11 +89,11 @@ class DeferredHandlers:
         self._put_back()
 
     def _put_back(self) -> None:
+        self._is_deferring = False  # First, since a handler that is back may raise before the others are.
         for number, (handler, action) in list(self._replaced.items()):
             if _signal.getsignal(number) == self._on_signal:  # Otherwise the program has just set another.
                 _set_handler(number, handler, action)
-            del self._replaced[number]
-        self._is_deferring = False
+        self._replaced.clear()
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if not self._pending:

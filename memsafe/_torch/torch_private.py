@@ -2,7 +2,8 @@
 
 import functools
 import pkgutil
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -37,6 +38,12 @@ stock_iterator = _find("torch.utils.data:DataLoader._get_iterator")
 sparse_values = _find("torch:Tensor._values")
 is_profiling = _find("torch:_C._autograd._profiler_enabled")
 world_size_and_rank = _find("torch.utils.data.dataloader:_get_distributed_settings")
+uncompiled = _find("torch:_disable_dynamo") or (lambda function: function)
+"""As `torch.compiler.disable`, but it imports Dynamo, which takes seconds, only when the function is first called."""
+may_be_compiled = getattr(_find("torch:_C._dynamo.eval_frame"), "get_eval_frame_callback", None) or functools.partial(
+    sys.modules.get, "torch._dynamo"
+)
+"""Returns something true if Dynamo would compile the functions that are called now. Older torch can only say maybe."""
 set_worker_signal_handlers = _find("torch:_C._set_worker_signal_handlers")
 """Crashes say what they were, and the parent's SIGTERM ends the worker whatever handler it inherited."""
 
@@ -70,6 +77,16 @@ def _rehearse() -> None:
     fetches = mapped.fetch(index) == streamed.fetch(index) == mapped.dataset
     if not (is_seen and fetches and streamed.dataset_iter and not streamed.ended and len(numpy_seed(0, 0)) == 4):
         raise TypeError("a worker's parts act in a new way")
+
+
+def call_uncompiled(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function with Dynamo switched off, if this is inside `torch.compile`."""
+    if torch.compiler.is_dynamo_compiling() or may_be_compiled():
+        return _call_without_dynamo(function, *arguments)
+    return function(*arguments)
+
+
+_call_without_dynamo = uncompiled(lambda function, *arguments: function(*arguments))
 
 
 def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:

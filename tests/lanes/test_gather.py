@@ -7,7 +7,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from memsafe import SafeDataLoader
 from tests.loader.test_same_batches import DTYPES
-from tests.oracle import Stock, assert_same_epochs, freeze
+from tests.oracle import Stock, assert_same, assert_same_epochs, freeze, needs_fork
 
 BASE = torch.rand(12, 3, 4, 5, generator=torch.Generator().manual_seed(0))
 PLAIN = TensorDataset(BASE, torch.arange(12))
@@ -52,12 +52,25 @@ def test_an_index_out_of_range_is_an_index_error(index, workers):
         list(SafeDataLoader(PLAIN, batch_sampler=[[0, index]], num_workers=workers))
 
 
-def test_a_gather_starts_no_worker_unless_one_has_a_job():
-    loader = SafeDataLoader(PLAIN, 2, num_workers=2)
-    batches = iter(loader)
-    assert not multiprocessing.active_children() and loader.plan.num_workers == 0
-    batches = iter(SafeDataLoader(PLAIN, 2, num_workers=2, worker_init_fn=abs))
+def test_a_gather_runs_in_the_workers_that_were_asked_for_and_under_auto_needs_none():
+    batches = iter(SafeDataLoader(PLAIN, 2, num_workers="auto"))
+    assert len(next(batches)) == 2 and not multiprocessing.active_children()
+    batches = iter(SafeDataLoader(PLAIN, 2, num_workers=2))
     assert len(multiprocessing.active_children()) == 2 and len(list(batches)) == 6
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=needs_fork)])
+def test_a_change_in_the_middle_of_an_epoch_shows_when_it_does_in_stock(workers):
+    def program(loader_class):
+        whole = TensorDataset(torch.arange(40))
+        part = Subset(whole, list(range(40)))
+        for step, batch in enumerate(loader_class(part, 4, num_workers=workers)):
+            yield batch
+            whole.tensors[0].copy_(whole.tensors[0].roll(1))
+            if step == 3:
+                whole.tensors, part.indices = (-whole.tensors[0],), part.indices[::-1]
+
+    assert_same(program)
 
 
 class Odd(int):

@@ -71,11 +71,31 @@ def test_a_stream_recovers_without_fork(method, make, tmp_path):
 
 @needs_fork
 @pytest.mark.parametrize("make", [plain, Seeking])
-def test_a_hung_stream_gets_a_backup(make, tmp_path, monkeypatch):
-    monkeypatch.setenv("MEMSAFE_STALL_SECONDS", "0.3")
-    faults = Faults({(0, 0, 0): hang, (1, 1, 17): hang}, tmp_path)
-    _, [text] = assert_undisturbed(make, faults, 4, num_workers=2, epochs=2, persistent_workers=True)
-    assert "of the stream" in text and "in hang\n" in text
+def test_sample_timeout_rebuilds_a_hung_stream(make, tmp_path):
+    faults, options = Faults({(0, 0, 0): hang, (1, 1, 17): hang}, tmp_path), {"persistent_workers": True}
+    loader, [text] = assert_undisturbed(
+        make, faults, 4, num_workers=2, epochs=2, extra={"sample_timeout": 0.6}, **options
+    )
+    assert "of the stream took more than sample_timeout" in text and loader.stats().restarts == 2
+
+
+class Connecting(IterableDataset):
+    """`__iter__` is no generator, so its work is done before any row is asked for."""
+
+    def __init__(self, faults):
+        self.faults = faults
+
+    def __iter__(self):
+        self.faults("connect")
+        return (self.faults(row) or row for row in range(12))
+
+
+@needs_fork
+def test_sample_timeout_covers_the_opening_of_a_stream(tmp_path):
+    loader, _ = assert_undisturbed(
+        Connecting, Faults({"connect": hang}, tmp_path), 4, num_workers=1, extra={"sample_timeout": 0.5}
+    )
+    assert loader.stats().restarts == 1
 
 
 LEAKS = Faults({(0, lane, row): functools.partial(leak, 4) for lane in range(2) for row in range(streams.ROWS)})

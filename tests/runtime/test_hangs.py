@@ -1,9 +1,14 @@
-"""A read that never returns costs a wait, and not the run."""
+"""A slow worker is waited for, a deadlocked one raises, and only `sample_timeout` kills."""
 
+import contextlib
+import ctypes
 import functools
 import logging
+import multiprocessing
 import os
-import re
+import queue
+import signal
+import sys
 import threading
 import time
 
@@ -12,6 +17,7 @@ import pytest
 from torch.utils.data import DataLoader as Stock
 
 from memsafe import DataLoader
+from memsafe._core import stalls
 from tests.datasets import Rows
 from tests.inspection.test_what_datasets_hold import Augmented, Jitter, reseed
 from tests.mishaps import (
@@ -27,8 +33,8 @@ from tests.mishaps import (
     said,
     stop,
 )
-from tests.oracle import needs_fork, seed_all
-from tests.scripts import run_script
+from tests.oracle import assert_same, needs_fork, seed_all
+from tests.scripts import eventually, start_script
 
 STALL_SECONDS = 0.4
 samples = functools.partial(Samples, 32)
@@ -39,71 +45,7 @@ def impatient(monkeypatch):
     monkeypatch.setenv("MEMSAFE_STALL_SECONDS", str(STALL_SECONDS))
 
 
-@needs_fork
-@pytest.mark.parametrize("fault", [hang, hang_holding_the_gil])
-def test_a_backup_makes_the_batch_and_one_warning_has_the_index_and_the_stack(fault, tmp_path):
-    loader, [text] = assert_undisturbed(samples, Faults({21: fault}, tmp_path), 4, True, num_workers=2)
-    assert "index 21" in text and f"in {fault.__name__}\n" in text and "backup" in text
-    assert loader.stats().restarts >= 1
-
-
-@pytest.mark.parametrize("method", UNFORKED)
-def test_without_fork_a_hang_is_shown_and_heals_and_held_generators_go_on(method, tmp_path):
-    faults = Faults({21: hang_holding_the_gil}, tmp_path)
-    options = {"num_workers": 1, "worker_init_fn": reseed, "multiprocessing_context": method}
-    _, [text] = assert_undisturbed(functools.partial(Augmented, Jitter), faults, 4, **options)
-    assert "index 21" in text and "in hang_holding_the_gil\n" in text
-
-
-@needs_fork
-@pytest.mark.parametrize("index", [0, 31])
-def test_a_stopped_worker_is_replaced(index, tmp_path):
-    _, [text] = assert_undisturbed(samples, Faults({index: stop}, tmp_path), 4, num_workers=2)
-    assert f"index {index}" in text
-
-
-@needs_fork
-@pytest.mark.parametrize("options", [{"persistent_workers": True}, {"extra": {"fetch_concurrency": 4}}])
-def test_two_workers_may_hang_at_once(options, tmp_path):
-    faults = Faults({9: hang, 13: hang}, tmp_path)
-    assert_undisturbed(samples, faults, 4, num_workers=2, epochs=2, **options)
-
-
-@needs_fork
-def test_a_backup_that_hangs_too_gets_another(tmp_path):
-    assert_undisturbed(samples, Faults({8: hang, 9: hang}, tmp_path), 4, num_workers=1)
-
-
-@needs_fork
-def test_a_hang_heals_though_a_look_at_the_workers_takes_longer_than_the_pause_between_looks(tmp_path, monkeypatch):
-    status = psutil.Process.status
-    monkeypatch.setattr(psutil.Process, "status", lambda process: time.sleep(0.1) or status(process))
-    assert_undisturbed(samples, Faults({21: hang}, tmp_path), 4, num_workers=2)
-
-
-@needs_fork
-def test_a_hang_heals_though_a_later_sample_of_its_batch_ends_every_backup(tmp_path):
-    once, always = Faults({8: hang}, tmp_path), Faults({10: crash})
-    loader = DataLoader(samples(lambda index: (once(index), always(index))), 4, num_workers=2, on_error="replace")
-    with said():
-        assert len(list(loader)) == 8
-    assert [each.index for each in loader.stats().bad_samples] == [10]
-
-
-@needs_fork
-def test_auto_heals(tmp_path):
-    def epoch(faults):
-        seed_all()
-        loader = DataLoader(samples(faults), 4, num_workers="auto", worker_init_fn=int)
-        return [values.tolist() for _, values in loader]
-
-    with said():
-        assert epoch(Faults({21: hang}, tmp_path)) == epoch(Faults())
-
-
-def note_reader(folder, wait):
-    (folder / str(os.getpid())).touch()
-    wait(4 * STALL_SECONDS)
+PATIENT = {"sample_timeout": 0.8}
 
 
 def compute(seconds):
@@ -112,19 +54,131 @@ def compute(seconds):
         pass
 
 
-@needs_fork
-def test_a_slow_but_sound_sample_always_arrives(tmp_path):
-    faults = Faults({21: functools.partial(note_reader, tmp_path, time.sleep)})
-    loader, _ = assert_undisturbed(samples, faults, 4, num_workers=2)
-    assert len(list(tmp_path.iterdir())) > 1 and loader.stats().restarts == 0
+def sleep_holding_the_gil(seconds):
+    if sys.platform == "win32":
+        ctypes.PyDLL("kernel32").Sleep(int(1000 * seconds))
+    else:
+        ctypes.PyDLL(None).usleep(int(1e6 * seconds))
+
+
+def read_slowly(folder, wait):
+    (folder / str(os.getpid())).touch()
+    wait(5 * STALL_SECONDS)
 
 
 @needs_fork
-@pytest.mark.parametrize(("wait", "exact"), [(compute, False), (time.sleep, True)])
-def test_a_busy_worker_or_an_exact_loader_gets_only_the_warning(wait, exact, tmp_path):
-    faults = Faults({21: functools.partial(note_reader, tmp_path, wait)})
-    _, [text] = assert_undisturbed(samples, faults, 4, num_workers=2, extra={"exact": exact})
-    assert "index 21" in text and "backup" not in text and len(list(tmp_path.iterdir())) == 1
+@pytest.mark.parametrize("wait", [time.sleep, compute, sleep_holding_the_gil])
+def test_a_slow_sample_is_read_once_and_one_warning_has_the_index_the_stack_and_the_option(wait, tmp_path):
+    faults = Faults({21: functools.partial(read_slowly, tmp_path, wait)})
+    loader, [text] = assert_undisturbed(samples, faults, 4, True, num_workers=2)
+    assert "index 21" in text and "in read_slowly\n" in text and "`sample_timeout`" in text
+    assert len(list(tmp_path.iterdir())) == 1 and loader.stats().restarts == 0
+
+
+@pytest.mark.parametrize("method", UNFORKED)
+def test_without_fork_a_hang_is_shown_and_sample_timeout_heals_it_and_held_generators_go_on(method, tmp_path):
+    faults = Faults({21: hang_holding_the_gil}, tmp_path)
+    options = {"num_workers": 1, "worker_init_fn": reseed, "multiprocessing_context": method}
+    _, [shown, healed] = assert_undisturbed(
+        functools.partial(Augmented, Jitter), faults, 4, extra={"sample_timeout": 2}, **options
+    )
+    assert "index 21" in shown and "in hang_holding_the_gil\n" in shown and "index 21 took more than" in healed
+
+
+@needs_fork
+@pytest.mark.parametrize("index", [0, 31])
+def test_sample_timeout_replaces_a_stopped_worker(index, tmp_path):
+    _, texts = assert_undisturbed(samples, Faults({index: stop}, tmp_path), 4, num_workers=2, extra=PATIENT)
+    assert f"index {index} took more than sample_timeout" in texts[-1]
+
+
+@needs_fork
+@pytest.mark.parametrize(("options", "extra"), [({"persistent_workers": True}, {}), ({}, {"fetch_concurrency": 4})])
+def test_two_workers_may_hang_at_once(options, extra, tmp_path):
+    faults = Faults({9: hang, 13: hang}, tmp_path)
+    assert_undisturbed(samples, faults, 4, num_workers=2, epochs=2, extra=PATIENT | extra, **options)
+
+
+@needs_fork
+def test_a_hang_heals_though_a_probe_takes_longer_than_the_pause_between_probes(tmp_path, monkeypatch):
+    status = psutil.Process.status
+    monkeypatch.setattr(psutil.Process, "status", lambda process: time.sleep(0.1) or status(process))
+    assert_undisturbed(samples, Faults({21: hang}, tmp_path), 4, num_workers=2, extra=PATIENT)
+
+
+@needs_fork
+def test_a_hang_heals_though_a_later_sample_of_its_batch_always_crashes(tmp_path):
+    once, always = Faults({8: hang}, tmp_path), Faults({10: crash})
+    dataset = samples(lambda index: (once(index), always(index)))
+    loader = DataLoader(dataset, 4, num_workers=2, on_error="replace", **PATIENT)
+    with said():
+        assert len(list(loader)) == 8
+    assert [each.index for each in loader.stats().bad_samples] == [10]
+
+
+@needs_fork
+def test_sample_timeout_heals_a_hang_in_collate_fn(tmp_path):
+    def program(loader_class):
+        faults = Faults({} if loader_class is Stock else {4: hang}, tmp_path)
+        return loader_class(range(8), 2, num_workers=1, collate_fn=lambda rows: faults(rows[0]) or rows)
+
+    with said():
+        assert assert_same(program, sample_timeout=0.4)[0].stats().restarts == 1
+
+
+@needs_fork
+def test_auto_heals(tmp_path):
+    def epoch(faults):
+        seed_all()
+        return [values.tolist() for _, values in DataLoader(samples(faults), 4, num_workers="auto", **PATIENT)]
+
+    with said():
+        assert epoch(Faults({21: hang}, tmp_path)) == epoch(Faults())
+
+
+SUSPENDED = """
+    import time, memsafe
+
+    class Slow:
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            if index == 1:
+                print("reading", flush=True)
+                for _ in range(20):
+                    time.sleep(0.02)
+            return index
+
+    loader = memsafe.DataLoader(Slow(), None, num_workers=1, sample_timeout=2, multiprocessing_context="fork")
+    print(list(loader), loader.stats().restarts)
+"""
+
+
+@needs_fork
+def test_time_during_which_the_job_was_suspended_is_charged_to_no_sample(tmp_path):
+    with start_script(tmp_path, SUSPENDED, start_new_session=True) as job:
+        assert job.stdout.readline() == "reading\n"
+        time.sleep(0.2)
+        os.killpg(job.pid, signal.SIGSTOP)
+        time.sleep(2.5)
+        os.killpg(job.pid, signal.SIGCONT)
+        assert job.communicate(timeout=60)[0] == "[0, 1, 2] 0\n"
+
+
+@needs_fork
+def test_a_dropped_iterator_gives_its_worker_as_long_as_stock_does_to_finish_a_sample(tmp_path):
+    def write(index):
+        if index == 1:
+            (tmp_path / "begun").touch()
+            time.sleep(3.5)
+            (tmp_path / "whole").touch()
+
+    with said():
+        for _ in DataLoader(samples(write), num_workers=1):
+            assert eventually((tmp_path / "begun").exists)
+            break
+    assert (tmp_path / "whole").exists()
 
 
 @needs_fork
@@ -164,63 +218,76 @@ def logs(index):
         return index
 
 
-@needs_linux
-def test_a_lock_that_another_thread_held_at_the_fork_moves_the_loader_to_spawn():
+@contextlib.contextmanager
+def held_by_another_thread(lock):
     held, done = threading.Event(), threading.Event()
 
     def hold():
-        with HANDLER.lock:
+        with lock:
             held.set()
             done.wait()
 
-    threading.Thread(target=hold).start()
+    (thread := threading.Thread(target=hold)).start()
     held.wait()
-    loader = DataLoader(Rows(8, logs), None, num_workers=1)
-    with said() as texts:
-        batches = iter(loader)
-        done.set()
-        assert list(batches) == list(Stock(range(8), None))
-    assert "with HANDLER.lock" in texts[0] and "now spawns" in texts[-1]
-
-
-UNGUARDED = """
-    import threading, torch, memsafe
-    print("started", flush=True)
-    LOCK = threading.Lock()
-
-    class Locks:
-        def __len__(self):
-            return 8
-
-        def __getitem__(self, index):
-            with LOCK:
-                return index + torch.rand(())
-
-    def epochs(loader_class):
-        torch.manual_seed(0)
-        loader = loader_class(Locks(), 2, num_workers=1, persistent_workers=True, multiprocessing_context="fork")
-        return torch.cat([*loader, *loader])
-
-    expected = epochs(torch.utils.data.DataLoader)
-    LOCK.acquire()
-    print(torch.equal(epochs(memsafe.DataLoader), expected))
-"""
+    yield
+    done.set()
+    thread.join()
 
 
 @needs_linux
-def test_the_move_to_spawn_never_runs_an_unguarded_script_again(tmp_path):
-    output, errors = run_script(tmp_path, UNGUARDED)
-    assert output == "started\nTrue\n" and "now spawns" in errors
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"worker_init_fn": logs}, {"sample_timeout": 100, "on_error": "replace"}],
+    ids=["sample", "worker_init_fn", "sample_timeout"],
+)
+def test_a_lock_that_was_held_at_the_fork_raises_with_its_line_whatever_the_stall_time(options, monkeypatch):
+    monkeypatch.setenv("MEMSAFE_STALL_SECONDS", "1000")
+    with held_by_another_thread(HANDLER.lock):
+        batches = iter(DataLoader(Rows(8, logs), None, num_workers=2, **options))
+    with (
+        said(),
+        pytest.raises(RuntimeError, match=r'(?s)deadlocked.*with HANDLER.lock:.*multiprocessing_context="spawn"'),
+    ):
+        list(batches)
 
 
 @needs_linux
-def test_a_deadlocked_dataset_that_cannot_be_spawned_raises_with_the_locks_line():
-    class Locks(Rows):
-        def __getitem__(self, index):
-            with lock:
-                return index
+def test_a_loop_that_stops_before_a_deadlocked_batch_never_meets_it(monkeypatch):
+    monkeypatch.setattr(stalls, "_DEADLOCK_SECONDS", 0.1)
+    faults = Faults({0: lambda: time.sleep(1), 1: threading.Event().wait})
+    batches = iter(DataLoader(samples(faults), None, num_workers=2))
+    with said():
+        assert next(batches)[0] == 0
+        with pytest.raises(RuntimeError, match="deadlocked, at index 1"):
+            next(batches)
 
-    lock, dataset = threading.Lock(), Locks(8, (row for row in ()))
-    with lock, said(), pytest.raises(RuntimeError) as caught:
-        list(DataLoader(dataset, num_workers=2))
-    assert re.search(r"(?s)with lock:.*cannot be spawned.*dataset\.make.*Release that lock", str(caught.value))
+
+def wait_for_a_thread():
+    threading.Timer(1, (done := threading.Event()).set).start()
+    done.wait()
+
+
+def wait_for_an_alarm():
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 1)
+    with contextlib.suppress(KeyboardInterrupt):
+        threading.Event().wait()
+
+
+def take_turns_with_a_thread():
+    there, back, deadline = queue.SimpleQueue(), queue.SimpleQueue(), time.monotonic() + 1
+    threading.Thread(target=lambda: [back.put(item) for item in iter(there.get, None)]).start()
+    while time.monotonic() < deadline:
+        there.put(1), back.get()
+    there.put(None)
+
+
+@needs_linux
+@pytest.mark.parametrize("how", [wait_for_a_thread, wait_for_an_alarm, take_turns_with_a_thread, "shared lock"])
+def test_a_wait_that_can_end_is_no_deadlock(how, monkeypatch):
+    monkeypatch.setattr(stalls, "_DEADLOCK_SECONDS", 0.2)
+    if how == "shared lock":
+        how = (lock := multiprocessing.Semaphore(0)).acquire
+        threading.Timer(1, lock.release).start()
+    with said():
+        assert len(list(DataLoader(samples(Faults({1: how})), 8, num_workers=1))) == 4

@@ -17,7 +17,7 @@ import torch
 from memsafe import MemoryLimitError, MemsafeWarning, SafeDataLoader
 from memsafe._core import admission
 from memsafe._loader import config
-from memsafe._runtime import ledger
+from memsafe._runtime import machine
 from memsafe._system import Limit
 from tests.datasets import Decoder, Images, Leaky, Rows, Shards, die, first_time
 from tests.oracle import MIB, assert_same, assert_same_epochs, seed_all
@@ -245,7 +245,7 @@ def container(monkeypatch):
         Container.most_held_bytes = max(Container.most_held_bytes, held_bytes)
         return (Limit("cgroup", 4096 * MIB, max(0, Container.free_mib * MIB - held_bytes)),)
 
-    monkeypatch.setattr(ledger, "memory_limits", limits)
+    monkeypatch.setattr(machine, "memory_limits", limits)
     return Container
 
 

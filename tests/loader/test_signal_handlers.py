@@ -1,0 +1,109 @@
+"""An exception from the program's signal handler costs neither a worker nor a batch."""
+
+import contextlib
+import faulthandler
+import os
+import random
+import signal
+import sys
+import time
+
+import pytest
+
+from memsafe import DataLoader
+from tests.mishaps import said
+from tests.oracle import needs_fork
+
+pytestmark = needs_fork
+
+
+class Counting:
+    seen = 0
+
+    def __len__(self):
+        return 120
+
+    def __getitem__(self, index):
+        self.seen += 1
+        time.sleep(0.002 * (index % 10 == 0))
+        return index, self.seen, os.getpid(), id(signal.getsignal(signal.SIGUSR1))
+
+
+class Alarm(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def handling(handler):
+    usual = signal.signal(signal.SIGUSR1, handler)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+        signal.signal(signal.SIGUSR1, usual)
+
+
+@pytest.mark.parametrize("error", [Alarm, KeyboardInterrupt])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_handler_may_raise_anywhere_in_next(seed, error):
+    rng, owner, got, raised = random.Random(seed), os.getpid(), [], []
+
+    def ring(*_):
+        raise error
+
+    def signal_at_random(frame, event, _):
+        is_in_engine = frame.f_globals.get("__name__", "").startswith("memsafe.") and frame.f_code.co_name != "__next__"
+        if os.getpid() == owner and is_in_engine and event in ("call", "c_return") and rng.random() < 0.01:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGUSR1)
+
+    with handling(ring), said() as texts:
+        batches = iter(loader := DataLoader(Counting(), None, num_workers=2, persistent_workers=True))
+        while len(got) < 120:
+            try:
+                sys.setprofile(signal_at_random)
+                batch = next(batches)
+                sys.setprofile(None)
+                got.append(batch)
+            except error:
+                raised.append(len(got))
+        assert signal.getsignal(signal.SIGUSR1) is ring
+        batches._shutdown_workers()
+    assert [each[:2] for each in got] == [[index, index // 2 + 1] for index in range(120)]
+    assert len({each[2] for each in got}) == 2 and {each[3] for each in got} == {id(ring)}
+    assert len(raised) > 20 and not texts and loader.stats().restarts == 0
+
+
+class Slow(Counting):
+    def __getitem__(self, index):
+        if index == 1:
+            time.sleep(0.1)
+            os.kill(os.getppid(), signal.SIGUSR1)
+            time.sleep(0.3)
+        return super().__getitem__(index)
+
+
+def test_persistent_workers_outlast_a_handler_that_raises_while_the_last_epoch_is_finished():
+    def ring(*_):
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        raise Alarm
+
+    with handling(ring):
+        loader = DataLoader(Slow(), None, num_workers=1, persistent_workers=True)
+        with pytest.raises(Alarm):
+            pid = next(iter(loader))[2]
+            iter(loader)
+        assert next(iter(loader))[:3] == [0, 4, pid]
+        loader._iterator._shutdown_workers()
+
+
+def test_a_native_handler_in_front_of_pythons_stays(tmp_path):
+    calls = []
+    with handling(lambda *_: calls.append(1)), open(tmp_path / "dump", "w+") as file:
+        faulthandler.register(signal.SIGUSR1, file, chain=True)
+        try:
+            list(DataLoader(range(4), num_workers=1))
+            signal.raise_signal(signal.SIGUSR1)
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+    assert calls == [1] and "most recent call first" in (tmp_path / "dump").read_text()
