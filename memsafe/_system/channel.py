@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from memsafe._system.segments import Segment
+from memsafe._system.segments import Segment, out_of_descriptors
 
 _LENGTH = struct.Struct("<Q")
 _READ_BYTES = 96 << 10
@@ -120,7 +120,12 @@ class Channel:
         if sys.platform == "win32":
             return self.socket.recv(_READ_BYTES)
         space_bytes = socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS)
-        data, extras, _, _ = self.socket.recvmsg(_READ_BYTES, space_bytes, getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+        try:
+            data, extras, _, _ = self.socket.recvmsg(_READ_BYTES, space_bytes, getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+        except OSError as error:
+            if error.errno in (errno.EMSGSIZE, errno.EMFILE):  # macOS fails the read. Linux drops the descriptors.
+                raise out_of_descriptors() from error
+            raise
         for _, _, descriptors in extras:
             self._descriptors.extend(memoryview(descriptors).cast("i"))
         return data

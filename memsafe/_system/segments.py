@@ -110,10 +110,14 @@ class Segment:
                 _winapi.CloseHandle(handle)
         else:
             if self.descriptor is None:
-                raise OSError(errno.EMFILE, "Too many open files to receive shared memory; raise `ulimit -n`")
+                raise out_of_descriptors()
             if create:
                 os.ftruncate(self.descriptor, self.size_bytes)
             return mmap.mmap(self.descriptor, self.size_bytes)
+
+
+def out_of_descriptors() -> OSError:
+    return OSError(errno.EMFILE, "Too many open files to receive shared memory; raise `ulimit -n`")
 
 
 def _new_name() -> str:

@@ -55,3 +55,15 @@ def test_a_peer_that_is_closing_is_a_connection_error_by_any_name(number, monkey
     refusing(monkeypatch, number)
     with ours, theirs, pytest.raises(ConnectionError):
         Channel(ours, blocking=False).send("hello")
+
+
+@pytest.mark.skipif(not hasattr(socket, "send_fds"), reason="Windows passes no descriptors")
+def test_a_read_that_fails_for_want_of_a_descriptor_names_the_limit(monkeypatch):
+    def as_on_macos(*_):
+        raise OSError(errno.EMSGSIZE, "Message too long")
+
+    monkeypatch.setattr(socket.socket, "recvmsg", as_on_macos)
+    ours, theirs = socket.socketpair()
+    with ours, theirs, pytest.raises(OSError, match="ulimit -n") as caught:
+        Channel(ours, blocking=False).receive()
+    assert caught.value.errno == errno.EMFILE
