@@ -6,11 +6,11 @@ import io
 import operator
 import pickle
 import sys
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing import context
 from typing import Any, TypeVar, overload
 
+from memsafe._base.plain_inputs import plain_inputs
 from memsafe._base.text import count, format_bytes
 from memsafe._system import node_segments, trim_heap
 from memsafe._system.segments import Passed, Segment
@@ -18,7 +18,6 @@ from memsafe._system.segments import Passed, Segment
 _T = TypeVar("_T")
 _OFFSET_BYTES = 8
 _CHUNK_BYTES = 1 << 20
-_on_node: "weakref.WeakValueDictionary[str, SharedList[Any]]" = weakref.WeakValueDictionary()
 
 
 class _Pickler(pickle.Pickler):
@@ -38,6 +37,7 @@ class SharedList(Sequence[_T]):
     read unpickles a new object instead; changing that object does not change the list.
     """
 
+    __module__ = "memsafe"  # So that pickles name the public path.
     _offers: object = None  # Keeps a list from `on_node` findable.
 
     def __init__(self, items: Iterable[_T] = ()) -> None:
@@ -50,8 +50,11 @@ class SharedList(Sequence[_T]):
         The first rank to ask calls `build`, and the others wait and then read the same pages. If that rank dies, the
         next one builds. If `build` raises, every rank raises its error.
 
+        Each call gives a new list. A rank's first call with a name meets the other ranks' first, its second their
+        second, and so on. Calls never meet if their `build` refers to different plain values, such as a fold.
+
         Args:
-            name: Stands for the contents within the job: while a rank holds a list of this name, that is the result.
+            name: Says what the list holds. Ranks that build different lists at the same point need different names.
             build: Takes no arguments and gives the items. With a generator, they are never all in memory as objects.
         """
         if not isinstance(name, str):
@@ -63,12 +66,10 @@ class SharedList(Sequence[_T]):
                 f"build must be a function that gives the items, not {type(build).__name__}, so that only one rank "
                 "makes them. Pass `lambda: ...`"
             )
-        if (shared := _on_node.get(name)) is None:
-            held = node_segments.share(name, lambda: _build_and_pack(build))
-            shared = cls.__new__(cls)
-            shared._use(held.segment)
-            shared._offers = held.offers
-            shared = _on_node.setdefault(name, shared)
+        held = node_segments.share(name, plain_inputs(build), lambda: _build_and_pack(build))
+        shared = cls.__new__(cls)
+        shared._use(held.segment)
+        shared._offers = held.offers
         return shared
 
     def __len__(self) -> int:

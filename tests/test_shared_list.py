@@ -49,6 +49,7 @@ def test_an_unpicklable_item_is_named():
 def test_a_pickle_holds_the_contents():
     data = pickle.dumps(SharedList("abc"))
     assert list(pickle.loads(data)) == list(copy.deepcopy(SharedList("abc"))) == ["a", "b", "c"]
+    assert b"_shared_list" not in data, "a stored pickle must not depend on a private module"
 
 
 def test_it_serves_as_a_dataset_under_every_start_method(start_method):

@@ -1,6 +1,7 @@
 """`SharedList.on_node` among real processes. Those that need no torch start in a moment."""
 
 import contextlib
+import functools
 import json
 import multiprocessing
 import os
@@ -10,10 +11,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+import torch
 
 from memsafe import SharedList
+from memsafe._base.plain_inputs import plain_inputs
 from tests.launching import launch, needs, needs_torchrun, two_ranks
 from tests.scripts import ROOT, eventually, run_script
 
@@ -22,9 +26,11 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /p
 
 # Each line of input is Python to run, and is answered with its value or its error.
 RANK = """
-import json, os, sys, time, traceback
+import collections, json, os, sys, time, traceback
 from pathlib import Path
 from memsafe import SharedList
+
+kept = collections.deque()
 
 def items():
     return [os.getpid(), bytes(100_000)]
@@ -295,12 +301,64 @@ def test_nothing_is_taken_from_another_users_process(start, place):
 
 
 @pytest.mark.parametrize("name", ["rows", "a/b\\c\0", "\udc80é" * 1000], ids=["plain", "separators", "long"])
-def test_a_name_is_built_once_while_it_is_held(name):
-    shared = SharedList.on_node(name, lambda: iter("abc"))
-    assert SharedList.on_node(name, lambda: "xyz") is shared and list(pickle.loads(pickle.dumps(shared))) == [*"abc"]
+def test_each_call_gets_its_own_rows_though_the_last_list_is_held(name):
+    first = SharedList.on_node(name, lambda: iter("abc"))
+    second = SharedList.on_node(name, lambda: "xyz")
+    assert list(second) == [*"xyz"] and list(first) == list(pickle.loads(pickle.dumps(first))) == [*"abc"]
     assert list(SharedList.on_node(name + "2", list)) == []
-    del shared
-    assert list(SharedList.on_node(name, lambda: "xyz")) == [*"xyz"]
+
+
+# Nothing but the order of the calls tells one build from the next.
+NEXT_FOLD = "kept.append(SharedList.on_node('rows', lambda: [len(kept), os.getpid()])) or list(kept[-1])"
+
+
+@shares
+def test_ranks_that_loop_over_folds_share_each_fold_however_far_apart_they_are(start):
+    fast, slow = start(), start()
+    assert [fast.ask(NEXT_FOLD) for _ in range(2)] == [[0, fast.pid], [1, fast.pid]]
+    assert [slow.ask(NEXT_FOLD) for _ in range(3)] == [[0, fast.pid], [1, fast.pid], [2, slow.pid]]
+    assert fast.ask(NEXT_FOLD) == [2, slow.pid]
+
+
+@shares
+def test_a_rank_that_tried_again_is_not_a_fold_ahead(start):
+    first, second = start(), start()
+    assert "no annotations" in first.ask("builder(fail)")
+    assert [first.ask(NEXT_FOLD)[0] for _ in range(2)] == [second.ask(NEXT_FOLD)[0] for _ in range(2)] == [0, 1]
+
+
+@shares
+def test_ranks_that_take_different_folds_get_their_own(start):
+    first, second = start(), start()
+    code = "kept.append(SharedList.on_node('rows', lambda fold={}: [fold, os.getpid()])) or list(kept[-1])"
+    assert [first.ask(code.format(0)), second.ask(code.format(1))] == [[0, first.pid], [1, second.pid]]
+    assert [first.ask(code.format(1)), second.ask(code.format(0))] == [[1, second.pid], [0, first.pid]]
+
+
+class Data:
+    def __init__(self, fold, rank):
+        self.config, self.rank = {"fold": fold, "rank": rank}, rank
+
+    def read(self):
+        return [self.config["fold"]]
+
+
+@pytest.mark.parametrize(
+    "make_build",
+    [
+        lambda fold, rank: lambda: [fold],
+        lambda fold, rank: functools.partial(range, np.int64(fold)),
+        lambda fold, rank: functools.partial(dict, path=Path(str(fold))),
+        lambda fold, rank: eval("lambda: [FOLD for _ in 'ab']", {"FOLD": fold, "RANK": rank}),
+        lambda fold, rank: functools.partial(list, [0, fold]),
+        lambda fold, rank: functools.partial(list, np.arange(9)[fold::3]),
+        lambda fold, rank: functools.partial(list, torch.arange(9) % 3 == fold),
+        lambda fold, rank: Data(fold, rank).read,
+    ],
+)
+def test_builds_are_told_apart_by_the_values_that_they_name_and_by_no_others(make_build):
+    first, of_another_rank, of_another_fold = (plain_inputs(make_build(*each)) for each in [(0, 0), (0, 1), (1, 0)])
+    assert first == of_another_rank != of_another_fold
 
 
 @pytest.mark.parametrize(

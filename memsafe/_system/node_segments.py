@@ -1,7 +1,10 @@
 """A segment that is made once for all the ranks of a job on this node.
 
-The first rank to lock its name makes it, and each rank that holds it offers it to later ones. A failure is passed on
+The first rank to lock its key makes it, and each rank that holds it offers it to later ones. A failure is passed on
 in the same way, as a segment that holds the error.
+
+Ranks run the same program, so one rank's n-th call for a name meets the others' n-th. No call gets what an earlier one
+made, which a loop over folds still holds when it asks for the next.
 """
 
 import contextlib
@@ -11,6 +14,7 @@ import pickle
 import sys
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -36,36 +40,43 @@ class Held(NamedTuple):
     offers: list[Rendezvous]
 
 
-# A rank's next try of a name meets the others' next try, not the failure that they still offer.
-_failures: dict[str, tuple[int, Held]] = {}
+_calls: Counter[str] = Counter()
+# A rank that failed where another did not may try again or go on, so their later calls cannot be matched.
+_failed_calls: Counter[str] = Counter()
+_offered_failures: dict[str, Held] = {}
 _being_made: set[tuple[int, str]] = set()
 
 
-def share(name: str, make_chunks: Callable[[], Iterable[bytes]]) -> Held:
-    """The chunks must not end in eight bytes of 0xff."""
+def share(name: str, details: object, make_chunks: Callable[[], Iterable[bytes]]) -> Held:
+    """Calls meet only if their `details` have the same `repr`. The chunks must not end in eight bytes of 0xff."""
     call = threading.get_ident(), name  # The same in a forked child.
     if call in _being_made:
         raise RuntimeError(f"the build of {name!r} asks for {name!r}, so it would wait for itself; use another name")
+    series = _digest(name, details)
+    _calls[series] += 1
+    key = _digest(series, _calls[series], _failed_calls[series])
     _being_made.add(call)
     try:
-        return _share(name, make_chunks)
+        return _share(name, key, make_chunks)
+    except BaseException:
+        _failed_calls[series] += 1
+        raise
     finally:
         _being_made.discard(call)
 
 
-def _share(name: str, make_chunks: Callable[[], Iterable[bytes]]) -> Held:
-    job, segment_name = current_job(), f"memsafe-{_digest(name)}"
-    tries, earlier = _failures.get(name, (0, None))
-    if earlier and earlier.offers:
+def _share(name: str, call_key: str, make_chunks: Callable[[], Iterable[bytes]]) -> Held:
+    job, segment_name = current_job(), f"memsafe-{call_key}"
+    if earlier := _offered_failures.pop(name, None):
         earlier.offers.clear()
         earlier.segment.close()
 
-    def place(*key: object) -> Rendezvous:
-        return _ThisRendezvous(_digest(name, *key), segment_name)
+    def place(key: str) -> Rendezvous:
+        return _ThisRendezvous(_digest(call_key, key), segment_name)
 
     with contextlib.ExitStack() as stack:
         try:
-            of_job, of_process = place(job.key, tries), place(process_key(os.getpid()))
+            of_job, of_process = place(job.key), place(process_key(os.getpid()))
             stack.callback(of_job.unlock)
             segment = of_job.find_or_lock() or next(filter(None, (place(key).find() for key in job.parents)), None)
         except PermissionError as error:
@@ -79,7 +90,7 @@ def _share(name: str, make_chunks: Callable[[], Iterable[bytes]]) -> Held:
 
         def offer_failure(failure: Segment) -> None:
             of_job.offer(failure)
-            _failures[name] = tries + 1, Held(failure, [of_job])
+            _offered_failures[name] = Held(failure, [of_job])
 
         if segment is None:
             try:
