@@ -12,14 +12,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.overrides import has_torch_function
 from torch.utils.data import default_collate, get_worker_info
 
 from memsafe._base.text import KIB, MIB
+from memsafe._lanes import batch_memory
 from memsafe._torch import torch_private
 
-ALIGNMENT_BYTES = 64  # As torch's allocator has it. Some kernels round differently on memory that is less aligned.
 _RECYCLED_FROM_BYTES = 256 * KIB
 _MAX_IDLE_BUFFERS = 8
 _LARGEST_HEAP_BLOCK_BYTES = 31 * MIB
@@ -224,18 +223,17 @@ class Buffers:
     """
 
     def __init__(self) -> None:
-        self._idle: deque[NDArray[np.uint8]] = deque(maxlen=_MAX_IDLE_BUFFERS)
+        self._idle: deque[memoryview] = deque(maxlen=_MAX_IDLE_BUFFERS)
         self._taken_bytes = 0
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size_bytes = math.prod(shape) * dtype.itemsize
-        if size_bytes < _RECYCLED_FROM_BYTES:
+        if size_bytes < _RECYCLED_FROM_BYTES or not batch_memory.MAY_REUSE:
             return empty(shape, dtype)
         buffer = self._take(size_bytes)
-        view = buffer.data[:size_bytes]
-        # On the tensor, a finalizer would fire while views of it still live.
-        weakref.finalize(view, _give_back, weakref.ref(self), buffer)
-        return torch.frombuffer(view, dtype=dtype).resize_(shape)
+        view = buffer[:size_bytes]
+        batch_memory.when_unused(view, _give_back, weakref.ref(self), buffer)
+        return batch_memory.tensor_on(view, dtype).resize_(shape)
 
     @property
     def stack(self) -> Stacker:
@@ -246,7 +244,7 @@ class Buffers:
         """For the loader's next epoch, which would otherwise begin with fresh pages."""
         return 0 < self._taken_bytes <= _MAX_KEPT_BYTES
 
-    def _take(self, size_bytes: int) -> NDArray[np.uint8]:
+    def _take(self, size_bytes: int) -> memoryview:
         for _ in range(len(self._idle)):
             buffer = self._idle.pop()
             if size_bytes <= len(buffer) <= 2 * size_bytes:
@@ -257,11 +255,9 @@ class Buffers:
         # glibc keeps freed heap up to twice the largest block that it has seen freed, and ours never are. Without this
         # it would hand each batch's samples back to the OS, and fault the same pages in again for the next.
         np.empty(min(4 * size_bytes, _LARGEST_HEAP_BLOCK_BYTES), np.uint8)
-        memory = np.empty(size_bytes + ALIGNMENT_BYTES, np.uint8)
-        start = -memory.ctypes.data % ALIGNMENT_BYTES
-        return memory[start : start + size_bytes]
+        return batch_memory.allocate(size_bytes)
 
 
-def _give_back(owner: "weakref.ref[Buffers]", buffer: NDArray[np.uint8]) -> None:
+def _give_back(owner: "weakref.ref[Buffers]", buffer: memoryview) -> None:
     if buffers := owner():
         buffers._idle.append(buffer)

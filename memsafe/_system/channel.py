@@ -13,7 +13,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from memsafe._system.segments import Segment, out_of_descriptors
 
@@ -22,10 +22,16 @@ _READ_BYTES = 96 << 10
 _MAX_DESCRIPTORS = 64
 _RETRY_SECONDS = 0.001
 _PEER_IS_CLOSING = (errno.ENOTCONN, errno.EPROTOTYPE)  # What macOS may say in place of EPIPE.
+_NO_ROOM_FOR_DESCRIPTORS = (errno.EMSGSIZE, errno.ETOOMANYREFS)  # On macOS and Linux, which do not wait for room.
 SegmentRef = tuple[str, int]
 
 # epoll's descriptor would be shared with forked children.
 Selector: type[selectors.BaseSelector] = getattr(selectors, "PollSelector", selectors.SelectSelector)
+
+
+class HasDescriptor(Protocol):
+    @property
+    def descriptor(self) -> int | None: ...
 
 
 class Channel:
@@ -40,8 +46,11 @@ class Channel:
         self._received = bytearray()
         self._descriptors: deque[int] = deque()
 
-    def send(self, message: object, segments: Sequence[Segment] = ()) -> None:
-        """Send what the socket will take, and keep the rest for `flush`. The peer must `attach` each segment."""
+    def send(self, message: object, segments: Sequence[HasDescriptor] = ()) -> None:
+        """Send what the socket will take, and keep the rest for `flush`.
+
+        The peer must call `attach` or `take_descriptor` for each segment.
+        """
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         # Copies, since a segment may be closed before its turn, and the peer matches descriptors to messages by order.
         descriptors = [os.dup(segment.descriptor) for segment in segments if segment.descriptor is not None]
@@ -56,7 +65,7 @@ class Channel:
             except BlockingIOError:
                 return
             except OSError as error:
-                if error.errno == errno.EMSGSIZE and descriptors:  # macOS does not wait for room for descriptors.
+                if error.errno in _NO_ROOM_FOR_DESCRIPTORS and descriptors:
                     if not self.socket.getblocking():
                         return
                     time.sleep(_RETRY_SECONDS)
@@ -101,6 +110,12 @@ class Channel:
     def attach(self, ref: SegmentRef) -> Segment:
         """Map the next segment that the peer sent."""
         return Segment(*ref, self._descriptors.popleft() if self._descriptors else None)
+
+    def take_descriptor(self) -> int:
+        """Return the next descriptor that the peer sent. The caller must close it."""
+        if not self._descriptors:
+            raise out_of_descriptors()
+        return self._descriptors.popleft()
 
     def close(self) -> None:
         self.socket.close()

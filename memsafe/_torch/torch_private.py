@@ -1,7 +1,9 @@
 """The engine's only module that touches torch's private names. If one has moved, `what_moved` says so."""
 
 import functools
+import operator
 import pkgutil
+import types
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -139,3 +141,45 @@ def shard_datapipe(dataset: Any, shards: int, shard: int) -> None:
 def default_store() -> Any:
     """The key-value store through which the default process group's ranks met."""
     return dist.distributed_c10d._get_default_store()
+
+
+_rebuild_subclass = _find("torch._tensor:_rebuild_from_type_v2")
+_DENSE_REBUILDERS = _find("torch._utils:_rebuild_tensor_v2"), _find("torch._utils:_rebuild_tensor_v3")
+_rebuild_from_descriptor = _find("torch.multiprocessing.reductions:rebuild_storage_fd")
+_rebuild_from_name = _find("torch.multiprocessing.reductions:rebuild_storage_filename")
+_get_shared_fd = _find("torch:UntypedStorage._get_shared_fd")
+
+
+def with_plain_tensor(reduced: Any) -> Any:
+    """Rewrite a tensor subclass's reduction so that it holds a plain tensor in place of the whole storage."""
+    if reduced[0] is not _rebuild_subclass or reduced[1][0] not in _DENSE_REBUILDERS:
+        return reduced
+    rebuild, kind, arguments, state = reduced[1]
+    return _rebuild_subclass, (operator.getitem, kind, ([rebuild(*arguments)], 0), state), *reduced[2:]
+
+
+def shared_descriptor(storage: torch.UntypedStorage) -> int | None:
+    """Return a shared storage's descriptor: -1 for a mapped file, and None for one that is shared by name."""
+    try:
+        return int(_get_shared_fd(storage))
+    except RuntimeError:
+        return -1 if getattr(storage, "filename", None) else None
+
+
+def shared_name(storage: torch.UntypedStorage) -> tuple[Any, ...]:
+    """Return what `storage_from_name` needs. The memory stays until that is called."""
+    name = tuple(storage._share_filename_cpu_())
+    storage._shared_incref()
+    return name
+
+
+def storage_from_name(name: tuple[Any, ...]) -> torch.UntypedStorage:
+    storage: torch.UntypedStorage = _rebuild_from_name(torch.UntypedStorage, *name)
+    return storage
+
+
+def storage_from_descriptor(descriptor: int, size_bytes: int) -> torch.UntypedStorage:
+    """Close the descriptor, and return the storage that this process has for its memory, or else a new one."""
+    handle = types.SimpleNamespace(detach=lambda: descriptor)
+    storage: torch.UntypedStorage = _rebuild_from_descriptor(torch.UntypedStorage, handle, size_bytes)
+    return storage

@@ -1,6 +1,7 @@
-"""A batch on its way from a worker: a pickle, with its tensors and large arrays held apart as raw parts.
+"""A batch on its way from a worker: a pickle, with the memory of its tensors and large arrays held apart as parts.
 
-A small part travels in the message. A larger one lies in a slab, where default collation stacks it in the first place.
+Each storage becomes one part, and each tensor a view of a part. A small part travels in the message. A larger one lies
+in a slab, where default collation stacks it in the first place. A storage that is shared already is not copied.
 The usual batch, a nest of dicts, lists and tuples, is pickled as an outline with a blank for each tensor.
 """
 
@@ -11,7 +12,7 @@ import io
 import math
 import pickle
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -21,14 +22,14 @@ import torch
 from numpy.typing import NDArray
 
 from memsafe._base.text import KIB, MIB
-from memsafe._lanes import collation
+from memsafe._lanes import batch_memory, collation
+from memsafe._lanes.batch_memory import ALIGNMENT_BYTES
 from memsafe._system.segments import Segment
-from memsafe._transport import lazy_views
+from memsafe._torch import torch_private
+from memsafe._transport import lazy_views, shared_storages, spans
 
 _INLINE_PART_BYTES = 32 * KIB
 _INLINE_BATCH_BYTES = 48 * KIB
-# A view with gaps keeps its strides while the gaps cost little.
-_MAX_SPAN_RATIO, _FREE_SPAN_BYTES = 4, 64 * KIB
 _DIGESTED_BYTES = 4 * MIB
 _OUTLINE_MARK = b"O"  # A pickle starts with another byte.
 _BLANK: frozenset[Any] = frozenset()  # It has an opcode of its own, so no name is looked up for it.
@@ -38,13 +39,16 @@ _CPU = torch.device("cpu")
 
 Place = tuple[str, int, int]
 """A slab's name, an offset and a size in bytes."""
-Part = tuple[bytes | Place, str, tuple[int, ...], tuple[int, ...]]
-"""Data, dtype, shape and strides."""
+Part = bytes | Place | int
+"""A storage's contents, or their place, or its number among the batch's shared storages."""
+View = tuple[int, str, int, tuple[int, ...], tuple[int, ...]]
+"""A tensor: its part's number, its dtype, its offset in elements, its shape and its strides."""
 
 
 class Packed(NamedTuple):
     pickled: bytes | Place
     parts: list[Part]
+    views: list[View]
     used_bytes: dict[str, int]
     """How far each slab is filled."""
     size_bytes: int
@@ -52,7 +56,7 @@ class Packed(NamedTuple):
     @property
     def slab_bytes(self) -> int:
         """The size of one slab that would hold it all."""
-        return sum(size_bytes + -size_bytes % collation.ALIGNMENT_BYTES for size_bytes in self.used_bytes.values())
+        return sum(size_bytes + -size_bytes % ALIGNMENT_BYTES for size_bytes in self.used_bytes.values())
 
 
 def slab_size_bytes(needed_bytes: int) -> int:
@@ -84,6 +88,9 @@ class Packer:
         self._slab = self.slabs[slab_name] if slab_name else None
         self._used_bytes: dict[str, int] = {}
         self._stacked: dict[int, tuple[torch.Tensor, Place]] = {}
+        self.shared: list[torch.UntypedStorage] = []
+        """The storages that `unpack` must be given along with the batch."""
+        self._tensors: dict[int, torch.Tensor] = {}
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size_bytes = math.prod(shape) * dtype.itemsize
@@ -96,21 +103,25 @@ class Packer:
 
     def pack(self, batch: Any) -> Packed:
         try:
-            data = self._pickle_outline(batch) or self._pickle(batch, pickle.Pickler)
+            data = self._pickle_outline(batch) or self._pickle(batch, _Pickler)
         except (pickle.PicklingError, AttributeError):  # Such as a class that came here by value.
-            data = self._pickle(batch, cloudpickle.Pickler)
+            data = self._pickle(batch, _ByValuePickler)
+        self._add_tensors()
         self._stacked.clear()
         pickled: bytes | Place = data
         if len(data) > _INLINE_BATCH_BYTES:
             pickled = self._allocate(len(data))
             self.view(pickled)[:] = data
         size_bytes = sum(self._used_bytes.values()) + self._inline_bytes + (len(data) if pickled is data else 0)
-        return Packed(pickled, self._parts, self._used_bytes, size_bytes)
+        views = [self._views[number] for number in range(len(self._views))]
+        return Packed(pickled, self._parts, views, self._used_bytes, size_bytes)
 
     def digest(self, packed: Packed) -> int:
-        checksum = 0
-        for data in (packed.pickled, *(part[0] for part in packed.parts)):
-            checksum = zlib.crc32((data if isinstance(data, bytes) else self.view(data))[:_DIGESTED_BYTES], checksum)
+        checksum = zlib.crc32(self._contents(packed.pickled)[:_DIGESTED_BYTES])
+        for number, dtype_name, offset, shape, strides in packed.views:
+            width = getattr(torch, dtype_name).itemsize
+            size_bytes = min(spans.elements_spanned(shape, strides) * width, _DIGESTED_BYTES)
+            checksum = zlib.crc32(self._contents(packed.parts[number])[offset * width :][:size_bytes], checksum)
         return checksum
 
     def forget(self, names: list[str]) -> None:
@@ -124,28 +135,26 @@ class Packer:
             outline = _outline(batch, tensors, set())
         except _NotPlain:
             return None
-        self._parts: list[Part] = []
-        self._inline_bytes = 0
-        for tensor in tensors:
-            self._add_tensor(tensor)
+        self._start_pickle()
+        self._tensors.update(enumerate(tensors))
         return _OUTLINE_MARK + pickle.dumps(outline)
 
     def _pickle(self, batch: Any, pickler_class: Any) -> bytes:
-        self._parts, self._inline_bytes = [], 0
+        self._start_pickle()
         file = io.BytesIO()
-        if pickler_class is pickle.Pickler:
-            pickler = pickler_class(file, pickle.DEFAULT_PROTOCOL)
-            pickler.dispatch_table = self._reducers
-        else:
-            table = {**pickler_class.dispatch_table, **self._reducers}
-            pickler = type("Pickler", (pickler_class,), {"dispatch_table": table})(file, pickle.DEFAULT_PROTOCOL)
-        pickler.dump(batch)
+        pickler_class(file, self._reducers).dump(batch)
         return file.getvalue()
+
+    def _start_pickle(self) -> None:
+        self._parts: list[Part] = []
+        self._views: dict[int, View] = {}
+        self._tensors.clear()
+        self._inline_bytes = 0
 
     def _allocate(self, size_bytes: int) -> Place:
         slab = self._slab
         offset = self._used_bytes.get(slab.name, 0) if slab else 0
-        offset += -offset % collation.ALIGNMENT_BYTES
+        offset += -offset % ALIGNMENT_BYTES
         if slab is None or offset + size_bytes > slab.size_bytes:
             # Each further slab at least doubles the room, so that a batch of many parts takes few of them.
             slab = self._slab = Segment.create(slab_size_bytes(max(size_bytes, sum(self._used_bytes.values()))))
@@ -159,32 +168,88 @@ class Packer:
         name, offset, size_bytes = place
         return memoryview(self.slabs[name].memory)[offset : offset + size_bytes]
 
+    def _contents(self, part: Part) -> memoryview:
+        if isinstance(part, int):
+            storage = self.shared[part]
+            return memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
+        return memoryview(part) if isinstance(part, bytes) else self.view(part)
+
     def _copy(self, address: int, size_bytes: int) -> bytes | Place:
-        if size_bytes <= min(_INLINE_PART_BYTES, _INLINE_BATCH_BYTES - self._inline_bytes):
-            self._inline_bytes += size_bytes
+        if self._takes_inline(size_bytes):
             return ctypes.string_at(address, size_bytes) if size_bytes else b""
         place = self._allocate(size_bytes)
-        ctypes.memmove(ctypes.addressof(ctypes.c_char.from_buffer(self.view(place))), address, size_bytes)
+        ctypes.memmove(batch_memory.address_of(self.view(place)), address, size_bytes)
         return place
 
-    def _add(self, data: bytes | Place, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-        self._parts.append((data, _dtype_name(dtype), shape, strides))
-        return len(self._parts) - 1
+    def _takes_inline(self, size_bytes: int) -> bool:
+        if fits := size_bytes <= min(_INLINE_PART_BYTES, _INLINE_BATCH_BYTES - self._inline_bytes):
+            self._inline_bytes += size_bytes
+        return fits
 
-    def _add_bytes(self, address: int, size_bytes: int) -> "_PartNumber":
-        return _PartNumber(self._add(self._copy(address, size_bytes), torch.uint8, (size_bytes,), (1,)))
+    def _add_tensors(self) -> None:
+        """Give each storage a part. This waits for the end of the pickle, when all of a storage's views are known."""
+        by_storage: dict[torch.UntypedStorage, dict[int, torch.Tensor]] = {}
+        for number, tensor in self._tensors.items():
+            if stacked := self._stacked.get(id(tensor)):
+                self._parts.append(stacked[1])
+                self._add_view(number, tensor, 0)
+            elif lazy_views.is_lazy(tensor) or not tensor.numel():
+                self._add_alone(number, tensor.detach().clone() if tensor.numel() else tensor)
+            else:
+                by_storage.setdefault(tensor.untyped_storage(), {})[number] = tensor
+        self._tensors.clear()
+        for storage, tensors in by_storage.items():
+            if shared_storages.can_be_passed(storage):
+                self._parts.append(len(self.shared))
+                self.shared.append(storage)
+                for number, tensor in tensors.items():
+                    self._add_view(number, tensor, spans.start_byte(tensor))
+            elif len(tensors) == 1:
+                self._add_alone(*tensors.popitem())
+            else:
+                self._add_together(storage.data_ptr(), tensors)
 
-    def _add_tensor(self, tensor: torch.Tensor) -> int:
-        data: bytes | Place
-        if stacked := self._stacked.get(id(tensor)):
-            data = stacked[1]
-        else:
-            span_bytes = _span_bytes(tensor)
-            has_wide_gaps = span_bytes > _FREE_SPAN_BYTES and span_bytes > _MAX_SPAN_RATIO * tensor.nbytes
-            if has_wide_gaps or lazy_views.is_lazy(tensor):
-                tensor, span_bytes = tensor.detach().clone(), tensor.nbytes
-            data = self._copy(tensor.data_ptr(), span_bytes)
-        return self._add(data, tensor.dtype, tuple(tensor.shape), tensor.stride())
+    def _add_alone(self, number: int, tensor: torch.Tensor) -> None:
+        size_bytes = spans.span_bytes(tensor)
+        if spans.has_wide_gaps(size_bytes, tensor.nbytes):
+            tensor, size_bytes = tensor.detach().clone(), tensor.nbytes
+        self._parts.append(self._copy(tensor.data_ptr(), size_bytes))
+        self._add_view(number, tensor, 0)
+
+    def _add_together(self, address: int, tensors: dict[int, torch.Tensor]) -> None:
+        """Put the spans of one storage side by side in one part."""
+        placed, size_bytes = [], 0
+        for span in spans.merged(tensors):
+            if span.is_worth_sending:
+                placed.append((offset := size_bytes + -size_bytes % ALIGNMENT_BYTES, span))
+                size_bytes = offset + span.end - span.start
+            else:
+                for number, tensor in span.tensors.items():
+                    self._add_alone(number, tensor)
+        if not placed:
+            return
+        place = None if self._takes_inline(size_bytes) else self._allocate(size_bytes)
+        memory = self.view(place) if place else memoryview(bytearray(size_bytes))
+        target, filled_bytes = batch_memory.address_of(memory), 0
+        for offset, span in placed:
+            memory[filled_bytes:offset] = bytes(offset - filled_bytes)  # `torch.save` writes the padding too.
+            ctypes.memmove(target + offset, address + span.start, span.end - span.start)
+            filled_bytes = offset + span.end - span.start
+        self._parts.append(place or bytes(memory))
+        for offset, span in placed:
+            for number, tensor in span.tensors.items():
+                self._add_view(number, tensor, offset + spans.start_byte(tensor) - span.start)
+
+    def _add_view(self, number: int, tensor: torch.Tensor, offset_bytes: int) -> None:
+        """Record a tensor as a view of the latest part."""
+        dtype, part = tensor.dtype, len(self._parts) - 1
+        offset = offset_bytes // dtype.itemsize
+        self._views[number] = part, _dtype_name(dtype), offset, tuple(tensor.shape), tensor.stride()
+
+    def _number_for(self, tensor: torch.Tensor) -> int:
+        number = len(self._tensors) + len(self._views)
+        self._tensors[number] = tensor
+        return number
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         if tensor.is_quantized:
@@ -194,40 +259,79 @@ class Packer:
             return stock_reducer(tensor)
         if not collation.is_plain(tensor):
             return stock_reducer(lazy_views.resolved(tensor) if lazy_views.has_lazy_values(tensor) else tensor)
-        number = self._add_tensor(tensor)
+        number = self._number_for(tensor)
         if type(tensor) is torch.nn.Parameter:
-            return torch.nn.Parameter, (_PartNumber(number), tensor.requires_grad)
-        return (_requiring_grad, (_PartNumber(number),)) if tensor.requires_grad else (_part, (number,))
+            return torch.nn.Parameter, (_TensorNumber(number), tensor.requires_grad)
+        return (_requiring_grad, (_TensorNumber(number),)) if tensor.requires_grad else (_tensor, (number,))
 
     def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
         if storage.device.type != "cpu":
             return self._stock_reducers[torch.UntypedStorage](storage)
-        return _storage_of, (self._add_bytes(storage.data_ptr(), storage.nbytes()),)
+        return _storage_of, (_view_of(storage, torch.uint8, 0, (storage.nbytes(),), (1,)),)
 
     def _reduce_array(self, array: NDArray[Any]) -> Any:
         if array.nbytes <= _INLINE_PART_BYTES or array.dtype.kind not in "biufc" or not array.dtype.isnative:
             return array.__reduce__()
         order = "F" if np.isfortran(array) else "C"
         array = np.asarray(array, order=order)  # type: ignore[call-overload]
-        return _array_of, (self._add_bytes(array.ctypes.data, array.nbytes), array.dtype, array.shape, order)
+        number = len(self._tensors) + len(self._views)
+        self._views[number] = len(self._parts), "uint8", 0, (array.nbytes,), (1,)
+        self._parts.append(self._copy(array.ctypes.data, array.nbytes))
+        return _array_of, (_TensorNumber(number), array.dtype, array.shape, order)
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, reducers: dict[type, Any]) -> None:
+        self.dispatch_table = reducers
+        super().__init__(file, pickle.DEFAULT_PROTOCOL)
+
+    def reducer_override(self, value: Any) -> Any:
+        """A tensor subclass reduces itself, as in stock, but its data then crosses as a plain tensor's does."""
+        kind = type(value)
+        if kind in self.dispatch_table or not issubclass(kind, torch.Tensor):
+            return NotImplemented
+        return torch_private.with_plain_tensor(value.__reduce_ex__(pickle.DEFAULT_PROTOCOL))
+
+
+class _ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, reducers: dict[type, Any]) -> None:
+        self.dispatch_table = {**cloudpickle.Pickler.dispatch_table, **reducers}
+        super().__init__(file, pickle.DEFAULT_PROTOCOL)
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = _Pickler.reducer_override(self, value)
+        return super().reducer_override(value) if reduced is NotImplemented else reduced
 
 
 def unpack(
-    packed: Packed, borrow: Callable[[Place, int], memoryview | None], read: Callable[[Place], memoryview]
+    packed: Packed,
+    borrow: Callable[[Place, int], memoryview | None],
+    read: Callable[[Place], memoryview],
+    shared: Sequence[torch.UntypedStorage] = (),
 ) -> Any:
     """Rebuild a batch. `borrow` may lend a part's memory for good; otherwise it is copied from what `read` shows."""
-    largest_bytes = max([0] + [part[0][2] for part in packed.parts if not isinstance(part[0], bytes)])
+    largest_bytes = max([0] + [part[2] for part in packed.parts if isinstance(part, tuple)])
+    storages: dict[int, torch.UntypedStorage] = {}
     tensors = []
-    for data, dtype_name, shape, strides in packed.parts:
-        dtype = getattr(torch, dtype_name)
-        if not isinstance(data, bytes) and (view := borrow(data, largest_bytes)):
-            tensor = torch.frombuffer(view, dtype=dtype).as_strided_(shape, strides)
-        else:
+    for number, dtype_name, offset, shape, strides in packed.views:
+        part, dtype = packed.parts[number], getattr(torch, dtype_name)
+        if isinstance(part, int):
+            tensor = _view_of(shared[part], dtype, offset, shape, strides)
+        elif number in storages:
+            tensor = _view_of(storages[number], dtype, offset, shape, strides)
+        elif not part:
             tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
-            if isinstance(data, bytes):
-                ctypes.memmove(tensor.data_ptr(), data, len(data))
+        else:
+            memory = _copy_of(part) if isinstance(part, bytes) else borrow(part, largest_bytes) or _copy_of(read(part))
+            if len(memory) % dtype.itemsize:  # Another view of it has a narrower dtype.
+                tensor = _view_of(
+                    batch_memory.tensor_on(memory, torch.uint8).untyped_storage(), dtype, offset, shape, strides
+                )
             else:
-                ctypes.memmove(tensor.data_ptr(), ctypes.addressof(ctypes.c_char.from_buffer(read(data))), data[2])
+                tensor = batch_memory.tensor_on(memory, dtype)
+                if strides != (1,) or shape[0] * dtype.itemsize != len(memory):
+                    tensor.as_strided_(shape, strides, offset)
+            storages[number] = tensor.untyped_storage()
         tensors.append(tensor)
     pickled = packed.pickled if isinstance(packed.pickled, bytes) else read(packed.pickled)
     if pickled[:1] == _OUTLINE_MARK:
@@ -235,6 +339,21 @@ def unpack(
     unpickler = _Unpickler(io.BytesIO(pickled))
     unpickler.tensors = tensors
     return unpickler.load()
+
+
+def _copy_of(data: bytes | memoryview) -> memoryview:
+    memory = batch_memory.allocate(len(data))
+    if isinstance(data, bytes):
+        memory[:] = data
+    else:  # This lets go of the GIL.
+        ctypes.memmove(batch_memory.address_of(memory), batch_memory.address_of(data), len(data))
+    return memory
+
+
+def _view_of(
+    storage: torch.UntypedStorage, dtype: torch.dtype, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=_CPU).set_(storage, offset, shape, strides)
 
 
 class _NotPlain(Exception):
@@ -273,17 +392,17 @@ class _Unpickler(pickle.Unpickler):
     tensors: list[torch.Tensor]
 
     def find_class(self, module: str, name: str) -> Any:
-        return self.tensors.__getitem__ if (module, name) == (__name__, "_part") else super().find_class(module, name)
+        return self.tensors.__getitem__ if (module, name) == (__name__, "_tensor") else super().find_class(module, name)
 
 
-class _PartNumber(int):
-    """Unpickles as that part's tensor."""
+class _TensorNumber(int):
+    """Unpickles as the tensor with that number."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _part, (int(self),)
+        return _tensor, (int(self),)
 
 
-def _part(number: int) -> torch.Tensor:
+def _tensor(number: int) -> torch.Tensor:
     """A name for pickles to refer to. `_Unpickler` answers in its place."""
     raise pickle.UnpicklingError("a packed batch can be opened only by `unpack`")
 
@@ -298,13 +417,6 @@ def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
 
 def _array_of(tensor: torch.Tensor, dtype: Any, shape: tuple[int, ...], order: Any) -> NDArray[Any]:
     return np.reshape(tensor.numpy().view(dtype), shape, order=order)
-
-
-def _span_bytes(tensor: torch.Tensor) -> int:
-    if tensor.is_contiguous():
-        return tensor.nbytes
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size()
 
 
 @functools.cache

@@ -1,15 +1,18 @@
 """The shared memory that a pool's batches travel in, used again and again.
 
 A slab is idle, lent to a worker, full of a batch that waits, or on lease to the loop. It is written to again only
-when every tensor on it has gone, and never if the process forked while it was on lease.
+when every storage on it has gone, and never if a forked child or a device could still be reading it.
 """
 
 import weakref
 from collections import deque
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from memsafe._lanes import batch_memory
 from memsafe._system import forks
 from memsafe._system.segments import Segment
 from memsafe._transport.packing import Packed, Place, slab_size_bytes, unpack
@@ -82,7 +85,7 @@ class Slabs:
     def take_back(self, name: str) -> None:
         self._idle.append(self._slabs[name])
 
-    def open(self, packed: Packed) -> Any:
+    def open(self, packed: Packed, shared: Sequence[torch.UntypedStorage] = ()) -> Any:
         """The batch. Its slabs come back by themselves."""
         self._collect()
         leased = len(_leased_in_process)
@@ -101,12 +104,11 @@ class Slabs:
                 _leased_in_process.add(slab.segment.memory)
             slab.leases += 1
             view = self._view(place)
-            # On the tensor, a finalizer would fire while views of it still live.
-            weakref.finalize(view, self._returned.append, slab)
+            batch_memory.when_unused(view, self._returned.append, slab)
             return view
 
         try:
-            return unpack(packed, borrow, self._view)
+            return unpack(packed, borrow, self._view, shared)
         finally:
             self.release(packed)
 
@@ -144,7 +146,7 @@ class Slabs:
             slab.leases -= 1
             if not slab.leases and slab.segment.name in self._slabs:
                 _leased_in_process.discard(slab.segment.memory)
-                if slab.generation == forks.generation:
+                if slab.generation == forks.generation and batch_memory.MAY_REUSE:
                     self._idle.append(slab)
                 else:
                     self._close(slab, in_use=True)

@@ -1,8 +1,10 @@
 """A batch that the user keeps, views or changes is never overwritten."""
 
 import io
+import mmap
 import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -11,8 +13,10 @@ import torch
 from torch.utils.data import TensorDataset, default_collate
 
 from memsafe import SafeDataLoader
+from memsafe._lanes import batch_memory
 from tests.datasets import Images, Rows
 from tests.oracle import MIB, needs_fork
+from tests.scripts import run_script
 
 
 def holds_only(tensor, value):
@@ -25,6 +29,7 @@ KEEPERS = {
     "numpy": lambda images: images.numpy()[:, ::2],
     "detached": lambda images: images.detach().T,
     "storage": lambda images: torch.empty(0).set_(images.untyped_storage()),
+    "dlpack": np.from_dlpack,
 }
 
 
@@ -36,6 +41,72 @@ def test_kept_batch_is_never_overwritten(workers, keep):
         if step % 3 == 0:
             kept[step] = keep(images)
     assert all(holds_only(part, step) for step, part in kept.items())
+
+
+MOVES = {
+    "shared": torch.Tensor.share_memory_,
+    "set": lambda tensor: tensor.set_(torch.zeros(1)),
+    "data": lambda tensor: setattr(tensor, "data", torch.zeros(1)),
+}
+
+
+def three_sizes(index):
+    """One is lent with its slab, one is copied out of it, and one travels in the message."""
+    return [torch.full((size,), float(index)) for size in (100_000, 10_000, 100)]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    ("view", "move"), [("numpy", "shared"), ("dlpack", "shared"), ("numpy", "set"), ("numpy", "data")]
+)
+def test_a_view_outlasts_its_tensors_move_to_other_memory(workers, view, move):
+    kept = []
+    for step, batch in enumerate(SafeDataLoader(Rows(24, three_sizes), num_workers=workers)):
+        for tensor in batch if workers else batch[:1]:  # With no workers a small tensor is torch's own, as in stock.
+            kept.append((step, KEEPERS[view](tensor)))
+            MOVES[move](tensor)
+    assert all(holds_only(array, step) for step, array in kept)
+
+
+def test_a_view_can_be_read_after_the_loader_has_gone_and_at_exit(tmp_path):
+    source = """
+        import atexit, gc
+        atexit.register(lambda: print(all((array == step).all() for step, array in enumerate(kept))))
+        import torch, memsafe
+        from multiprocessing.reduction import ForkingPickler
+
+        if __name__ == "__main__":
+            rows, kept = [torch.full((20_000,), float(step)) for step in range(12)], []
+            for batch in memsafe.DataLoader(rows[:8], num_workers=1):
+                kept.append(batch.numpy())
+                ForkingPickler.loads(ForkingPickler.dumps(batch))  # As a queue does.
+            del batch
+            gc.collect()
+            unfinished = iter(memsafe.DataLoader(rows[8:], num_workers=1))
+            kept += [next(unfinished).numpy() for _ in range(3)]
+    """
+    assert run_script(tmp_path, source)[0] == "True\n"
+
+
+def test_where_a_device_may_read_late_no_memory_is_written_twice(monkeypatch):
+    monkeypatch.setattr(batch_memory, "MAY_REUSE", False)
+    pages = []
+    for step, batch in enumerate(SafeDataLoader(Rows(12, three_sizes), num_workers=1)):
+        for tensor in batch:  # As Metal does, this holds the pages and not the tensor.
+            pages.append((step, np.frombuffer(tensor.untyped_storage().memsafe_memory[:], np.float32)))
+    assert all(holds_only(array, step) and isinstance(array.base.obj, mmap.mmap) for step, array in pages)
+    [[own, _, _]] = SafeDataLoader(Rows(1, three_sizes))
+    assert own.untyped_storage().resizable(), "with no workers the memory is torch's own, as in stock"
+
+
+def slabs_in_the_worker(index):
+    return torch.zeros(100_000), Path("/proc/self/maps").read_text().count("memfd:memsafe")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts mappings")
+def test_a_worker_lets_go_of_slabs_that_are_not_used_again(monkeypatch):
+    monkeypatch.setattr(batch_memory, "MAY_REUSE", False)
+    assert max(int(mapped) for _, mapped in SafeDataLoader(Rows(100, slabs_in_the_worker), num_workers=1)) < 12
 
 
 def test_kept_gathered_batch_is_never_overwritten():
@@ -53,6 +124,7 @@ def test_kept_array_is_never_overwritten():
     assert all(holds_only(part, step) for step, part in enumerate(kept))
 
 
+@pytest.mark.skipif(not batch_memory.MAY_REUSE, reason="a device may read a batch after it has gone")
 @pytest.mark.parametrize("workers", [0, 1])
 def test_memory_is_used_again_and_a_change_does_not_show_in_it(workers):
     addresses = set()
