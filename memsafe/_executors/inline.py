@@ -143,7 +143,7 @@ class InlineExecutor:
         *outgrown, last = [*packer.slabs] or [""]
         packer.forget(outgrown)
         packer.begin(last)
-        return unpack(packer.pack(batch), lambda *_: None, packer.view)
+        return unpack(packer.pack(batch), lambda *_: None, packer.view, packer.shared)
 
 
 def _may_draw(thread: threading.Thread) -> bool:

@@ -97,6 +97,12 @@ class Reply(NamedTuple):
     audit_sample: Any
 
 
+class SharedStorages(NamedTuple):
+    """Handles of storages that the next reply's batch refers to."""
+
+    handles: list[Any]
+
+
 class Advanced(NamedTuple):
     state_changes: Any
 
@@ -123,6 +129,7 @@ class Notice(NamedTuple):
 _KINDS: tuple[Any, ...] = (
     *(FetchRequest, Load, Forget, Trim, Resume),
     *(Ready, CannotLoad, EarlyEstimate, Reply, Advanced, Measured, OpenedFiles, Stack, Notice),
+    SharedStorages,
     *(Ok, Raised, OutOfMemory, Exhausted),
 )
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}

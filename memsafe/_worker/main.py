@@ -20,10 +20,10 @@ from memsafe._lanes import collation
 from memsafe._lanes.progress import Progress
 from memsafe._lanes.spec import WorkerSpec
 from memsafe._system import file_offsets, forks, processes
-from memsafe._system.channel import Channel
+from memsafe._system.channel import Channel, HasDescriptor
 from memsafe._system.segments import Segment
 from memsafe._torch import torch_private
-from memsafe._transport import pickled_spec, protocol
+from memsafe._transport import pickled_spec, protocol, shared_storages
 from memsafe._transport.errors import wrap_error
 from memsafe._transport.packing import Packer
 from memsafe._transport.progress_page import ProgressPage
@@ -145,11 +145,14 @@ class _Server:
         if reply.paused:
             self._is_paused = True
             self._requests.clear()
+        for handles in shared_storages.handles(self._packer.shared):
+            self._send(protocol.SharedStorages(handles), handles)
+        self._packer.shared.clear()
         self._send(reply, self._packer.created)
         for slab in self._packer.created:
             slab.stop_sharing()
 
-    def _send(self, message: tuple[Any, ...], segments: Sequence[Segment] = ()) -> None:
+    def _send(self, message: tuple[Any, ...], segments: Sequence[HasDescriptor] = ()) -> None:
         with self._sending:
             self._channel.send(protocol.encode(message), segments)
 

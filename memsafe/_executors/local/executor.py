@@ -24,7 +24,7 @@ from memsafe._system import forks, memory_limits, probes, process_usage, stack_d
 from memsafe._system.channel import Channel, Selector, ref
 from memsafe._system.processes import describe_exit, was_killed
 from memsafe._system.segments import Segment
-from memsafe._transport import protocol
+from memsafe._transport import protocol, shared_storages
 from memsafe._transport.errors import unwrap_error
 from memsafe._transport.packing import Packed
 from memsafe._transport.progress_page import ProgressPage
@@ -49,6 +49,8 @@ class _Connection:
     lent: dict[int, str] = field(default_factory=dict)
     """The slab for each task that it has not answered."""
     mapped: set[str] = field(default_factory=set)
+    shared: list[Any] = field(default_factory=list)
+    """The shared storages that have come ahead of its next reply."""
     is_leaving: bool = False
     was_terminated: bool = False
     stack: str = ""
@@ -66,11 +68,13 @@ class _Connection:
 
 
 class _InSlabs(Result):
-    __slots__ = ("_slabs",)
+    __slots__ = ("_shared", "_slabs")
+    _shared: list[Any]
     _slabs: Slabs
 
     def open(self) -> Any:
-        return self._slabs.open(self._batch)
+        shared, self._shared = self._shared, []
+        return self._slabs.open(self._batch, shared)
 
     def discard(self) -> None:
         self._slabs.release(self._batch)
@@ -135,6 +139,7 @@ class ProcessExecutor:
             return
         job: Job = request.job  # type: ignore[assignment]
         slab = self.slabs.lend(request.slab_bytes, connection.mapped) if request.slab_bytes else None
+        self._forget_closed_slabs()  # Where slabs are not used again, one is closed for each batch.
         is_new = slab is not None and slab.name not in connection.mapped
         if slab:
             connection.lent[request.task] = slab.name
@@ -177,6 +182,9 @@ class ProcessExecutor:
 
     def shed_slabs(self, keep: int) -> None:
         self.slabs.shed(keep)
+        self._forget_closed_slabs()
+
+    def _forget_closed_slabs(self) -> None:
         if names := self.slabs.take_closed_names():
             for connection in self._connections.values():
                 if not connection.is_leaving and (known := connection.mapped.intersection(names)):
@@ -309,6 +317,7 @@ class ProcessExecutor:
                 packed = Packed._make(outcome.packed)
                 result = event.result = _InSlabs(packed, None, outcome.bad_samples, reply.audit_sample)
                 event.outcome, event.size_bytes, result._slabs = Outcome.OK, packed.size_bytes, slabs
+                result._shared, connection.shared = connection.shared, []
                 if packed.used_bytes:
                     event.slab_bytes = packed.slab_bytes
                     slabs.record_filled(packed.used_bytes)
@@ -334,6 +343,8 @@ class ProcessExecutor:
                 )
                 connection.launched, connection.stack_path = launched._replace(pickled=None), message.stack_path
                 tell(events.Ready(worker=worker, report=message.report, start_seconds=seconds))
+            case protocol.SharedStorages():
+                connection.shared += [shared_storages.attach(each, connection.channel) for each in message.handles]
             case protocol.EarlyEstimate():
                 tell(events.EarlyEstimate(**message._asdict()))
             case protocol.Measured():
