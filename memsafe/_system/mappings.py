@@ -1,43 +1,22 @@
-"""Shared mappings that keep no descriptor open, unlike those of `mmap.mmap`. Windows has no need of them."""
+"""Which of this process's addresses are backed by a file or by shared memory."""
 
-import ctypes
-import functools
-import mmap
-import os
-import sys
-import weakref
-from typing import Any
+import re
+from typing import NamedTuple
 
-_MAP_FAILED = ctypes.c_void_p(-1).value
-_mapped: "weakref.WeakValueDictionary[tuple[int, int, int], Any]" = weakref.WeakValueDictionary()
+from memsafe._system.files import read
+
+# Private anonymous memory has no `s` among its permissions, and its inode is 0.
+_MAPPING = re.compile(rb"^(\w+)-(\w+) .w.(?:(s)|p(?= \S+ \S+ [1-9]))", re.MULTILINE)
 
 
-def descriptors_are_scarce(newest_descriptor: int) -> bool:
-    """Say whether half of the limit is used. A new descriptor has the lowest free number, so all below it are open."""
-    if sys.platform == "win32":
-        return False
-    return 0 < os.sysconf("SC_OPEN_MAX") <= 2 * newest_descriptor
+class Mapping(NamedTuple):
+    addresses: range
+    is_shared: bool
+    """True if a write reaches the file or other processes, and False if the mapping is copied on write."""
 
 
-def map_shared(descriptor: int, size_bytes: int) -> memoryview:
-    """Map a file once, however often it is asked for. The mapping ends with its last view."""
-    if sys.platform == "win32":
-        raise NotImplementedError
-    status = os.fstat(descriptor)
-    key = status.st_dev, status.st_ino, size_bytes
-    if (memory := _mapped.get(key)) is None:
-        address = _libc().mmap(None, size_bytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0)
-        if address == _MAP_FAILED:
-            raise MemoryError(f"cannot map {size_bytes} bytes of shared memory: {os.strerror(ctypes.get_errno())}")
-        memory = _mapped[key] = (ctypes.c_char * size_bytes).from_address(address)
-        weakref.finalize(memory, _libc().munmap, address, size_bytes).atexit = False
-    return memoryview(memory)
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype = ctypes.c_void_p
-    libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
-    libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
-    return libc
+def writable_mappings() -> list[Mapping] | None:
+    """Return the writable mappings of files and of shared memory, or None on a system that does not list them."""
+    if not (text := read("/proc/self/maps")):
+        return None
+    return [Mapping(range(int(start, 16), int(end, 16)), bool(shared)) for start, end, shared in _MAPPING.findall(text)]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, get_worker_info, graph_settings
+from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, RandomSampler, get_worker_info, graph_settings
 
 _missing: list[str] = []
 
@@ -85,6 +85,11 @@ def length_promised(loader: DataLoader[Any]) -> int | None:
     return length
 
 
+def samples_asked_of(sampler: RandomSampler) -> int | None:
+    """Return the `num_samples` that was passed. If none was, the public property calls the dataset's `__len__`."""
+    return vars(sampler).get("_num_samples")
+
+
 def collates(loader: DataLoader[Any]) -> bool:
     return bool(loader._auto_collation)
 
@@ -141,6 +146,17 @@ def shard_datapipe(dataset: Any, shards: int, shard: int) -> None:
 def default_store() -> Any:
     """The key-value store through which the default process group's ranks met."""
     return dist.distributed_c10d._get_default_store()
+
+
+without_torch_function = _find("torch:_C.DisableTorchFunction")
+"""A context in which torch calls neither a subclass's `__torch_function__` nor a mode's."""
+_tensor_version = _find("torch:Tensor._version")
+
+
+def tensor_version(tensor: torch.Tensor) -> int | None:
+    """Return the number of in-place operations on a tensor. A tensor made in inference mode has no such count."""
+    with without_torch_function():
+        return None if torch.Tensor.is_inference(tensor) else int(_tensor_version.__get__(tensor))
 
 
 _rebuild_subclass = _find("torch._tensor:_rebuild_from_type_v2")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from memsafe._lanes import batch_memory
-from memsafe._system import mappings
+from memsafe._system import shared_mappings
 from memsafe._system.channel import Channel
 from memsafe._torch import torch_private
 
@@ -45,10 +45,10 @@ def attach(handle: Handle, channel: Channel) -> torch.UntypedStorage:
         except RuntimeError as error:
             raise FileNotFoundError(str(error)) from error
     descriptor = channel.take_descriptor()
-    if not mappings.descriptors_are_scarce(descriptor):
+    if not shared_mappings.descriptors_are_scarce(descriptor):
         return torch_private.storage_from_descriptor(descriptor, handle.size_bytes)
     try:  # torch's storage would keep a descriptor, with which it can be passed on again.
-        memory = mappings.map_shared(descriptor, handle.size_bytes)
+        memory = shared_mappings.map_shared(descriptor, handle.size_bytes)
     finally:
         os.close(descriptor)
     return batch_memory.tensor_on(memory, torch.uint8).untyped_storage()
