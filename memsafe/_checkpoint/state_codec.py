@@ -21,6 +21,8 @@ from memsafe._lanes.state_hooks import OwnState
 
 _TAG = "__memsafe__"
 _field_types: Any = functools.cache(typing.get_type_hints)
+# A field is stored under its own name unless it is listed here. Stored keys never change, and a test holds them.
+_RENAMED_FIELDS: dict[str, str] = {}
 
 
 def encode(value: Any, texts: dict[bytes, str]) -> Any:
@@ -29,7 +31,7 @@ def encode(value: Any, texts: dict[bytes, str]) -> Any:
         # Never the pickle itself: opening that would get round `weights_only`.
         return {"value": _plain(value.value(), texts)} if value.pickled else {"error": value.error}
     if type(value) is not RandomState and _is_record(type(value)):
-        return {name: encode(getattr(value, name), texts) for name in _field_types(type(value))}
+        return {_stored_key(name): encode(getattr(value, name), texts) for name in _field_types(type(value))}
     if type(value) in (tuple, RandomState):
         return tuple(encode(item, texts) for item in value)
     if type(value) is dict:
@@ -50,7 +52,10 @@ def decode(kind: Any, value: Any, name: str = "state") -> Any:
         randomness.check(state := RandomState(value[0], tuple(value[1]), tuple(value[2])))
         return state
     if _is_record(kind) and type(value) is dict:
-        return kind(**{key: decode(each, value[key], key) for key, each in _field_types(kind).items() if key in value})
+        fields = {_stored_key(field): (field, each) for field, each in _field_types(kind).items()}
+        if unknown := value.keys() - fields.keys():
+            raise ValueError(f"`{name}` has the unknown key {unknown.pop()!r}")
+        return kind(**{field: decode(each, value[key], key) for key, (field, each) in fields.items() if key in value})
     if origin is tuple and isinstance(value, list | tuple):
         kinds = arguments[:1] * len(value) if arguments[-1] is ... else arguments
         return tuple(decode(each, item, name) for each, item in zip(kinds, value, strict=True))
@@ -90,6 +95,10 @@ def checksum(value: Any) -> int:
     if isinstance(value, list | tuple):
         return zlib.crc32(repr([checksum(item) for item in value]).encode())
     return zlib.crc32(json.dumps(value).encode()) if isinstance(value, str | int | float | None) else 0
+
+
+def _stored_key(field: str) -> str:
+    return _RENAMED_FIELDS.get(field, field)
 
 
 def _is_record(kind: Any) -> bool:

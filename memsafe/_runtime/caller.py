@@ -180,7 +180,7 @@ class CallerLane:
         *outgrown, last = [*packer.slabs] or [""]
         packer.forget(outgrown)
         packer.begin(last)
-        return unpack(packer.pack(batch), lambda *_: None, packer.view)
+        return unpack(packer.pack(batch), lambda *_: None, packer.view, packer.shared)
 
 
 def has_threads_that_may_draw() -> bool:

@@ -93,6 +93,12 @@ class Reply(NamedTuple):
     suits_caller: bool | None
 
 
+class SharedStorages(NamedTuple):
+    """Handles of storages that the next reply's batch refers to."""
+
+    handles: list[Any]
+
+
 class Advanced(NamedTuple):
     state_changes: Any
 
@@ -119,6 +125,7 @@ class Notice(NamedTuple):
 _KINDS: tuple[Any, ...] = (
     *(FetchRequest, Init, Load, Forget, Trim, Resume),
     *(Ready, CannotLoad, EarlyEstimate, Reply, Advanced, Measured, OwnCpus, Stack, Notice),
+    SharedStorages,
     *(Ok, Raised, OutOfMemory, Exhausted),
 )
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}

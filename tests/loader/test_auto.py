@@ -3,8 +3,11 @@ import itertools
 import multiprocessing
 import os
 import random
+import socket
 import statistics
+import threading
 import time
+from multiprocessing.pool import ThreadPool
 
 import numpy as np
 import pytest
@@ -14,6 +17,7 @@ from torch.utils.data import get_worker_info
 from memsafe import SafeDataLoader
 from memsafe._core.tuner import Tuner
 from memsafe._loader import config
+from memsafe._runtime.driver import Pool
 from memsafe._system import processes
 from tests.datasets import Decoder, Images, Leaky, Pids, Rows, Shards, worker_identity
 from tests.loader.test_same_batches import Restless, keep_as_list
@@ -98,22 +102,55 @@ def test_a_cpu_clock_as_coarse_as_windows_does_not_make_computing_look_like_wait
     monkeypatch.setattr(processes, "activity", lambda: (0, None))
     monkeypatch.setattr(Tuner, "propose", lambda *_: workers)
     monkeypatch.setattr(
-        Tuner, "record_batch", lambda _, seconds, waited_seconds, inline=False: waits.append(waited_seconds)
+        Tuner, "record_batch", lambda _, seconds, waited_seconds, in_caller=False: waits.append(waited_seconds)
     )
     list(SafeDataLoader(Rows(40, compute), None, num_workers="auto"))
     assert statistics.median(waits) == 0
 
 
-def test_a_short_epoch_is_not_worth_a_spawn():
-    loader = SafeDataLoader(Pids(20, seconds=0.005), None, num_workers="auto", multiprocessing_context="spawn")
-    assert set(loader) == {os.getpid()}
+def test_under_spawn_one_worker_checks_the_dataset_and_cheap_epochs_then_need_none(monkeypatch):
+    monkeypatch.setattr("memsafe._core.tuner._CHEAP_SECONDS", 1)
+    loader = SafeDataLoader(Pids(40), None, num_workers="auto", multiprocessing_context="spawn")
+    assert len(set(loader) - {os.getpid()}) == 1 and set(loader) == {os.getpid()}
 
 
-def test_a_long_epoch_is_worth_a_spawn_and_does_not_wait_for_it(monkeypatch):
-    monkeypatch.setattr(config, "cpus_per_rank", lambda: 1)
-    monkeypatch.setattr(Tuner, "_to_fill_cpus", lambda _: 2)
-    pids = iter(SafeDataLoader(Pids(100_000, seconds=0.01), None, num_workers="auto", multiprocessing_context="spawn"))
-    assert next(pids) == os.getpid() and any(pid != os.getpid() for pid in pids)
+def test_with_no_workers_or_in_the_caller_no_pool_thread_or_socket_is_made(monkeypatch):
+    monkeypatch.setattr("memsafe._core.tuner._CHEAP_SECONDS", 1)
+    loaders = [SafeDataLoader(Images(40), 2, num_workers=workers) for workers in (0, "auto")]
+    list(loaders[1])
+    for owner, name in ((Pool, "__init__"), (threading.Thread, "start"), (socket.socket, "__init__"), (os, "fork")):
+        monkeypatch.setattr(owner, name, lambda *_, name=name, **__: pytest.fail(f"{name} was called"), raising=False)
+    assert [len(list(loader)) for loader in loaders] == [20, 20]
+
+
+class InPlace:
+    def __init__(self, data):
+        self.data = data
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, index):
+        row = self.data[index]
+        row /= 255
+        return row[:2]
+
+
+@needs_fork
+@pytest.mark.parametrize("full", [torch.full, np.full])
+def test_a_transform_that_works_in_place_never_reaches_the_callers_data(full, monkeypatch):
+    monkeypatch.setattr("memsafe._core.tuner._CHEAP_SECONDS", 1)
+    loader = SafeDataLoader(InPlace(data := full((200, 1000), 255.0)), 4, num_workers="auto")
+    assert all((torch.cat(list(loader)) == 1).all() for _ in range(2)) and (data == 255).all()
+
+
+@needs_fork
+def test_a_thread_pool_keeps_it_in_workers(monkeypatch):
+    monkeypatch.setattr("memsafe._core.tuner._CHEAP_SECONDS", 1)
+    loader = SafeDataLoader(Pids(40), None, num_workers="auto")
+    assert os.getpid() in set(loader)
+    with ThreadPool(1):
+        assert os.getpid() not in set(loader)
 
 
 class Reader:
@@ -132,7 +169,7 @@ def test_a_dataset_that_opens_files_on_first_use_stays_in_workers():
 @needs_fork
 def test_a_leak_is_moved_out_of_this_process(monkeypatch):
     monkeypatch.setattr("memsafe._core.tuner._CHEAP_SECONDS", 1)
-    monkeypatch.setattr("memsafe._core.tuning._MAX_INLINE_GROWTH_BYTES", 20 * MIB)
+    monkeypatch.setattr("memsafe._runtime.caller._MAX_GROWTH_BYTES", 20 * MIB)
     loader = SafeDataLoader(Leaky(300), None, num_workers="auto")
     list(loader)
     assert loader.stats().plan_changes[0].plan.num_workers == 0 < loader.plan.num_workers
