@@ -223,6 +223,15 @@ def _check_newer_options(options: dict[str, Any]) -> None:
         notices.warn(f"`{name}` is newer than this memsafe, which stores it but does not act on it. Upgrade memsafe.")
 
 
+def _signature_without_var_keywords() -> inspect.Signature:
+    """Frameworks rebuild a loader from the attribute of each parameter's name, so each must be a real one."""
+    ours, stocks = (inspect.signature(kind.__init__) for kind in (SafeDataLoader, StockDataLoader))
+    newer = [each for name, each in stocks.parameters.items() if name not in ours.parameters]
+    named = [*ours.parameters.values()][:-1] + [each.replace(kind=each.KEYWORD_ONLY) for each in newer]
+    return ours.replace(parameters=named)
+
+
+SafeDataLoader.__init__.__signature__ = _signature_without_var_keywords()  # type: ignore[attr-defined]
 SafeDataLoader.__module__ = "memsafe"  # Pickles name the public path.
 setattr(SafeDataLoader, rebuild_detection.LIGHTNINGS_ASSIGNMENTS, rebuild_detection.OptionAssignments())
 DataLoader = SafeDataLoader

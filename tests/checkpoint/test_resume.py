@@ -1,14 +1,17 @@
 """A resumed loader gives what an uninterrupted one would have."""
 
+import collections
 import io
 import itertools
 import random
+import types
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import DistributedSampler, IterableDataset, TensorDataset
 
 from memsafe import MemsafeWarning, SafeDataLoader
@@ -272,7 +275,20 @@ class Flawed(Images):
         return index, self.generator.random(), noise()
 
 
+class Pictures(IterableDataset):
+    """Format 2 digested such rows by calling their methods."""
+
+    def __iter__(self):
+        for row in range(12):
+            yield Image.new("L", (4, 4), row), types.MappingProxyType({"row": row})
+
+
+def colours(rows):
+    return collections.UserDict(colours=[image.getpixel((0, 0)) for image, _ in rows])
+
+
 STORED = {
+    "direct-pictures": lambda: SafeDataLoader(Pictures(), 2, collate_fn=colours, exact=True),
     "flawed": lambda: SafeDataLoader(Flawed(), 2, num_workers=2, on_error="replace"),
     "direct-flawed": lambda: SafeDataLoader(Flawed(), 2, on_error="replace"),
     "map": lambda: SafeDataLoader(Images(18, 0), 2, True, num_workers=2, generator=torch.Generator().manual_seed(1)),
@@ -297,7 +313,9 @@ def test_a_state_from_each_released_format_resumes(path):
     loader.load_state_dict(saved["state"])
     loader.load_state_dict(stored(loader.state_dict()))  # Through today's format too.
     seed_all(0)  # With no workers, augmentations draw from here.
-    assert freeze(list(loader)) == freeze(saved["rest"])
+    assert freeze([dict(each) if type(each) is collections.UserDict else each for each in loader]) == freeze(
+        saved["rest"]
+    )
 
 
 @pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")

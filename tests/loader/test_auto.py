@@ -19,8 +19,10 @@ from memsafe._core.tuner import Tuner
 from memsafe._loader import config
 from memsafe._runtime.driver import Pool
 from memsafe._system import processes
-from tests.datasets import Decoder, Images, Leaky, Pids, Rows, Shards, worker_identity
+from tests import mishaps
+from tests.datasets import Decoder, Images, Pids, Rows, Shards, worker_identity
 from tests.loader.test_same_batches import Restless, keep_as_list
+from tests.mishaps import Samples, leak
 from tests.oracle import HAS_FORK, MIB, assert_same, freeze, global_state, needs_fork, noise, seed_all
 
 
@@ -170,8 +172,9 @@ def test_a_dataset_that_opens_files_on_first_use_stays_in_workers():
 def test_a_leak_is_moved_out_of_this_process(monkeypatch):
     monkeypatch.setattr("memsafe._core.tuner._CHEAP_SECONDS", 1)
     monkeypatch.setattr("memsafe._runtime.caller._MAX_GROWTH_BYTES", 20 * MIB)
-    loader = SafeDataLoader(Leaky(300), None, num_workers="auto")
+    loader = SafeDataLoader(Samples(300, lambda _: leak(1)), None, num_workers="auto")
     list(loader)
+    mishaps._leaked.clear()
     assert loader.stats().plan_changes[0].plan.num_workers == 0 < loader.plan.num_workers
 
 
