@@ -1,7 +1,8 @@
-"""One way to read, write and seed any generator of torch, NumPy or Python.
+"""Read, write and seed any random generator of torch, NumPy or Python through one interface.
 
 A state is plain data that compares with `==`. The libraries' own getters for a Mersenne Twister take longer than a
-small batch does, so its state is copied as raw memory, wherever a trial at import shows the layout to be as expected.
+small batch does, so its state is copied as raw memory, provided that a test at import finds the expected layout.
+A generator may be of the user's subclass, so it is read through the methods of the library's class.
 """
 
 import array
@@ -18,17 +19,24 @@ from typing import Any
 import numpy as np
 import torch
 
+from memsafe._inspection import passive
+from memsafe._inspection.passive import is_a
+
 KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 TWISTER_WORDS = 624
 _TWISTER_BYTES = 4 * TWISTER_WORDS + 4  # The words, then the position among them.
-_RESERVE = struct.Struct("@id")  # NumPy's `has_gauss` and `gauss`.
+_RESERVE = struct.Struct("@id")  # NumPy's `has_gauss` and `gauss`: the second of a pair of normal deviates.
 _NO_RESERVE = _RESERVE.pack(0, 0.0)
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_BIT_GENERATOR_GETTERS = [
+    (kind, vars(kind)["_bit_generator"].__get__) for kind in (np.random.Generator, np.random.RandomState)
+]
+_seed_sequence_of = vars(np.random.BitGenerator)["_seed_seq"].__get__
 _call = getattr(operator, "call", operator.methodcaller("__call__"))
 
 
 class Access(ABC):
-    """The state of one generator. Reading never writes, and writing passes through no other state."""
+    """Reads and writes one generator's state. Another thread that draws meanwhile never sees a temporary state."""
 
     kind: str
 
@@ -46,15 +54,23 @@ class Access(ABC):
 
 
 def access(generator: Any) -> Access:
-    if isinstance(generator, torch.Generator):
+    if is_a(generator, torch.Generator):
         return _Torch(generator)
-    if isinstance(generator, random.Random):
+    if is_a(generator, random.Random):
         return _Python(generator)
-    return _NumPyTwister(generator) if type(_bits_of(generator)) is np.random.MT19937 else _NumPy(generator)
+    return _NumPyTwister(generator) if type(source_of(generator)) is np.random.MT19937 else _NumPy(generator)
+
+
+def source_of(generator: Any) -> Any:
+    """Return the object that holds a generator's state: a NumPy generator's bit generator, or else the generator."""
+    for kind, read in _BIT_GENERATOR_GETTERS:
+        if issubclass(type(generator), kind):
+            return read(generator)
+    return generator
 
 
 def create(kind: str) -> Any:
-    """A generator of an `Access.kind`, or None for one on a third party's bit generator."""
+    """Return a new generator of an `Access.kind`, or None if that names a third party's bit generator."""
     if kind in ("torch", "python"):
         return torch.Generator() if kind == "torch" else random.Random(0)
     wrapper, _, name = kind.rpartition(" ")
@@ -68,30 +84,32 @@ class _Torch(Access):
     kind = "torch"
 
     def read(self) -> bytes:
-        state = self.generator.get_state()
+        state = torch.Generator.get_state(self.generator)
         return ctypes.string_at(state.data_ptr(), state.numel())
 
     def write(self, state: bytes) -> None:
-        self.generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        torch.Generator.set_state(self.generator, torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
     def seed(self, seed: int) -> None:
-        self.generator.manual_seed(seed)
+        torch.Generator.manual_seed(self.generator, seed)
 
 
 class _Python(Access):
-    """Its state pairs the twister with the normal deviate that it has in reserve."""
+    """The state is a pair: the Mersenne Twister's bytes, and the normal deviate that `gauss` has cached, if any."""
 
     kind = "python"
 
     def __init__(self, generator: random.Random) -> None:
         super().__init__(generator)
         self._memory = _python_memory(generator) if _PYTHON_LAYOUT_IS_KNOWN else None
+        self._attributes: Any = passive.instance_dict(generator)
 
     def read(self) -> tuple[bytes, float | None]:
+        reserve = self._attributes.get("gauss_next")
         if self._memory is None:
-            return array.array("I", random.Random.getstate(self.generator)[1]).tobytes(), self.generator.gauss_next
+            return array.array("I", random.Random.getstate(self.generator)[1]).tobytes(), reserve
         memory = self._memory.tobytes()
-        return memory[4:] + memory[:4], self.generator.gauss_next
+        return memory[4:] + memory[:4], reserve
 
     def write(self, state: tuple[bytes, float | None]) -> None:
         words, reserve = state
@@ -99,7 +117,7 @@ class _Python(Access):
         if self._memory is None:
             random.Random.setstate(self.generator, (random.Random.VERSION, tuple(array.array("I", words)), reserve))
         else:
-            self._memory[:], self.generator.gauss_next = words[-4:] + words[:-4], reserve
+            self._memory[:], self._attributes["gauss_next"] = words[-4:] + words[:-4], reserve
 
     def seed(self, seed: int) -> None:
         random.Random.seed(self.generator, seed)
@@ -108,18 +126,29 @@ class _Python(Access):
 class _NumPy(Access):
     def __init__(self, generator: Any) -> None:
         super().__init__(generator)
-        self.bits, self._is_legacy = _bits_of(generator), isinstance(generator, np.random.RandomState)
+        self.bits, self._is_legacy = source_of(generator), is_a(generator, np.random.RandomState)
         wrapper = "RandomState " if self._is_legacy else "" if generator is self.bits else "Generator "
-        self.kind = wrapper + type(self.bits).__name__
+        self.kind = wrapper + passive.class_name(type(self.bits))
+        # For a subclass of one of NumPy's bit generators this is NumPy's property, and otherwise the class's own.
+        owners = (kind for kind in passive.mro(type(self.bits)) if passive.class_name(kind) in _BIT_GENERATORS)
+        self._state_property = passive.class_attribute(next(owners, type(self.bits)), "state")
 
     def read(self) -> Any:
-        return _without_arrays(self.generator.get_state(legacy=False) if self._is_legacy else self.bits.state)
+        if self._is_legacy:
+            return _without_arrays(np.random.RandomState.get_state(self.generator, legacy=False))
+        state = _without_arrays(self._state_property.__get__(self.bits))
+        if type(seeds := _seed_sequence_of(self.bits)) is np.random.SeedSequence:
+            state["spawned"] = seeds.n_children_spawned  # `spawn` changes only this.
+        return state
 
     def write(self, state: Any) -> None:
         if self._is_legacy:
-            self.generator.set_state(state)
-        else:
-            self.bits.state = state
+            np.random.RandomState.set_state(self.generator, state)
+            return
+        self._state_property.__set__(self.bits, state)
+        seeds = _seed_sequence_of(self.bits)
+        if type(seeds) is np.random.SeedSequence and state.get("spawned") not in (None, seeds.n_children_spawned):
+            np.random.SeedSequence.__init__(seeds, **{**seeds.state, "n_children_spawned": state["spawned"]})
 
     def seed(self, seed: int) -> None:
         name = type(self.bits).__name__
@@ -132,10 +161,10 @@ class _NumPy(Access):
 
 
 class _NumPyTwister(_NumPy):
-    """Its state is as Python's.
+    """The state is a pair, like that of `_Python`.
 
-    NumPy draws without the GIL, so its lock is needed. It is taken and released within one `map`, where no bytecode
-    runs: a signal handler that saves a checkpoint, or another thread's fork, must not find it held.
+    NumPy draws without the GIL, so its lock is needed. The lock is taken and released within one `map`, where no
+    bytecode runs, so that neither a signal handler that saves a checkpoint nor another thread's fork finds it held.
     """
 
     def __init__(self, generator: Any) -> None:
@@ -170,12 +199,6 @@ class _NumPyTwister(_NumPy):
         self.write((words + TWISTER_WORDS.to_bytes(4, sys.byteorder), None))
 
 
-def _bits_of(generator: Any) -> Any:
-    if isinstance(generator, np.random.RandomState):
-        return generator._bit_generator
-    return generator.bit_generator if isinstance(generator, np.random.Generator) else generator
-
-
 def _without_arrays(state: Any) -> Any:
     if type(state) is dict:
         return {key: _without_arrays(value) for key, value in state.items()}
@@ -194,7 +217,7 @@ def _memory_at(address: int, size_bytes: int) -> memoryview:
 
 
 def _python_memory(generator: random.Random) -> memoryview:
-    """The position, then the words."""
+    """Return the generator's own memory, which holds the position and then the words."""
     return _memory_at(id(generator) + object.__basicsize__, _TWISTER_BYTES)
 
 
@@ -207,7 +230,7 @@ def _knows_python_layout() -> bool:
 
 
 def _find_reserve_offset() -> int | None:
-    """Where a `RandomState` keeps the second of a pair of normal deviates."""
+    """Return the offset at which a `RandomState` keeps the second of a pair of normal deviates."""
     trial = np.random.RandomState(1)
     trial.standard_normal()
     memory = ctypes.string_at(id(trial), np.random.RandomState.__basicsize__)

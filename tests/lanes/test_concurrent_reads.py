@@ -1,12 +1,16 @@
 """The oracle is the same calls made one by one, which is what a stock worker does."""
 
 import contextlib
+import copy
 import functools
 import http.server
 import io
+import itertools
+import pickle
 import random
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -31,6 +35,7 @@ from tests.oracle import HAS_FORK, assert_same_epochs, freeze, global_state, noi
 
 MODULE_RNG = np.random.default_rng(0)
 HIDDEN = iter(random.random, None)  # Nothing can see what it calls.
+HIDDEN_TORCH = iter(functools.partial(torch.default_generator.manual_seed, 99), None)
 
 
 class Rows:
@@ -83,6 +88,14 @@ def scripted_noise(x):
     return x + torch.rand(2)
 
 
+class Counter(random.Random):
+    count = 0
+
+    def random(self):
+        self.count += 1
+        return self.count / 1000
+
+
 DRAWS = [
     lambda _: noise(),
     lambda _: (random.random(), random.randint(0, 99), random.choices("abcdef", k=2)),
@@ -133,6 +146,29 @@ DRAWS = [
     lambda self: torch.rand(2, generator=self.torch),
     lambda self: torch.poisson(torch.ones(3), self.torch),
     lambda self: self.lazy.random(),
+    lambda self: self.torch.manual_seed(9).initial_seed(),
+    lambda self: self.generator.spawn(1)[0].random(),
+    lambda self: self.generator.bit_generator.random_raw(),
+    lambda self: self.generator.bit_generator.advance(3).random_raw(),
+    lambda self: np.random.default_rng(self.seeds.spawn(1)[0]).random(),
+    lambda self: np.random.Generator(self.bits).random(),
+    lambda self: self.counter.uniform(0, 9),
+    # These look at the state before they draw.
+    lambda self: (copy.deepcopy(self.generator).random(), self.generator.random()),
+    lambda self: (copy.deepcopy(self.legacy).randn(), self.legacy.randn()),
+    lambda self: (copy.copy(self.python).random(), self.python.random()),
+    lambda self: (pickle.loads(pickle.dumps(self.generator)).random(), self.generator.random()),
+    lambda self: (str(self.generator.bit_generator.state), self.generator.random()),
+    lambda self: (self.bits.jumped().random_raw(), self.bits.random_raw()),
+    lambda self: (self.legacy.get_state()[2], self.legacy.rand()),
+    lambda self: (self.torch.get_state(), torch.rand(2, generator=self.torch)),
+    lambda self: (self.get_torch_state(), torch.rand(2, generator=self.torch)),
+    lambda _: (torch.default_generator.get_state(), torch.rand(2)),
+    lambda _: np.random.set_state(np.random.RandomState(5).get_state()),
+    # No walk finds these.
+    lambda self: next(self.unreachable)[0].random(),
+    lambda self: next(self.unreachable)[1].gauss(0, 1),
+    lambda self: next(self.unreachable)[2].randn(),
 ]
 
 
@@ -147,6 +183,9 @@ class Mixed:
         self.python, self.torch = random.Random(1), torch.Generator().manual_seed(2)
         self.generator, self.legacy = np.random.default_rng(3), np.random.RandomState(4)
         self.bound, self.partial = self.python.random, functools.partial(random.getrandbits, 30)
+        self.seeds, self.bits = np.random.SeedSequence(5), np.random.Philox(6)
+        self.get_torch_state, self.counter = self.torch.get_state, Counter()
+        self.unreachable = itertools.repeat((np.random.default_rng(7), random.Random(8), np.random.RandomState(9)))
 
     def __getitem__(self, index):
         self.lazy = self.lazy or random.Random(9)
@@ -219,7 +258,13 @@ def test_seeding_waits_for_its_turn_when_a_library_has_wrapped_it(monkeypatch):
 
 def test_closing_takes_the_hooks_away():
     def hooked():
-        return random.random, unit, torch.manual_seed, np.random.seed, by_default.__defaults__, Mixed.of_class
+        in_classes = (
+            random.Random.random,
+            torch.Generator.manual_seed,
+            np.random.RandomState.seed,
+            np.random.PCG64.state,
+        )
+        return *in_classes, random.random, unit, np.random.get_state, by_default.__defaults__, Mixed.of_class
 
     before = hooked()
     with submitted(Mixed([[1]] * 2), 2) as (_, handles):
@@ -242,6 +287,22 @@ def test_exactly_width_samples_run_at_once():
     with submitted(fetch, 19, 6) as (_, handles):
         assert [handle.result() for handle in handles] == list(range(19))
     assert max(counts) == 6
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda index: np.random.default_rng(index).random(),
+        lambda index: np.random.RandomState(index).rand(),
+        lambda index: random.Random(index).random(),
+        lambda _: tempfile.NamedTemporaryFile().close(),
+    ],
+)
+def test_a_generator_that_samples_do_not_share_makes_none_wait(use):
+    together = threading.Barrier(4)
+    with submitted(lambda index: (use(index), index and together.wait(30)), 5) as (_, handles):
+        for handle in handles:
+            handle.result()
 
 
 @pytest.mark.parametrize("allowed", [0, 1, 2, 4])
@@ -290,7 +351,7 @@ def on_another_thread():
 
 UNSEEN = {
     "Python": lambda: next(HIDDEN),
-    "torch": lambda: torch.default_generator.manual_seed(99),
+    "torch": lambda: next(HIDDEN_TORCH),
     "NumPy": on_another_thread,
 }
 
@@ -333,12 +394,13 @@ def test_a_later_samples_unseen_draw_is_noticed_before_the_batch_is_used(library
     [
         lambda self, index: setattr(self, "numpy", np.random.default_rng(index)),
         lambda self, index: index == 3 and setattr(self, "late", random.Random(0)),
-        lambda self, index: self.torch.manual_seed(index),
+        lambda self, index: next(self.seeding),
     ],
 )
 def test_a_held_generator_that_cannot_take_turns_is_named(use):
     dataset = Rows(lambda index: use(dataset, index))
     dataset.numpy, dataset.late, dataset.torch = np.random.default_rng(0), None, torch.Generator()
+    dataset.seeding = map(dataset.torch.manual_seed, range(6))
     with submitted(dataset, 6) as (_, handles), pytest.raises(DrawOrderError, match=r"`dataset\.(numpy|late|torch)`"):
         for handle in handles:
             handle.result()

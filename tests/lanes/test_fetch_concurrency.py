@@ -1,5 +1,6 @@
 """`fetch_concurrency` through a real loader, with the stock loader as the oracle."""
 
+import copy
 import itertools
 import os
 import random
@@ -192,6 +193,28 @@ def drawing_unseen(index):
         thread.start()
         thread.join()
     return sum(drawn) + random.random()
+
+
+class Deriving:
+    """Its numbers come from copies and children of its generators."""
+
+    def __init__(self, also):
+        self.also, self.rng, self.torch = also, np.random.default_rng(1), torch.Generator().manual_seed(1)
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        time.sleep(0.002 * (index * 7 % 5))
+        twin, torch_twin = copy.deepcopy(self.rng), torch.Generator().set_state(self.torch.get_state())
+        drawn = [torch.rand((), generator=each) for each in (self.torch, torch_twin)]
+        return *drawn, self.rng.spawn(1)[0].random(), self.rng.random(), twin.random(), self.also(index)
+
+
+@pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
+@pytest.mark.parametrize("also", [int, drawing_unseen], ids=["overlapped", "made again serially"])
+def test_copying_and_spawning_generators_gives_stocks_bits(also):
+    assert_same_epochs(Deriving(also), 8, num_workers=1, extra={"fetch_concurrency": 8})
 
 
 def drawing_first(index):

@@ -172,7 +172,7 @@ class ConcurrentReads:
         """Raises `DrawOrderError` unless all that has been read, drawn or captured so far is as it is in series."""
         is_quiet = not self._running
         self._watch.compare()
-        if self._watch.is_on and not self._fault and (path := self._hooks.unhooked()):
+        if self._watch.is_on and not self._fault and (path := self._hooks.unwatched()):
             self._fault = f"a sample puts a new generator in `{path}`, which other samples share"
         if is_quiet:
             self._watch.stop()
@@ -286,7 +286,7 @@ class ConcurrentReads:
         while self._threads < wanted and self._can_add_threads:
             self._threads += self._start_thread(self._serve, f"memsafe-read-{self._threads}")
         if not self._watch.is_on:
-            if self._hooks.unhooked():
+            if self._hooks.unwatched():
                 self._hooks.install()
             self._watch.start()
         with self._changed:
