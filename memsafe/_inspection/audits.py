@@ -1,18 +1,21 @@
-"""Spots mistakes that spoil a run without any error. The batches are left as they are."""
+"""Warn of mistakes that spoil a run without raising an error. The batches are left as they are.
 
-import contextlib
-import pickle
+The mistakes are a generator that repeats in every worker or epoch, an iterable dataset that is not sharded, and a
+forgotten `set_epoch`. A worker gathers `Evidence` about its first batches, and the caller's process compares it.
+"""
+
+import math
 import sys
 import zlib
 from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, IterDataPipe, MapDataPipe
 
-from memsafe._inspection import generators
+from memsafe._inspection import generators, passive
+from memsafe._inspection.digests import digest
 from memsafe._inspection.held_generators import HeldGenerators
-from memsafe._torch import torch_private
 
 _AUDITED_EPOCHS, _AUDITED_LANES, _AUDITED_BATCHES = 3, 2, 2
 _MAX_GENERATORS = 64
@@ -23,7 +26,7 @@ _FIX = (
 )
 
 Finding = tuple[str, str]
-"""A topic, which deserves one warning, and that warning's text."""
+"""The topic of a warning, and its text. Each topic is reported once."""
 
 
 class Use(NamedTuple):
@@ -42,12 +45,13 @@ class Evidence(NamedTuple):
 
 
 class BatchAudit:
-    """In a worker. Build it just before a batch that `LoaderAudit.wants`."""
+    """Gathers evidence about one batch in a worker. Create it just before a batch that `LoaderAudit.wants`."""
 
     def __init__(self, dataset: object, collate_fn: object, held: HeldGenerators | None = None) -> None:
         self._held = held or HeldGenerators(dataset, collate_fn)
         # A datapipe shuffles alike in all workers on purpose, and then takes its shard.
-        audited = [] if torch_private.is_datapipe(dataset) else self._held.current()[:_MAX_GENERATORS]
+        is_datapipe = any(passive.inherits(kind, type(dataset)) for kind in (IterDataPipe, MapDataPipe))
+        audited = [] if is_datapipe else self._held.current()[:_MAX_GENERATORS]
         self._before = [(each, each.access.read()) for each in audited]
 
     def evidence(self, indices: object, batch_digest: int) -> Evidence:
@@ -57,25 +61,22 @@ class BatchAudit:
             for each, before in self._before
             if each.access in still_held and (after := each.access.read()) != before
         }
-        indices_digest = 0
-        with contextlib.suppress(Exception):  # An index may be anything, and an audit must never fail a batch.
-            indices_digest = zlib.crc32(pickle.dumps(indices))
-        return Evidence(batch_digest, indices_digest, uses)
+        return Evidence(batch_digest, digest(indices), uses)
 
 
 class LoaderAudit:
-    """In the parent, for the loader's life. It compares the first batches of the first workers and epochs."""
+    """Compares the first batches of the first workers and epochs. Each loader has one, in the caller's process."""
 
     def __init__(self) -> None:
         self.epoch_number = 0
-        """Of the epoch that began last. A look at the first batch is no epoch."""
+        """The number of the latest epoch. A pass that ends after its first batch does not count as one."""
         self._lanes, self._iterable = 0, False
         self._passes_in_one_order = 0.0
         self._evidence: dict[tuple[int, int], list[Evidence | None]] = defaultdict(list)
 
     def start_epoch(self, loader: DataLoader[Any], batches: int, finished: bool) -> list[Finding]:
-        """`batches` and `finished` describe the pass before this one."""
-        self._lanes, self._iterable = int(loader.num_workers), isinstance(loader.dataset, IterableDataset)
+        """Return the warnings that are due as an epoch starts. `batches` and `finished` describe the previous pass."""
+        self._lanes, self._iterable = int(loader.num_workers), passive.inherits(IterableDataset, type(loader.dataset))
         if finished or batches > 1:
             self.epoch_number += 1
         elif self.epoch_number < _AUDITED_EPOCHS:
@@ -89,7 +90,7 @@ class LoaderAudit:
         return len(self._evidence[epoch_number, lane]) < _AUDITED_BATCHES
 
     def record(self, epoch_number: int, lane: int, evidence: Evidence | None) -> list[Finding]:
-        """Takes a lane's batches in order, with None where a stream had run dry."""
+        """Take the evidence of a lane's next batch, or None if its stream has ended, and return any warnings."""
         if not self.wants(epoch_number, lane):
             return []
         self._evidence[epoch_number, lane].append(evidence)
@@ -105,7 +106,7 @@ class LoaderAudit:
         return findings
 
     def _repeated(self, *runs: tuple[int, int]) -> str | None:
-        """A generator that gave the same numbers in both of two runs, each an epoch's lane."""
+        """Return the path of a generator that gave the same numbers in two runs. A run is an epoch and a lane."""
         first, second = ([each for each in self._evidence[run] if each] for run in runs)
         if self._iterable and min(len(first), len(second)) < _AUDITED_BATCHES:
             return None
@@ -118,7 +119,7 @@ class LoaderAudit:
                     continue
                 if all(each.only_drew for each in uses if each):
                     return path
-                # One that is seeded from each index would not end in the same state after other indices.
+                # A generator that is seeded from each index would not end in the same state after other indices.
                 if use.after == other.after and ours.indices_digest != theirs.indices_digest:
                     return path
         return None
@@ -137,13 +138,14 @@ class LoaderAudit:
 
     def _forgotten_set_epoch(self, loader: DataLoader[Any], batches: int, finished: bool) -> list[Finding]:
         """A shuffling `DistributedSampler` repeats its order unless it is told the epoch."""
-        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
-        if not isinstance(sampler, DistributedSampler) or not sampler.shuffle:
+        sampler = passive.attribute(loader.batch_sampler, "sampler", loader.sampler)
+        if not passive.inherits(DistributedSampler, type(sampler)) or not _number(sampler, "shuffle"):
             return []
-        if sampler.epoch != 0:
+        if _number(sampler, "epoch") != 0:
             self._passes_in_one_order = float("-inf")
         # One short pass may be a trial.
-        self._passes_in_one_order += 1 if finished or batches >= len(loader) else 0.5 * (batches > 1)
+        is_whole = finished or batches >= _batch_count(sampler, loader.batch_sampler)
+        self._passes_in_one_order += 1 if is_whole else 0.5 * (batches > 1)
         message = (
             "this epoch has the same order as the last, because the DistributedSampler's `set_epoch` was not "
             "called. The batches are unchanged. To fix it, call `sampler.set_epoch(epoch)` before each epoch."
@@ -151,11 +153,26 @@ class LoaderAudit:
         return [("set_epoch", message)] if self._passes_in_one_order >= 1 else []
 
 
+def _batch_count(sampler: object, batch_sampler: object) -> float:
+    """Work out `len(loader)` for a `DistributedSampler` without calling a `__len__` of the user's."""
+    samples = _number(sampler, "num_samples")
+    batch_size = 1 if batch_sampler is None else _number(batch_sampler, "batch_size")
+    if not samples or not batch_size:
+        return math.inf
+    return samples // batch_size if _number(batch_sampler, "drop_last") else math.ceil(samples / batch_size)
+
+
+def _number(owner: object, name: str) -> int | None:
+    value = passive.attribute(owner, name)
+    return int(value) if passive.is_a(value, (int, np.integer)) and passive.plain_repr(value) else None
+
+
 def _checksum(state: object) -> int:
     return zlib.crc32(repr(state).encode())
 
 
 def _only_drew(kind: str, before: Any, after: Any) -> bool:
+    """Return whether drawing alone, with no seeding, can have led from one state to the other."""
     if kind == "torch":
         return bool(before[:8] == after[:8])  # Its state starts with its seed.
     if isinstance(before, dict):

@@ -4,14 +4,12 @@ Checkpoints store these numbers, so they must not change.
 """
 
 import datetime
-import gc
 import io
 import os
 import sys
 import zlib
 from collections import deque
 from collections.abc import Callable, Mapping
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -161,8 +159,7 @@ def _contents(value: Any) -> Any:
             return base.__reduce__(value)[1][0]
     if kind is io.BytesIO:
         return value.getvalue()
-    stores = gc.get_referents(value) if kind is MappingProxyType else passive.mapping_contents(value)
-    if stores is not None:
+    if (stores := passive.mapping_contents(value)) is not None:
         return stores[0] if len(stores) == 1 and passive.is_a(stores[0], dict) else stores
     if (blocks := passive.attribute(passive.attribute(value, "_mgr", None), "blocks", None)) is not None:
         return [passive.attribute(block, "values", None) for block in tuple.__iter__(blocks)]  # A pandas table.
@@ -174,9 +171,8 @@ def _contents(value: Any) -> Any:
 
 def _image_contents(attributes: dict[str, Any]) -> list[Any]:
     """Return a thumbnail of a Pillow image's pixels if it is decoded, and otherwise the bytes that it will decode."""
-    pixels = attributes.get("_im", attributes.get("im"))
+    pixels: Any = attributes.get("_im", attributes.get("im"))
     if passive.class_name(type(pixels)) == "ImagingCore":
-        assert pixels is not None
         return [attributes.get("_size"), repr(list(pixels.resize(_THUMBNAIL_SIZE, _NEAREST)))]
     return [attributes.get("_size"), attributes.get("fp")]
 

@@ -1,4 +1,4 @@
-"""Names what has grown in a worker, such as a cache that the dataset fills."""
+"""Find what has grown in a worker, such as a cache that the dataset fills, so that a warning can name it."""
 
 import contextlib
 import functools
@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from memsafe._base.classes import module_of
 from memsafe._base.text import MIB, format_bytes
-from memsafe._inspection import leaves, reachable
+from memsafe._inspection import leaves, passive, reachable
+from memsafe._inspection.passive import is_a
 from memsafe._inspection.reachable import CACHED_FUNCTION, Found
 
-_FIRST_LOOK_OBJECTS, _FIRST_LOOK_PARTS = 150, 4
-_LATER_LOOK_OBJECTS = 6000
+_FIRST_WALK_OBJECTS, _FIRST_WALK_PARTS = 150, 4
+_LATER_WALK_OBJECTS = 6000
 _SAMPLED_ITEMS, _SAMPLED_MEMBERS, _SAMPLED_PLACES = 24, 8, 4096
 _MAX_SIZED_OBJECTS = 20_000
 _NAMED_FROM_BYTES = MIB
@@ -29,16 +29,16 @@ _POSITION = re.compile(r"\[\d+\]")
 
 
 class Growth:
-    """Build it as the worker starts."""
+    """Records the sizes of the dataset's containers when a worker starts, to compare them later."""
 
     def __init__(self, dataset: object, collate_fn: object = None) -> None:
         self._roots = {"dataset": dataset, "collate_fn": collate_fn}
-        everything = list(reachable.walk(self._roots, _FIRST_LOOK_OBJECTS, _FIRST_LOOK_PARTS))
+        everything = list(reachable.walk(self._roots, _FIRST_WALK_OBJECTS, _FIRST_WALK_PARTS))
         self._before = {found.path: _extent(found.value, places=3) for found in everything}
-        self._depth_seen = _depth(everything[-1]) if len(everything) == _FIRST_LOOK_OBJECTS else sys.maxsize
+        self._depth_seen = _depth(everything[-1]) if len(everything) == _FIRST_WALK_OBJECTS else sys.maxsize
 
     def describe(self) -> str:
-        """Such as `dataset.cache: 12,000 items, +1.1 GiB`, an estimate for the largest. Empty if none is found."""
+        """Describe the largest growth, as in `dataset.cache: 12,000 items, +1.1 GiB`. Empty if there is none."""
         grown: dict[str, list[tuple[Found, int, int]]] = defaultdict(list)
         others: dict[int, object] = {}
         for found, before, now in self._grown(others):
@@ -59,13 +59,17 @@ class Growth:
         return largest[1]
 
     def _grown(self, others: dict[int, object]) -> Iterator[tuple[Found, int, int]]:
-        """Fills `others` with what lies outside them: items may refer to it, as a cached method's do to `self`."""
-        # Of many parts of one dataset, the first look saw only a few.
+        """Yield each container that has grown, with its extent before and now.
+
+        This also fills `others` with the rest of the dataset, which must not be counted when an item refers to it, as
+        the entries of a cached method refer to `self`.
+        """
+        # If the dataset has many similar parts, the first walk saw only a few of them.
         alike: dict[str, int] = defaultdict(int)
         for path, extent in self._before.items():
             alike[_POSITION.sub("[*]", path)] += extent
         seen, accounted_for = set(), set()
-        for found in list(reachable.walk(self._roots, _LATER_LOOK_OBJECTS)):
+        for found in list(reachable.walk(self._roots, _LATER_WALK_OBJECTS)):
             if id(found.parent) in accounted_for:
                 accounted_for.add(id(found))
                 continue
@@ -82,14 +86,14 @@ class Growth:
 
 
 class _Sizer:
-    """Estimates from samples, and counts once what items share."""
+    """Estimates the size of a container's items from a sample. An object that items share is counted once."""
 
     def __init__(self, seen: dict[int, object]) -> None:
         self._seen = seen
 
     def item_bytes(self, collection: Any) -> float:
         if type(collection) is CACHED_FUNCTION:
-            # Its entries are in a dict, and with a `maxsize` also in a list that only the collector is shown.
+            # Its entries are in a dict, and with a `maxsize` also in a list that only the garbage collector sees.
             referents = gc.get_referents(collection)
             if collection.cache_info().maxsize is None:
                 length = collection.cache_info().currsize
@@ -106,26 +110,27 @@ class _Sizer:
         if id(value) in self._seen or len(self._seen) > _MAX_SIZED_OBJECTS or callable(value):
             return 8
         self._seen[id(value)] = value
-        kind = type(value)
         if _is_buffer(value):
             return 128 + _extent(value, 0)
-        if module_of(kind).startswith("PIL.") and hasattr(value, "getbands"):
-            return float(value.width * value.height * (1 if len(value.getbands()) == 1 else 4))
-        members = value if issubclass(kind, (*_COLLECTIONS, tuple)) else reachable.members_of(value)
-        if not depth or not len(members):
-            return sys.getsizeof(value)
-        if len(members) <= 4 * _SAMPLED_MEMBERS and isinstance(members, dict):
-            return sys.getsizeof(value) + sum(self._size_bytes(each, depth - 1) for each in members.values())
-        return sys.getsizeof(value) + len(members) * self._mean_bytes(_newest(members, _SAMPLED_MEMBERS), depth - 1)
+        if passive.is_image(value):
+            return leaves.image_bytes(value, padded=True)
+        members: Any = value if is_a(value, (*_COLLECTIONS, tuple)) else reachable.members_of(value)
+        own_bytes, length = leaves.own_bytes(value), int(passive.container_base(members).__len__(members))
+        if not depth or not length:
+            return own_bytes
+        if length <= 4 * _SAMPLED_MEMBERS and is_a(members, dict):
+            return own_bytes + sum(self._size_bytes(each, depth - 1) for each in dict.values(members))
+        return own_bytes + length * self._mean_bytes(_newest(members, _SAMPLED_MEMBERS), depth - 1)
 
 
 def _newest(collection: Any, count: int) -> list[Any]:
-    if isinstance(collection, dict):
-        return list(itertools.islice(reversed(dict.items(collection)), count))
-    if isinstance(collection, list):
-        spread = list.__getitem__(collection, slice(None, None, -(len(collection) // _SAMPLED_PLACES + 1)))
-        return list(itertools.islice(filter(functools.partial(operator.is_not, None), spread), count))
-    return list(itertools.islice(collection if isinstance(collection, set) else reversed(collection), count))
+    base = passive.container_base(collection)
+    if base is dict:
+        return passive.first(reversed(dict.items(collection)), count)
+    if base in (list, tuple):
+        spread = base.__getitem__(collection, slice(None, None, -(base.__len__(collection) // _SAMPLED_PLACES + 1)))
+        return passive.first(filter(functools.partial(operator.is_not, None), spread), count)
+    return passive.first(set.__iter__(collection) if base is set else base.__reversed__(collection), count)
 
 
 def _is_buffer(value: object) -> bool:
@@ -133,7 +138,10 @@ def _is_buffer(value: object) -> bool:
 
 
 def _extent(value: Any, places: int) -> int:
-    """A buffer's bytes or a collection's items. A list of None may be a cache too, so some `places` are looked at."""
+    """Return a buffer's size in bytes, or a container's number of items.
+
+    A list of None may be a cache that fills up, so a list's items that are not None are estimated from some `places`.
+    """
     kind = type(value)
     if kind is CACHED_FUNCTION:
         return int(value.cache_info().currsize)

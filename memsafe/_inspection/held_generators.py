@@ -1,28 +1,37 @@
-"""The generators that a dataset or a collate function holds. They are part of a lane's state, like the global ones."""
+"""Find, save and restore the random generators that a dataset or a collate function holds.
+
+Like the global generators, they are part of a lane's state. (A lane is one worker as the user asked for it, which any
+process can run.) A dataset may replace a generator or create one on first use, so the set is checked after each batch.
+"""
 
 import contextlib
 import hashlib
 import itertools
 import operator
 import random
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from memsafe._inspection import generators, randomness, reachable
+from memsafe._inspection import generators, passive, randomness, reachable
 from memsafe._inspection.generators import Access
-from memsafe._inspection.passive import MISSING
+from memsafe._inspection.passive import is_a
 from memsafe._inspection.reachable import Found, Slot
 
 _MAX_WATCHED_OWNERS = 1024
 _MAX_WATCHED_ITEMS = 64
 _MAX_PROBED_OBJECTS = 500
+_device_of = vars(torch.Generator)["device"].__get__
 
 Address = tuple[str, Any, bool]
-"""A slot in any process: its owner's path, its key, and whether that is an attribute. With no key, its own path."""
+"""Names a slot in any process: the owner's path, the key, and whether the key is an attribute's name.
+
+If the key is None, the path is that of the slot itself.
+"""
 HeldState = dict[str, Any]
-"""By path: a generator's kind, its state and the addresses that hold it. Among changes, None for one that has gone."""
+"""Maps each generator's path to its kind, its state and its addresses. In a set of changes, None means it has gone."""
 
 
 class Held(NamedTuple):
@@ -35,31 +44,32 @@ class Held(NamedTuple):
 class Snapshot(NamedTuple):
     held: list[Held]
     states: list[Any]
-    fillings: int
+    additions: int
 
 
 def merged(state: HeldState | None, changes: HeldState | None) -> HeldState | None:
-    """The state after a batch, from what `HeldGenerators.changes` gave for it. Neither argument is changed."""
+    """Return a new state with the result of `HeldGenerators.changes` applied."""
     if not changes:
         return state
     return {path: entry for path, entry in {**(state or {}), **changes}.items() if entry is not None}
 
 
 def is_own_generator(value: Any) -> bool:
+    """Return whether a value is a generator on the CPU that has a state and is not one of the global ones."""
     kind = type(value)
     if not issubclass(kind, generators.KINDS) or issubclass(kind, random.SystemRandom) or randomness.is_global(value):
         return False
-    return not issubclass(kind, torch.Generator) or value.device.type == "cpu"
+    return not issubclass(kind, torch.Generator) or _device_of(value).type == "cpu"
 
 
 class HeldGenerators:
-    """Build it after `worker_init_fn`. It follows the dataset as that replaces generators or makes new ones."""
+    """Tracks a dataset's generators as it replaces them or makes new ones. Create it after `worker_init_fn`."""
 
     def __init__(self, dataset: object, collate_fn: object = None) -> None:
         self._roots = {"dataset": dataset, "collate_fn": collate_fn}
         self._held: list[Held] = []
         self._reported: HeldState = {}
-        self._fillings: list[_Vacancies] = []
+        self._additions: list[_EmptyPlaces] = []
         self._seeded_paths: set[str] = set()
         self._batches = 0
         self._walk()
@@ -70,18 +80,18 @@ class HeldGenerators:
         }
 
     def current(self) -> list[Held]:
-        """Each generator once, with all the slots that hold it."""
-        if self._watch.has_changed():
-            filled = self._watch.filled()
-            self._fillings += filled
-            if filled or self._watch.is_rerouted():
+        """Return each generator once, with all the slots that hold it."""
+        if self._detector.has_changed():
+            given = self._detector.given_generators()
+            self._additions += given
+            if given or self._detector.has_replaced_ancestor():
                 self._walk()
             else:
                 self._group()
         return self._held
 
     def changes(self) -> HeldState | None:
-        """Call it after each batch: what has moved since the last call, or since `restore`. At first, everything."""
+        """Return the entries that have changed since the last call or `restore`. Call this after each batch."""
         self._count_batch()
         if not self.current() and not self._reported:
             return None
@@ -94,11 +104,11 @@ class HeldGenerators:
         return {held.path: (held.access.kind, held.access.read(), held.addresses) for held in self.current()}
 
     def forget(self) -> None:
-        """Have the next `changes` give everything."""
+        """Make the next call of `changes` return every generator, as the first one does."""
         self._reported = {}
 
     def restore(self, state: HeldState | None) -> list[str]:
-        """Generators that the dataset has yet to make are made here. Returns the paths that have no place in it."""
+        """Load a state, creating any generator that the dataset has yet to make. Return the paths that do not fit."""
         self._reported = dict(state or {})
         if not state:
             return []
@@ -120,7 +130,7 @@ class HeldGenerators:
         return unplaced
 
     def seed_by_position(self, base_seed: int, position: int) -> None:
-        """Before a batch that must be the same in any process."""
+        """Seed each generator from a batch's position and its own path, so that any process makes the same batch."""
         current = self.current()
         self._seeded_paths = {held.path for held in current}
         for held in current:
@@ -128,29 +138,29 @@ class HeldGenerators:
             held.access.seed(int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little"))
 
     def missed_seeding(self) -> bool:
-        """After such a batch: whether it made a generator on first use. If so, seed and make it again."""
+        """Return whether the batch created a generator after `seed_by_position`. It must then be made again."""
         self._count_batch()
         return any(held.path not in self._seeded_paths for held in self.current())
 
     def snapshot(self) -> Snapshot:
         current = self.current()
-        return Snapshot(current, [held.access.read() for held in current], len(self._fillings))
+        return Snapshot(current, [held.access.read() for held in current], len(self._additions))
 
     def rewind(self, snapshot: Snapshot) -> None:
-        """Put back the generators and their states, and take away those that were made on first use since."""
+        """Restore the generators and their states, and remove those that have been created since the snapshot."""
         current = self.current()
         for held, state in zip(snapshot.held, snapshot.states, strict=True):
             held.access.write(state)
             for slot in held.slots if current is not snapshot.held else ():
                 slot.put(held.access.generator)
-        if len(self._fillings) > snapshot.fillings:
-            while len(self._fillings) > snapshot.fillings:
-                self._fillings.pop().vacate()
+        if len(self._additions) > snapshot.additions:
+            while len(self._additions) > snapshot.additions:
+                self._additions.pop().undo()
             self._walk()
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
-        """For loading in the caller's own process."""
+        """Rewind the generators when the block ends. This is for loading in the caller's own process."""
         snapshot = self.snapshot()
         try:
             yield
@@ -158,7 +168,7 @@ class HeldGenerators:
             self.rewind(snapshot)
 
     def _count_batch(self) -> None:
-        """A walk at ever longer intervals finds what is made in a place that is not watched."""
+        """Walk again at growing intervals, to find generators that were stored where the detector does not look."""
         self._batches += 1
         if self._batches in (1, 16, 256) or self._batches % 4096 == 0:
             self.current()
@@ -169,15 +179,16 @@ class HeldGenerators:
         places: dict[Any, Found] = {}
         for found in everything:
             if found.slot and is_own_generator(found.value):
-                places.setdefault((id(found.slot.owner), found.slot.key), found)
+                owner, key, _ = found.slot
+                places.setdefault((id(owner), key if passive.is_atom(key) else (id(key),)), found)
         self._places = list(places.values())
-        self._watch = _Watch(everything, self._places)
+        self._detector = _ChangeDetector(everything, self._places)
         self._group()
 
     def _group(self) -> None:
         known = {id(held.access.generator): held.access for held in self._held}
         groups: dict[int, list[Any]] = {}
-        for found, generator in zip(self._places, self._watch.note_generators(), strict=True):
+        for found, generator in zip(self._places, self._detector.note_generators(), strict=True):
             if is_own_generator(generator):
                 groups.setdefault(id(generator), [generator]).append(found)
         by_path: dict[str, Held] = {}
@@ -193,7 +204,7 @@ class HeldGenerators:
 
 def _address(found: Any) -> Address:
     owner, key, is_item = found.slot
-    if type(key) not in (str, int):  # Such as an enum, which a checkpoint cannot hold.
+    if type(key) is not str and type(key) is not int:  # Such as an enum, which a checkpoint cannot hold.
         return found.path, None, False
     return found.parent.path, key, not is_item or owner is not found.parent.value
 
@@ -202,48 +213,49 @@ def _slot_at(found: Any, key: Any, is_attribute: bool) -> Any:
     return found.slot if key is None else reachable.slot_in(found.value, key, is_attribute)
 
 
-class _Vacancies(NamedTuple):
-    """Where one `__dict__` or short container could be given a generator: in a new item, or in place of None."""
+class _EmptyPlaces(NamedTuple):
+    """The places in one `__dict__` or short container that could be given a generator: new items, and unset ones."""
 
     owner: Any
     length: int
-    unset: dict[Any, Any]
-    """False counts too, as a flag may say that the generator has been made."""
+    unset: list[tuple[Any, Any]]
+    """The items that are None or False. False counts, since a flag may record that the generator has been made."""
 
     @classmethod
-    def of(cls, owner: Any) -> "_Vacancies":
-        items = owner.items() if isinstance(owner, dict) else enumerate(owner)
-        return cls(owner, len(owner), {key: value for key, value in list(items) if value is None or value is False})
+    def of(cls, owner: Any) -> "_EmptyPlaces":
+        items = list(passive.items(owner))
+        return cls(owner, len(items), [(key, value) for key, value in items if value is None or value is False])
 
-    def newcomers(self) -> dict[Any, Any]:
-        owner = self.owner
-        keys = itertools.islice(owner if isinstance(owner, dict) else range(len(owner)), self.length, None)
-        values = {key: Slot(owner, key, True).get() for key in (*self.unset, *keys)}
-        return {key: value for key, value in values.items() if value is not self.unset.get(key, MISSING)}
+    def new_items(self) -> list[tuple[Any, Any]]:
+        """Return the keys and values that have been set or added since `of`."""
+        now = ((key, Slot(self.owner, key, True).get(), before) for key, before in self.unset)
+        added = list(itertools.islice(passive.items(self.owner), self.length, None))
+        return [(key, value) for key, value, before in now if value is not before] + added
 
-    def vacate(self) -> None:
-        for key in reversed(self.newcomers()):
-            if key in self.unset:
-                self.owner[key] = self.unset[key]
-            else:
-                del self.owner[key]
+    def undo(self) -> None:
+        """Remove the items that have been added, and unset the others again."""
+        base = OrderedDict if is_a(self.owner, OrderedDict) else passive.container_base(self.owner)
+        for key, _ in reversed(list(itertools.islice(passive.items(self.owner), self.length, None))):
+            base.__delitem__(self.owner, key)
+        for key, before in self.unset:
+            Slot(self.owner, key, True).put(before)
 
 
-class _Watch:
-    """Tells in a few calls into C whether a walk would now find other generators."""
+class _ChangeDetector:
+    """Tells whether a walk would now find other generators. It runs after every batch, so its loops run in C."""
 
     def __init__(self, everything: list[Found], places: list[Found]) -> None:
         self._slots: list[Any] = [found.slot for found in places]
-        self._routes: dict[int, Found] = {}
+        ancestors: dict[int, Found] = {}
         for place in places:
             step = place.parent
-            while step and id(step) not in self._routes:
-                self._routes[id(step)], step = step, step.parent
-        self._routes = {key: step for key, step in self._routes.items() if step.slot}
+            while step and id(step) not in ancestors:
+                ancestors[id(step)], step = step, step.parent
+        self._ancestors = [(step.slot, step.value) for step in ancestors.values() if step.slot]
         owners: dict[int, Any] = {}
         for found in everything:
             value = found.value
-            if type(value) in (dict, list):
+            if type(value) is dict or type(value) is list:
                 is_globals = found.slot is None and found.parent is not None
                 owner = value if len(value) <= _MAX_WATCHED_ITEMS or is_globals else None
             else:
@@ -252,47 +264,51 @@ class _Watch:
                 owners[id(owner)] = owner
                 if len(owners) == _MAX_WATCHED_OWNERS:
                     break
-        self._vacancies = list(map(_Vacancies.of, owners.values()))
+        self._empty_places = list(map(_EmptyPlaces.of, owners.values()))
 
     def note_generators(self) -> list[Any]:
-        """What is in the generators' slots. `has_changed` compares with this moment."""
+        """Return what the generators' slots hold now. `has_changed` compares with this moment."""
         values = [slot.get() for slot in self._slots]
-        expected: list[Any] = [(step.slot, step.value) for step in self._routes.values()]
-        expected += zip(self._slots, values, strict=True)
-        self._others = [(slot, value) for slot, value in expected if type(slot.owner) is not dict]
-        in_dicts = [(*slot[:2], value) for slot, value in expected if type(slot.owner) is dict]
-        for owner, _, unset in self._vacancies:
-            in_dicts += ((owner, *item) for item in unset.items() if type(owner) is dict)
+        expected = [*self._ancestors, *zip(self._slots, values, strict=True)]
+        dicts = [each for each in self._empty_places if is_a(each.owner, dict)]
+        lists = [each for each in self._empty_places if not is_a(each.owner, dict)]
+        expected += ((Slot(each.owner, key, True), value) for each in dicts for key, value in each.unset)
+        self._others = [(slot, value) for slot, value in expected if not _is_plain_item(slot)]
+        in_dicts = [(*slot[:2], value) for slot, value in expected if _is_plain_item(slot)]
         self._dicts, self._keys, self._values = ([row[column] for row in in_dicts] for column in range(3))
-        self._owners = [each.owner for each in self._vacancies]
-        self._lengths = [each.length for each in self._vacancies]
+        self._dict_owners, self._list_owners = [each.owner for each in dicts], [each.owner for each in lists]
+        self._lengths = [each.length for each in dicts + lists]
         return values
 
     def has_changed(self) -> bool:
-        if list(map(len, self._owners)) != self._lengths:
+        if [*map(dict.__len__, self._dict_owners), *map(len, self._list_owners)] != self._lengths:
             return True
         if any(map(operator.is_not, map(dict.get, self._dicts, self._keys), self._values)):
             return True
         return bool(self._others) and any(slot.get() is not value for slot, value in self._others)
 
-    def is_rerouted(self) -> bool:
-        """Whether an object on the way to a generator has been replaced."""
-        return any(step.slot and step.slot.get() is not step.value for step in self._routes.values())
+    def has_replaced_ancestor(self) -> bool:
+        """Return whether an object on the path to a generator has been replaced."""
+        return any(slot.get() is not value for slot, value in self._ancestors)
 
-    def filled(self) -> list[_Vacancies]:
-        """Those that have been given a generator, or something that holds one."""
-        filled, watched = [], []
-        for vacancies in self._vacancies:
-            owner, length, unset = vacancies
-            if len(owner) == length and not unset:
-                watched.append(vacancies)
+    def given_generators(self) -> list[_EmptyPlaces]:
+        """Return the places that have been given a generator, or an object that holds one, since the last call."""
+        given, watched = [], []
+        for places in self._empty_places:
+            length = passive.container_base(places.owner).__len__(places.owner)
+            if length == places.length and not places.unset:
+                watched.append(places)
                 continue
-            newcomers = vacancies.newcomers()
-            if newcomers:
-                roots = dict(zip(map(str, range(_MAX_WATCHED_ITEMS)), newcomers.values(), strict=False))
+            if new_items := places.new_items():
+                roots = {str(number): value for number, (_, value) in enumerate(new_items[:_MAX_WATCHED_ITEMS])}
                 if any(is_own_generator(found.value) for found in reachable.walk(roots, _MAX_PROBED_OBJECTS)):
-                    filled.append(vacancies)
-            if len(owner) <= max(length, _MAX_WATCHED_ITEMS):  # Past that, it is a cache.
-                watched.append(_Vacancies.of(owner) if newcomers or len(owner) != length else vacancies)
-        self._vacancies = watched
-        return filled
+                    given.append(places)
+            if length <= max(places.length, _MAX_WATCHED_ITEMS):  # A container that grows longer is a cache.
+                watched.append(_EmptyPlaces.of(places.owner) if new_items or length != places.length else places)
+        self._empty_places = watched
+        return given
+
+
+def _is_plain_item(slot: Slot) -> bool:
+    """Return whether `dict.get` can read a slot without calling a `__hash__` of the user's."""
+    return slot.is_item and is_a(slot.owner, dict) and passive.is_atom(slot.key)

@@ -1,60 +1,107 @@
-"""Looks inside samples and batches of any shape."""
+"""List and measure the tensors, arrays and other values inside a sample or a batch of any shape."""
 
+import contextlib
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from types import MethodDescriptorType
 from typing import Any
 
 import numpy as np
 import torch
 
+from memsafe._inspection import passive
+from memsafe._inspection.passive import is_image
+from memsafe._torch import torch_private
+
+__all__ = ["data_bytes", "image_bytes", "is_image", "leaves", "own_bytes"]
+
 _MAX_DEPTH, _OBJECT_DEPTH = 8, 3
-_NUMBERS = frozenset({int, float, bool, type(None)})
 _LEAVES = (torch.Tensor, np.ndarray, np.generic, str, bytes, type)
+_KNOW_THEIR_SIZE = frozenset({*sys.stdlib_module_names, "pandas", "pyarrow", "polars"})
+_is_number = passive.exactly(int, float, bool, type(None))
+_scalar_bytes = vars(np.generic)["nbytes"].__get__
 
 
 def leaves(value: object, *, in_objects: bool = True) -> list[Any]:
-    """What mappings, lists and tuples hold, in order, and with `in_objects` what other objects' attributes do."""
+    """Return the values inside mappings, lists and tuples, in order. `in_objects` adds those in attributes."""
     return _collect((value,), _MAX_DEPTH, in_objects, [])
+
+
+def data_bytes(value: object, *, in_objects: bool = False) -> int:
+    """Estimate how many bytes of the host's memory a sample or a batch takes."""
+    return sum(map(_leaf_bytes, leaves(value, in_objects=in_objects)))
+
+
+def own_bytes(value: object) -> int:
+    """Like `sys.getsizeof`, but it passes over a `__sizeof__` that the user wrote."""
+    kind = type(value)
+    if passive.package_name(kind) in _KNOW_THEIR_SIZE:
+        return sys.getsizeof(value)
+    return int(_native_sizeof(kind)(value))
+
+
+def image_bytes(image: object, *, padded: bool = False) -> int:
+    """Return the size of a Pillow image's pixels. With `padded`, count the four bytes that a colour pixel takes."""
+    attributes = passive.attributes(image)
+    mode, size = attributes.get("_mode", attributes.get("mode")), attributes.get("_size")
+    if type(mode) is not str or type(size) is not tuple:
+        return 0
+    with contextlib.suppress(KeyError):  # It has no mode yet.
+        bands = sys.modules["PIL.Image"].getmodebands(mode)
+        return int(size[0] * size[1] * (4 if padded and bands > 1 else bands))
+    return 0
 
 
 def _collect(values: Iterable[Any], depth: int, in_objects: bool, found: list[Any]) -> list[Any]:
     for value in values:
-        if type(value) in _NUMBERS or isinstance(value, _LEAVES) or not depth:
+        kind = type(value)
+        if _is_number(value) or issubclass(kind, _LEAVES) or not depth:
             found.append(value)
-        elif isinstance(value, list | tuple):
-            _collect(value, depth - 1, in_objects, found)
-        elif isinstance(value, Mapping):
-            _collect(value.values(), depth - 1, in_objects, found)
-        elif in_objects and hasattr(value, "__dict__") and not is_image(value):
-            # An object may point back at the dataset, so only what it holds near the surface is taken as its own.
-            _collect(vars(value).values(), min(depth - 1, _OBJECT_DEPTH), in_objects, found)
+        elif issubclass(kind, (list, tuple)):
+            _collect(passive.container_base(value).__iter__(value), depth - 1, in_objects, found)
+        elif issubclass(kind, dict):
+            _collect(dict.values(value), depth - 1, in_objects, found)
+        elif (stores := passive.mapping_contents(value)) is not None:
+            # A dict that holds the items is not a level of its own.
+            are_dicts = all(passive.is_a(store, dict) for store in stores)
+            _collect(stores, depth if are_dicts else min(depth - 1, _OBJECT_DEPTH), in_objects, found)
+        elif in_objects and not is_image(value) and (attributes := passive.instance_dict(value)) is not None:
+            # An object may point back at the dataset, so only its nearest attributes count as its own.
+            _collect(dict.values(attributes), min(depth - 1, _OBJECT_DEPTH), in_objects, found)
         else:
             found.append(value)
     return found
 
 
-def data_bytes(value: object, *, in_objects: bool = False) -> int:
-    """About how many bytes of the host's memory a sample or a batch shows."""
-    return sum(map(_leaf_bytes, leaves(value, in_objects=in_objects)))
-
-
-def is_image(value: object) -> bool:
-    """Of Pillow's, which need not be installed."""
-    return hasattr(type(value), "getbands")
-
-
 def _leaf_bytes(leaf: Any) -> int:
-    if type(leaf) in _NUMBERS:
+    kind = type(leaf)
+    if _is_number(leaf):
         return 8
-    if isinstance(leaf, torch.Tensor):
-        if not leaf.is_cpu:
-            return 0
-        if leaf.layout is torch.strided or leaf.is_nested or leaf.is_mkldnn:
-            return leaf.numel() * leaf.element_size()
-        values = (leaf.detach().coalesce() if leaf.is_sparse else leaf).values()
-        return values.nbytes + len(values) * leaf.sparse_dim() * torch.int64.itemsize
-    if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.nbytes
-    if isinstance(leaf, str | bytes):
-        return len(leaf)
-    return int(leaf.width * leaf.height * len(leaf.getbands())) if is_image(leaf) else sys.getsizeof(leaf)
+    if issubclass(kind, torch.Tensor):
+        with torch_private.without_torch_function():
+            return _tensor_bytes(leaf)
+    if issubclass(kind, np.ndarray):
+        return int(passive.array_view(leaf).nbytes)
+    if issubclass(kind, np.generic):
+        return int(_scalar_bytes(leaf))
+    if issubclass(kind, (str, bytes)):
+        return str.__len__(leaf) if issubclass(kind, str) else bytes.__len__(leaf)
+    return image_bytes(leaf) if is_image(leaf) else own_bytes(leaf)
+
+
+def _tensor_bytes(leaf: torch.Tensor) -> int:
+    if (tensor := passive.plain_tensor(leaf)) is None:
+        inner = (each for each in passive.attributes(leaf).values() if passive.is_a(each, torch.Tensor))
+        return sum(_tensor_bytes(each) for each in inner if passive.plain_tensor(each) is not None)
+    if not tensor.is_cpu:
+        return 0
+    if tensor.layout is torch.strided or tensor.is_nested or tensor.is_mkldnn:
+        return tensor.numel() * tensor.element_size()
+    values = (tensor.detach().coalesce() if tensor.is_sparse else tensor).values()
+    return values.nbytes + len(values) * tensor.sparse_dim() * torch.int64.itemsize
+
+
+@passive.cached_by_class
+def _native_sizeof(kind: type) -> Any:
+    methods = (passive.class_attributes(base).get("__sizeof__") for base in passive.mro(kind))
+    return next(method for method in methods if type(method) is MethodDescriptorType)

@@ -10,12 +10,13 @@ import datetime
 import decimal
 import fractions
 import functools
+import gc
 import itertools
 import pathlib
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import GetSetDescriptorType, MemberDescriptorType, SimpleNamespace
+from types import GetSetDescriptorType, MappingProxyType, MemberDescriptorType, SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -165,6 +166,8 @@ def items(container: Any) -> Iterator[tuple[Any, Any]]:
 
 def mapping_contents(value: object) -> list[Any] | None:
     """Return the attributes in which a `Mapping` that is not a dict keeps its items. None for any other object."""
+    if type(value) is MappingProxyType:
+        return gc.get_referents(value)
     if not inherits(Mapping, type(value)):
         return None
     members = list(attributes(value).values())
@@ -215,6 +218,7 @@ def is_image(value: object) -> bool:
 
 
 def first(values: Iterable[Any], count: int) -> list[Any]:
+    """Copy the first values in one step, during which no other thread can change their container."""
     return list(itertools.islice(values, count))
 
 

@@ -1,7 +1,7 @@
 """The three global generators that stock seeds in each worker: torch's, NumPy's and Python's.
 
-A worker records them after every batch, so that a batch can be redone or an epoch resumed. Other threads may be
-drawing from them meanwhile, so whatever only reads them never writes.
+A worker records their states after every batch, so that a batch can be made again or an epoch resumed. Other threads
+may be drawing meanwhile, so the functions that read a state never write one, not even for a moment.
 """
 
 import random
@@ -21,7 +21,7 @@ Snapshot = tuple[Any, Any, Any]
 
 
 class RandomState(NamedTuple):
-    """NumPy's and Python's parts pair the generator's state with the normal deviate that it has in reserve."""
+    """The three states. NumPy's and Python's are each a pair of the state and the cached normal deviate, if any."""
 
     torch: Any
     numpy: Any
@@ -53,7 +53,7 @@ def check(state: RandomState) -> None:
 
 
 def snapshot() -> Snapshot:
-    """As `capture`, but only for `rewind` in this process, and quick enough to take before every sample."""
+    """Like `capture`, but quick enough to call before every sample. Only `rewind` in this process can use it."""
     return torch.default_generator.get_state(), _numpy_state(), _PYTHON.read()
 
 
@@ -65,7 +65,7 @@ def rewind(snapshot: Snapshot) -> None:
 
 
 class preserved:
-    """Puts the generators back afterwards, which also undoes what other threads drew meanwhile."""
+    """A context that restores the generators when it ends. That also undoes other threads' draws during it."""
 
     def __enter__(self) -> None:
         self._snapshot = snapshot()
@@ -75,6 +75,7 @@ class preserved:
 
 
 def seed_batch(base_seed: int, position: int) -> int:
+    """Seed the generators for the batch at a position in the epoch, and return the seed."""
     seed = base_seed + position
     random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -84,13 +85,14 @@ def seed_batch(base_seed: int, position: int) -> int:
 
 
 def seed_lane(base_seed: int, lane: int) -> None:
+    """Seed the generators as stock does in the worker whose id is `lane`."""
     random.seed(base_seed + lane)
     torch.default_generator.manual_seed(base_seed + lane)
     np.random.seed(torch_private.numpy_seed(base_seed, lane))
 
 
 class Watcher:
-    """Tells which generators have moved since it last looked."""
+    """Reports which of the global generators have changed since the previous call."""
 
     def __init__(self) -> None:
         self.forget()
@@ -99,7 +101,7 @@ class Watcher:
         self._last: tuple[Any, Any, Any] = (None, None, None)
 
     def changes(self) -> tuple[Any, Any, Any] | None:
-        """The parts of a `RandomState` that differ, with None for the others."""
+        """Return the parts of a `RandomState` that have changed, with None for the others. None if none has."""
         last, now = self._last, (_TORCH.read(), _numpy_state(), _PYTHON.read())
         if now == last:
             return None

@@ -1,11 +1,8 @@
-"""Notices that the dataset was changed after persistent workers took their copies of it."""
+"""Notice that a dataset has been changed since persistent workers took their copies of it."""
 
-import contextlib
 import dis
 import enum
-import itertools
 from collections.abc import Iterator
-from pathlib import PurePath
 from types import FunctionType
 from typing import Any
 
@@ -14,24 +11,25 @@ import torch
 
 from memsafe._inspection import passive, reachable
 
-_MAX_OBJECTS, _MAX_ATTRIBUTES, _MAX_PARTS = 200, 128, 32
+_MAX_OBJECTS, _MAX_ATTRIBUTES, _MAX_PARTS = 1000, 128, 256
 _SAMPLED_ITEMS = 8
 _READING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward", "__len__")
 _MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module()))
 _OPAQUE = "opaque"
+_is_container = passive.exactly(list, tuple, dict)
 
 
 class Fingerprint:
-    """The plain attributes of a dataset, and of the datasets and transforms that it wraps.
+    """A record of the plain attributes of a dataset, and of the datasets and transforms that it wraps.
 
-    Tensors, arrays and other objects do not count, since they may be in shared memory, where a change does arrive.
+    Tensors, arrays and other objects are left out. They may be in shared memory, where a change does reach the workers.
     """
 
     def __init__(self, dataset: object) -> None:
         self._summaries = {path: summary for path, _, _, summary in _attributes(dataset)}
 
     def changed_path(self, dataset: object) -> str | None:
-        """Such as `dataset.dataset.epoch`."""
+        """Return the path of an attribute that has changed, such as `dataset.dataset.epoch`, or None."""
         for path, kind, name, summary in _attributes(dataset):
             before = self._summaries.get(path, summary)
             if summary == before or _OPAQUE in (summary, before):
@@ -43,53 +41,52 @@ class Fingerprint:
 
 
 def _attributes(dataset: object) -> Iterator[tuple[str, type, str, Any]]:
-    queue, seen = [("dataset", dataset)], {id(dataset)}
-    for owner_path, owner in itertools.islice(queue, _MAX_OBJECTS):
-        kind = type(owner)
-        members = list(itertools.islice(reachable.members_of(owner).items(), _MAX_ATTRIBUTES))
-        for name, value in members:
-            if name in _MODULE_BOOKKEEPING and issubclass(kind, torch.nn.Module):
-                continue
-            path = f"{owner_path}.{name}"
-            with contextlib.suppress(RuntimeError):  # Another thread is changing a dict.
-                yield path, kind, name, _summary(value)
-                for step, part in _parts(value):
-                    if id(part) not in seen:
-                        seen.add(id(part))
-                        queue.append((path + step, part))
-
-
-def _parts(value: Any) -> list[tuple[str, Any]]:
-    if passive.is_atom(value):
-        return []
-    if type(value) not in (list, tuple, dict):
-        return [("", value)] if reachable.is_part(value) else []
-    items = itertools.islice(value.items() if type(value) is dict else enumerate(value), _MAX_PARTS)
-    return [(f"[{key!r}]", item) for key, item in itertools.takewhile(lambda item: reachable.is_part(item[1]), items)]
+    """Yield the path, the owner's class, the name and a summary of each attribute of the dataset and its parts."""
+    followed: set[int] = set()  # Of `Found`s. The walk keeps them alive.
+    owners: set[int] = set()
+    for found in reachable.walk({"dataset": dataset}, _MAX_OBJECTS, _MAX_PARTS, code=False):
+        owner, kind = found.value, type(found.value)
+        if found.parent is not None and id(found.parent) not in followed:
+            continue
+        if found.parent is not None and _is_container(owner):
+            followed.add(id(found))
+        elif (found.parent is None or reachable.is_part(owner)) and id(owner) not in owners:
+            followed.add(id(found))
+            owners.add(id(owner))
+            skipped = _MODULE_BOOKKEEPING if issubclass(kind, torch.nn.Module) else ()
+            for name, value in passive.first(reachable.members_of(owner).items(), _MAX_ATTRIBUTES):
+                if name not in skipped:
+                    yield f"{found.path}.{name}", kind, name, _summary(value)
 
 
 def _summary(value: Any, depth: int = 2) -> Any:
+    """Return plain data that differs when the value does, or `_OPAQUE` for a value that is not compared."""
     kind = type(value)
     if kind is float:
         return (value.hex(),)  # So that NaN equals itself.
-    if passive.is_atom(value) or issubclass(kind, enum.Enum | PurePath | range):
+    if passive.is_atom(value) or kind is range or passive.is_path(value):
         return (value,)
-    if issubclass(kind, np.number | np.bool_):
-        return _summary(value.item())
-    if kind in (list, tuple) and depth:
-        return len(value), [_summary(item, depth - 1) for item in value[:: len(value) // _SAMPLED_ITEMS + 1]]
-    if kind is dict and depth:
-        return len(value), [_summary(item, depth - 1) for item in itertools.islice(value.values(), _SAMPLED_ITEMS)]
+    if passive.is_numpy_scalar(value) and issubclass(kind, np.number | np.bool_):
+        return _summary(value.item()) if passive.is_atom(value.item()) else _OPAQUE
+    if _is_container(value) and depth:
+        items = (
+            passive.first(value.values(), _SAMPLED_ITEMS)
+            if kind is dict
+            else value[:: len(value) // _SAMPLED_ITEMS + 1]
+        )
+        return len(value), [_summary(item, depth - 1) for item in items]
     if kind is FunctionType:
         return (value.__code__,)
-    return (kind,) if callable(value) else _OPAQUE
+    if issubclass(kind, enum.Enum):
+        return "member", id(value)
+    return ("class", id(kind)) if callable(value) else _OPAQUE
 
 
 def _is_set_by_reading(kind: type, name: str) -> bool:
-    """Whether it is a counter or a cache, which each worker keeps for itself: a look at a sample changes it too."""
+    """Return whether reading a sample sets an attribute. It is then a worker's own counter or cache."""
     methods: dict[str, Any] = {}
-    for base in reversed(kind.__mro__):
-        methods.update(vars(base))
+    for base in reversed(passive.mro(kind)):
+        methods.update(passive.class_attributes(base))
     names = list(_READING_METHODS)
     for method_name in names:
         if type(method := methods.get(method_name)) is FunctionType:
@@ -97,13 +94,13 @@ def _is_set_by_reading(kind: type, name: str) -> bool:
             steps = list(dis.get_instructions(method))
             if any(step.opname == "STORE_ATTR" and step.argval == name for step in steps):
                 return True
-            if _fills(steps, name):
+            if _adds_item(steps, name):
                 return True
     return False
 
 
-def _fills(steps: list[dis.Instruction], name: str) -> bool:
-    """As `self.name[key] = value` and `self.name.append(value)` do."""
+def _adds_item(steps: list[dis.Instruction], name: str) -> bool:
+    """Return whether the code does something like `self.name[key] = value` or `self.name.append(value)`."""
     for step, following, last in zip(steps, steps[1:], steps[2:], strict=False):
         is_loaded = step.opname == "LOAD_ATTR" and step.argval == name
         if is_loaded and (last.opname == "STORE_SUBSCR" or following.argval in ("append", "setdefault", "update")):

@@ -12,7 +12,6 @@ import contextlib
 import ctypes
 import functools
 import gc
-import inspect
 import random
 import re
 import sys
@@ -106,7 +105,7 @@ class DrawHooks:
             for name, member in list(vars(kind).items()):
                 if name.startswith("_") and name not in _PRIVATE_METHODS:
                     continue
-                if inspect.isdatadescriptor(member):
+                if hasattr(member, "__set__"):
                     self._set(kind, name, property(_reporting(member.__get__), _reporting(member.__set__)))
                 elif callable(member) and not isinstance(member, type | staticmethod):
                     self._set(kind, name, _reporting(member))
