@@ -588,12 +588,12 @@ def test_auto_asks_to_be_bypassed_for_quick_samples_and_looks_again_later():
     tuner = WidthTuner(0, 0)
     assert [tuner.note(1, 1e-5, 0.1) for _ in range(4)][-1]
     tuner.decide(64, 0.1, 4e-5)
-    assert tuner.rests_until > 0.5 and not tuner.note(1, 1e-5, 0.5)
+    assert tuner.paused_until > 0.5 and not tuner.note(1, 1e-5, 0.5)
     assert tuner.note(1, 1e-5, 9)
     tuner.decide(64, 9, 9)
     assert [tuner.note(1, 0.1, 9.4) for _ in range(4)][-1]
     tuner.decide(64, 9.4, 9.001)
-    assert tuner.width == 8 and not tuner.rests_until
+    assert tuner.width == 8 and not tuner.paused_until
 
 
 def test_auto_widens_for_real_waits():

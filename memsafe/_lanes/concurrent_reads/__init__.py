@@ -1,4 +1,4 @@
-"""Many `dataset[index]` calls at once in a worker, drawing the random numbers that they would draw one by one."""
+"""Run many `dataset[index]` calls at once in a worker, with the random numbers that they would get one by one."""
 
 from memsafe._lanes.concurrent_reads.scheduler import ConcurrentReads, Read
 from memsafe._lanes.concurrent_reads.watch import DrawOrderError

@@ -1,9 +1,13 @@
-"""Runs samples on threads, and passes the turn at the generators from one to the next.
+"""Run samples on threads, and let them use the random generators in the order in which they were submitted.
 
-- Samples start in order, so the one whose turn it is never waits for a thread. If it has none, the main thread runs it.
-- Only the main thread gives the turn, in `result`. A sample that has not had it has not drawn, so it can be dropped,
-  or run again, at any time.
-- The watch is on from before a sample starts on a thread until a comparison made with none running.
+One sample at a time has the *turn*, which is the right to use a generator. A sample runs freely until its first use,
+which `hooks` reports, and then waits for the turn. `GeneratorWatch` notices a draw that no hook reported.
+
+- Samples start in order, so the sample that has the turn never waits for a thread. If it has not started, the main
+  thread runs it.
+- Only the main thread gives out the turn, in `Read.result`. A sample that has not had the turn has not drawn, so it can
+  be dropped or run again at any time.
+- The watch is on from before any sample starts on a thread until after a comparison that was made with none running.
 """
 
 import contextlib
@@ -34,16 +38,16 @@ _MAX_INTERRUPTIONS = 100
 
 
 class _Interrupted(BaseException):
-    """Unwinds a sample from its first draw. It passes `except Exception`, and the draw is not made."""
+    """Raised in a sample in place of its first draw, to abandon it. `except Exception` does not catch it."""
 
 
 class Read:
-    """One sample. Its fields belong to `ConcurrentReads`."""
+    """A submitted sample, like a future. Only `ConcurrentReads` uses its fields."""
 
     value: Any = None
     error: BaseException | None = None
     width = 0
-    """The tuner's when it started."""
+    """The tuner's width when the sample started."""
     seconds = 0.0
     thread_id: int | None = None
     is_done = has_turn = is_cancelled = False
@@ -53,15 +57,16 @@ class Read:
         self._reads, self.call = reads, call
 
     def result(self, poll: Callable[[], None] | None = None) -> Any:
-        """On the main thread, once, in the order of submission. Raises the sample's error, or `DrawOrderError`.
+        """Give the sample the turn, wait for it, and return its value. Raise its error, or `DrawOrderError`.
 
-        `poll` is called now and then while the sample runs on another thread, and may submit more.
+        Call this on the main thread, once for each sample, in the order of submission. `poll` is called now and then
+        while the sample runs on another thread, and it may submit more samples.
         """
         return self._reads._collect(self, poll)
 
 
 class _Attempt:
-    """Listens to the draws of one run of a sample."""
+    """One run of a sample. It listens to the sample's draws, and makes the first one wait for the turn."""
 
     def __init__(self, watch: GeneratorWatch, wait_for_turn: Callable[["_Attempt"], None]) -> None:
         self._watch, self._wait_for_turn = watch, wait_for_turn
@@ -81,39 +86,41 @@ class _Attempt:
         self._watch.end_draw()
 
     def seconds(self) -> float:
+        """Return how long the sample has run, not counting its wait for the turn."""
         return time.perf_counter() - self.began - (self.resumed - self.asked)
 
     def read_after_drawing(self) -> bool:
+        """Return whether the sample did most of its waiting after its first draw, where reads cannot overlap."""
         cpu_seconds = time.thread_time() - self.resumed_cpu
         waited_seconds = time.perf_counter() - self.resumed - cpu_seconds
         return waited_seconds > max(_MIN_LATE_WAIT_SECONDS, cpu_seconds, self.asked - self.began)
 
 
 class ConcurrentReads:
-    """For a worker's main thread, which alone may call it.
+    """Runs up to `width` samples at once. Only a worker's main thread may call it.
 
     While samples are outstanding, that thread must do its own drawing inside `drawing()`, and its seeding and
-    rewinding inside `reseeding()`. Otherwise its moves cannot be told from a sample's unseen draw. Neither block may
+    rewinding inside `reseeding()`. Otherwise its changes would look like a sample's unreported draw. Neither block may
     contain a `submit` or a `result`.
     """
 
     def __init__(self, dataset: object, width: int = 1, *, auto: bool = False) -> None:
         self.width = width
-        """The most samples that may run at once. A change counts from the next `submit` or `result`."""
+        """The most samples that may run at once. A change takes effect at the next `submit` or `result`."""
         self.early_draw: str | None = None
-        """Where samples draw before they read, as `file:line`, which makes them wait for each other."""
+        """The `file:line` at which samples draw before they read, if they do. That makes them wait for each other."""
         self._tuner = WidthTuner(time.perf_counter(), time.process_time()) if auto else None
         self._stopwatch = stopwatch() if auto else None
         self._watch = GeneratorWatch()
         self._hooks = hooks.DrawHooks(dataset, self._watch)
-        self._is_rehearsed = False
-        self._fault = ""
+        self._has_run_first = False
+        self._failure = ""
         self._early_draws = 0
         self._outstanding: deque[Read] = deque()
         self._changed = threading.Condition(threading.Lock())  # Guards the next three, and the flags of each `Read`.
         self._unstarted: deque[Read] = deque()
         self._running: set[Read] = set()
-        self._turn_holder: int | None = None  # The thread for which the others wait, unless it is idle.
+        self._turn_holder: int | None = None
         self._threads, self._can_add_threads = 0, True
         self._started: list[threading.Thread] = []
         self._work: queue.SimpleQueue[Read | None] = queue.SimpleQueue()
@@ -122,31 +129,31 @@ class ConcurrentReads:
 
     @property
     def useful_width(self) -> int:
-        """How many samples run at once now, if as many are submitted."""
+        """The number of samples that would now run at once, if enough were submitted."""
         width = min(self.width, self._tuner.width) if self._tuner else self.width
-        return 1 if self._fault else max(1, width if self._can_add_threads else min(width, self._threads))
+        return 1 if self._failure else max(1, width if self._can_add_threads else min(width, self._threads))
 
     @property
     def turn_holder(self) -> int | None:
-        """The thread for which the others wait."""
+        """The id of the thread that has the turn, and for which the others therefore wait."""
         return self._turn_holder
 
     @property
     def can_bypass(self) -> bool:
-        """With `auto`: samples are so quick that `submit` would slow them, and none needs to be timed for now."""
-        return self._tuner is not None and time.perf_counter() < self._tuner.rests_until
+        """Whether `auto` has found the samples so quick that, for now, the caller should read them directly."""
+        return self._tuner is not None and time.perf_counter() < self._tuner.paused_until
 
     def submit(self, call: Callable[[], Any]) -> Read:
         read = Read(self, call)
         self._outstanding.append(read)
         self._unstarted.append(read)
-        if self._is_rehearsed:
+        if self._has_run_first:
             self._start_reads()
         return read
 
     @contextlib.contextmanager
     def drawing(self) -> Iterator[None]:
-        """Around collation, or a sample that the main thread fetches itself. It ends with `check`."""
+        """Let the main thread draw, as when it collates or reads a sample itself. The block ends with `check`."""
         if not self._watch.is_on:
             yield
             return
@@ -160,7 +167,7 @@ class ConcurrentReads:
 
     @contextlib.contextmanager
     def reseeding(self) -> Iterator[None]:
-        """Around setting the generators' state, and nothing slow: a draw that is unseen meanwhile stays so."""
+        """Let the main thread set the generators' states. Be quick: an unreported draw meanwhile goes unnoticed."""
         self._watch.compare()
         try:
             yield
@@ -169,20 +176,20 @@ class ConcurrentReads:
                 self._watch.start()
 
     def check(self) -> None:
-        """Raises `DrawOrderError` unless all that has been read, drawn or captured so far is as it is in series."""
-        is_quiet = not self._running
+        """Raise `DrawOrderError` if the samples or the generators' states may differ from those of serial reading."""
+        is_idle = not self._running
         self._watch.compare()
-        if self._watch.is_on and not self._fault and (path := self._hooks.unwatched()):
-            self._fault = f"a sample puts a new generator in `{path}`, which other samples share"
-        if is_quiet:
+        if self._watch.is_on and not self._failure and (path := self._hooks.unwatched()):
+            self._failure = f"a sample puts a new generator in `{path}`, which other samples share"
+        if is_idle:
             self._watch.stop()
-        if self._watch.moved and not self._fault:
-            self._fault = f"{self._watch.moved} is used in a way that cannot take turns"
-        if self._fault:
-            raise DrawOrderError(self._fault)
+        if self._watch.moved and not self._failure:
+            self._failure = f"{self._watch.moved} is used in a way that cannot take turns"
+        if self._failure:
+            raise DrawOrderError(self._failure)
 
     def cancel(self) -> None:
-        """Drop every outstanding sample. After a `DrawOrderError` this waits for them, since they may draw unseen."""
+        """Drop every outstanding sample. After a `DrawOrderError` wait for them, since they may still draw."""
         with self._changed:
             self._unstarted.clear()
             while self._outstanding:
@@ -190,7 +197,7 @@ class ConcurrentReads:
                 read.is_cancelled, read.value, read.error = True, None, None
                 if attempt := read.attempt:
                     attempt.wake.set()
-            if self._fault:
+            if self._failure:
                 self._changed.wait_for(lambda: not self._running)
 
     def close(self) -> None:
@@ -209,9 +216,9 @@ class ConcurrentReads:
     def _collect(self, read: Read, poll: Callable[[], None] | None) -> Any:
         if not self._outstanding or self._outstanding[0] is not read:
             raise RuntimeError("results must be taken once each, in the order of submission, and not after cancel()")
-        if self._fault:
-            raise DrawOrderError(self._fault)
-        if self._is_rehearsed:
+        if self._failure:
+            raise DrawOrderError(self._failure)
+        if self._has_run_first:
             self._start_reads()
         if not read.is_done:
             self._finish(read, poll)
@@ -240,8 +247,8 @@ class ConcurrentReads:
             self._wait_for(read, poll)
             return
         read.width = self._tuner.width if self._tuner else 0
-        if not self._is_rehearsed and self.useful_width > 1:
-            self._rehearse(read)
+        if not self._has_run_first and self.useful_width > 1:
+            self._run_first_alone(read)
         elif self._watch.is_on:
             self._turn_holder = threading.get_ident()
             self._attempt(read)
@@ -266,17 +273,17 @@ class ConcurrentReads:
                 poll()
             seconds *= 2
 
-    def _rehearse(self, read: Read) -> None:
-        """One sample runs alone. An unseen draw in it is sure to show, and what it makes lazily is made once."""
+    def _run_first_alone(self, read: Read) -> None:
+        """Run the first sample alone, so that whatever it creates on first use is created once and gets its hooks."""
         self._hooks.install()
         self._watch.start()
         self._attempt(read)
         self._watch.compare()
         self._hooks.install()
         self._watch.start()
-        self._is_rehearsed = True
+        self._has_run_first = True
         self._start_thread(self._break_deadlocks, "memsafe-read-watchdog")
-        if self._tuner:  # All that took time which is no sample's.
+        if self._tuner:  # Installing the hooks took time, which must not count against the samples.
             self._tuner.begin_trial(time.perf_counter(), time.process_time())
 
     def _start_reads(self) -> None:
@@ -290,7 +297,7 @@ class ConcurrentReads:
                 self._hooks.install()
             self._watch.start()
         with self._changed:
-            self._hand_out()
+            self._assign_to_threads()
 
     def _start_thread(self, target: Callable[[], None], name: str) -> bool:
         thread = start_thread(target, name)
@@ -298,7 +305,7 @@ class ConcurrentReads:
         self._can_add_threads = thread is not None
         return self._can_add_threads
 
-    def _hand_out(self) -> None:
+    def _assign_to_threads(self) -> None:
         width = self.useful_width
         while self._unstarted and width > 1 and len(self._running) < min(width, self._threads):
             read = self._unstarted.popleft()
@@ -313,19 +320,19 @@ class ConcurrentReads:
                 self._turn_holder = read.thread_id
             while not read.is_cancelled and not self._attempt(read):
                 self._may_wait.wait()
-            self._retire(read)
+            self._mark_done(read)
 
-    def _retire(self, read: Read) -> None:
+    def _mark_done(self, read: Read) -> None:
         with self._changed:
             read.is_done, read.attempt = True, None
             self._running.discard(read)
             if not read.is_cancelled:
-                self._hand_out()
+                self._assign_to_threads()
             if read.has_turn or read.is_cancelled:
                 self._changed.notify()
 
     def _attempt(self, read: Read) -> bool:
-        """False if it was interrupted, in which case what it gave, perhaps from an `except:`, is no sample."""
+        """Run a sample once. If it was interrupted, return False and drop what it gave, perhaps from an `except:`."""
         attempt = read.attempt = _Attempt(self._watch, lambda attempt: self._wait_for_turn(read, attempt))
         value = error = None
         try:
@@ -358,22 +365,24 @@ class ConcurrentReads:
             attempt.wake.clear()
             attempt.is_waiting = False
         attempt.interruptions += 1
-        if attempt.interruptions > _MAX_INTERRUPTIONS:  # A bare `except:` in a loop. The thread is lost.
+        if attempt.interruptions > _MAX_INTERRUPTIONS:  # It retries in a loop with a bare `except:`.
             self._abandon(read)
         raise _Interrupted
 
     def _abandon(self, read: Read) -> None:
+        """Block this thread for ever, because its sample can be neither interrupted nor allowed to draw."""
         if not read.is_cancelled:
-            self._fault = self._fault or f"the dataset catches every exception around its draw at {_users_line()}"
+            self._failure = self._failure or f"the dataset catches every exception around its draw at {_users_line()}"
         with self._changed:
             self._threads -= 1
-        self._retire(read)
+        self._mark_done(read)
         threading.Event().wait()
 
     def _break_deadlocks(self) -> None:
-        """A sample may wait for its turn inside a lock that the sample with the turn needs.
+        """Free a lock that a waiting sample holds and that the sample with the turn needs.
 
-        That looks like a slow read. To find out, unwind those that wait, and see if it moves at once.
+        Such a deadlock looks like a slow read. To tell them apart, interrupt the waiting samples and see whether the
+        one with the turn then moves on at once. The interrupted samples are run again.
         """
         stall_seconds, deadlocks, position = _STALL_SECONDS, 0, None
         while not self._closed.wait(stall_seconds):
@@ -390,7 +399,7 @@ class ConcurrentReads:
                 stall_seconds, deadlocks = 2 * stall_seconds, 0
             elif (deadlocks := deadlocks + 1) >= _DEADLOCKS_TO_GIVE_UP:
                 line = next((attempt.line for attempt in waiting if attempt.line), "an unknown line")
-                self._fault = self._fault or f"the draw at {line} is made inside a lock that other samples need"
+                self._failure = self._failure or f"the draw at {line} is made inside a lock that other samples need"
             self._may_wait.set()
 
     def _holder_position(self) -> tuple[object, int] | None:
@@ -399,7 +408,7 @@ class ConcurrentReads:
 
 
 def _users_line() -> str:
-    """The innermost line of this stack that is not a library's. Failing that, the innermost that is not ours."""
+    """Return the innermost line of this stack that is not a library's, or else the innermost that is not ours."""
     ours = os.path.dirname(__file__)
     libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
     stack = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe())]

@@ -1,4 +1,4 @@
-"""Reader threads that compute as the thread that started them would."""
+"""Start threads that inherit their parent's settings for torch and NumPy, so that they compute the same bits."""
 
 import contextlib
 import contextvars
@@ -12,7 +12,7 @@ _STACK_BYTES = 2 << 20  # A quarter of Linux's default, which counts against a l
 
 
 def start_thread(target: Callable[[], None], name: str) -> threading.Thread | None:
-    """None if the system refuses."""
+    """Start a daemon thread, or return None if the system refuses to make one."""
     threads, grad, inference = torch.get_num_threads(), torch.is_grad_enabled(), torch.is_inference_mode_enabled()
     autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
     device, numpy_errors = torch.get_default_device(), np.geterr()
