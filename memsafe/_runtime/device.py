@@ -22,6 +22,7 @@ from memsafe._inspection.leaves import leaves
 
 _EXAMPLES = 'such as "cuda", "cuda:1", "mps" or "cpu"'
 _LEFT_ALONE = (str, bytes, bytearray, int, float, type, np.ndarray, np.generic)
+_side_streams: dict[torch.device, Any] = {}
 
 
 def checked_device(value: object) -> torch.device | None:
@@ -57,7 +58,7 @@ class DeviceCopier:
         if self._backend and device.index is None:
             device = torch.device(device.type, self._backend.current_device())
         self.device = device
-        self._stream: Any = self._backend.Stream(device) if self._backend else None
+        self._stream: Any = _side_stream(self._backend, device) if self._backend else None
         self._lock = threading.Lock()
         self._copying: deque[tuple[Any, list[torch.Tensor]]] = deque()
 
@@ -106,6 +107,13 @@ class DeviceCopier:
 
 def _backend_with_streams(device: torch.device) -> Any:
     return getattr(torch, device.type) if device.type in ("cuda", "xpu") else None
+
+
+def _side_stream(backend: Any, device: torch.device) -> Any:
+    """All loaders and epochs share one stream, because torch reuses a cached block only on the stream that made it."""
+    if device not in _side_streams:
+        _side_streams[device] = backend.Stream(device)
+    return _side_streams[device]
 
 
 def _require(device: torch.device) -> None:

@@ -20,7 +20,7 @@ from memsafe._inspection.leaves import leaves
 from memsafe._runtime import device
 from memsafe._runtime.device import DeviceCopier, checked_device
 from tests.datasets import Images
-from tests.scripts import eventually
+from tests.scripts import eventually, run_script
 
 META = torch.device("meta")
 Pair = collections.namedtuple("Pair", "x name")
@@ -129,6 +129,7 @@ class LateDevice(TorchFunctionMode):
 def late(request, monkeypatch):
     with LateDevice(request.param) as stand_in:
         monkeypatch.setattr(device, "_backend_with_streams", lambda _: stand_in)
+        monkeypatch.setattr(device, "_side_streams", {})
         monkeypatch.setattr(
             torch.Tensor, "record_stream", lambda x, stream: stand_in.blocks[id(x)].users.append(stream)
         )
@@ -183,6 +184,14 @@ def test_a_failure_leaves_no_copy_under_way(late):
 def test_a_sparse_batch_is_copied_on_the_loops_stream(late):
     DeviceCopier(META).start([torch.ones(2), torch.eye(2).to_sparse()])
     assert not late.side.work
+
+
+def test_all_loaders_and_epochs_share_one_side_stream(late):
+    made = []
+    late.Stream = lambda on: made.append(on) or late.side
+    for loader in [SafeDataLoader(range(4), 2, device="meta") for _ in range(2)] * 2:
+        assert len(list(loader)) == 2
+    assert len(made) == 1
 
 
 def nested(x):
@@ -290,6 +299,59 @@ def test_a_loader_starts_its_copies_a_bounded_way_ahead_on_a_thread(monkeypatch)
     next(batches)
     assert eventually(lambda: len(threads) == 3) and not eventually(lambda: len(threads) > 3, seconds=0.3)
     assert threads[-1] != threading.get_ident()
+
+
+COUNTS_THREADS = """
+    import threading, torch, memsafe
+    from concurrent.futures import ThreadPoolExecutor
+    from memsafe._runtime.device import DeviceCopier
+    from tests.scripts import eventually
+
+    def count_and_start(copier, batch):
+        if threading.current_thread().name == "memsafe-pinning":
+            on_side.add(torch.get_num_threads())
+        return start(copier, batch)
+
+    def train():  # A new thread has done no parallel work, so it has no count of its own yet.
+        for _ in memsafe.DataLoader(range(6), num_workers=1, device="cpu"):
+            eventually(lambda: on_side)
+        return torch.get_num_threads()
+
+    def on_new_thread(function):
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(function).result()
+
+    if __name__ == "__main__":
+        on_side, start, DeviceCopier.start = set(), DeviceCopier.start, count_and_start
+        torch.set_num_threads(2)
+        print(on_new_thread(train), on_new_thread(torch.get_num_threads), on_side)
+"""
+
+
+def test_only_the_copying_thread_is_held_to_one_core(tmp_path):
+    assert run_script(tmp_path, COUNTS_THREADS)[0] == "2 2 {1}\n"
+
+
+OUTLIVES_MAIN = """
+    import atexit, threading, time, memsafe
+
+    def started():
+        next(batches := iter(memsafe.DataLoader(range(20), num_workers=1, device="meta")))
+        return batches
+
+    def finish(name, batches):
+        if name == "thread":
+            threading.main_thread().join()
+        print(name, sum(time.sleep(0.01) or batch.is_meta for batch in batches))
+
+    if __name__ == "__main__":
+        threading.Thread(target=finish, args=["thread", started()]).start()
+        atexit.register(finish, "hook", started())
+"""
+
+
+def test_batches_are_prepared_after_the_main_thread_has_ended(tmp_path):
+    assert run_script(tmp_path, OUTLIVES_MAIN) == ("thread 19\nhook 19\n", "")
 
 
 def test_a_subclass_keeps_a_device_attribute_of_its_own():

@@ -20,7 +20,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 @pytest.fixture
 def driver(monkeypatch):
     class Driver:
-        refuses = False
+        refuses = is_capturing = False
 
         def __init__(self):
             self.threads = []
@@ -28,6 +28,8 @@ def driver(monkeypatch):
     def pin_memory(tensor, device=None):
         if driver.refuses:
             raise RuntimeError("CUDA error: out of memory")
+        if driver.is_capturing:
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
         driver.threads.append(threading.current_thread().name)
         pinned = tensor.clone()
         pinned.was_pinned = True
@@ -63,6 +65,28 @@ def test_a_refusal_by_the_driver_means_going_on_unpinned(driver, workers):
     with pytest.warns(MemsafeWarning, match="not pinning: the driver refused"):
         assert len(list(loader)) == 12
     assert not loader.plan.pin_memory and "driver refused" in loader.plan.reasons[0]
+
+
+@pytest.mark.filterwarnings("error::memsafe.MemsafeWarning")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_pinning_goes_on_after_the_capture_of_a_cuda_graph(driver, workers):
+    loader, pinned = SafeDataLoader(Images(12, 0.1), num_workers=workers, pin_memory=True), []
+    for step, (images, _) in enumerate(loader):
+        driver.is_capturing = step < 5
+        pinned.append(hasattr(images, "was_pinned"))
+    assert len(pinned) == 12 and not all(pinned) and pinned[-1] and loader.plan.pin_memory
+
+
+def test_the_loop_pins_if_no_thread_can_start(driver, monkeypatch):
+    def start_unless_pinning(thread):
+        if thread.name == "memsafe-pinning":
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    start = threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", start_unless_pinning)
+    batches = list(SafeDataLoader(Images(12, 0.1), num_workers=2, pin_memory=True))
+    assert len(batches) == 12 and all(images.was_pinned for images, _ in batches)
 
 
 @needs_fork
