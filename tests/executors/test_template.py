@@ -4,7 +4,9 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import socket
 import threading
+import time
 import warnings
 
 import psutil
@@ -14,6 +16,7 @@ from torch.utils.data import Dataset
 
 from memsafe import DataLoader, MemoryLimitError
 from memsafe._executors.local import launcher
+from memsafe._executors.local.template import Template
 from tests.conftest import templates
 from tests.datasets import Leaky, Rows, die
 from tests.mishaps import Faults, Samples, needs_linux
@@ -109,6 +112,29 @@ def test_the_templates_death_is_survived(has_late_workers, number):
                 os.kill(template, getattr(signal, number))
 
     assert_same(program)
+
+
+@needs_fork
+@pytest.mark.parametrize("template_dies", [False, True])
+def test_sockets_are_kept_open_while_they_are_on_their_way_to_the_template(template_dies, tmp_path, monkeypatch):
+    def receive_late(*arguments):
+        time.sleep(0.1)
+        message = receive(*arguments)
+        (tmp_path / "received").touch()
+        return os._exit(0) if template_dies else message
+
+    receive = socket.recv_fds
+    monkeypatch.setattr(socket, "recv_fds", receive_late)
+    with contextlib.closing(Template(lambda connection, _: connection.send(b"hello"))) as template:
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                (process := template.process(theirs, 0)).start()
+            assert (tmp_path / "received").exists()
+            assert ours.recv(5) == (b"" if template_dies else b"hello")
+        process.join()
+        assert process.exitcode == (-signal.SIGKILL if template_dies else 0)
+        process.close()
 
 
 ORPHANS = """

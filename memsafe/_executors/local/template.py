@@ -22,6 +22,7 @@ from memsafe._system import forks, processes
 
 Target = Callable[[socket.socket, int], None]
 _NUMBER = struct.Struct("<q")
+_RECEIPT = b"+"
 _PARENT_CHECK_MILLISECONDS = 500
 _PID_PATIENCE_SECONDS = 5.0
 
@@ -30,6 +31,7 @@ class Template:
     def __init__(self, target: Target) -> None:
         self._control, theirs = socket.socketpair()
         self._is_reaped = False
+        self._unanswered = 0
         forks.abandon_in_children(self)
         parent_pid = os.getpid()
         _flush_output()
@@ -56,6 +58,8 @@ class Template:
             with theirs:
                 self._wake()
                 socket.send_fds(self._control, [_NUMBER.pack(slot)], [connection.fileno(), theirs.fileno()])
+                self._unanswered += 1
+                self._wait_for_receipt()
             return _Popen(ours, self._wake)
 
         return _Process(launch)
@@ -69,6 +73,19 @@ class Template:
         self.kill()
         self._control.close()
         self._reap(0)
+
+    def _wait_for_receipt(self) -> None:
+        """Waits until the template holds the sockets that were sent, or has ended.
+
+        macOS takes a socket that only a message holds for garbage, so ours must stay open until then.
+        """
+        poller, deadline = select.poll(), time.monotonic() + _PID_PATIENCE_SECONDS
+        poller.register(self._control, select.POLLIN)
+        with contextlib.suppress(ConnectionError):
+            while self._unanswered and poller.poll(max(0.0, deadline - time.monotonic()) * 1000):
+                if not self._control.recv(1):
+                    return
+                self._unanswered -= 1
 
     def _wake(self) -> None:
         """If it has been stopped, it neither forks nor reports."""
@@ -203,6 +220,7 @@ def _fork_worker(control: socket.socket, children: dict[int, Any], become_worker
     data, descriptors, _, _ = socket.recv_fds(control, _NUMBER.size, 2)
     if not data:
         raise EOFError
+    control.send(_RECEIPT)
     connection, status = (socket.socket(fileno=descriptor) for descriptor in descriptors)
     for each in (connection, status):
         each.set_inheritable(False)
