@@ -27,6 +27,10 @@ class Host(ABC):
     @abstractmethod
     def swap(self) -> Space: ...
 
+    def swap_growth_bytes(self) -> int:
+        """How much swap the system may add by itself, beyond what `swap` reports."""
+        return 0
+
     def commit(self) -> Space:
         """The system's commit limit, whether or not it is enforced."""
         return Space()

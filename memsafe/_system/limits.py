@@ -25,6 +25,22 @@ class Limit:
         """Whether memory counts when it is reserved, and not only once it is touched."""
         return self.name in ("commit", "job", "address_space")
 
+    @property
+    def present_headroom_bytes(self) -> int:
+        """The part of the headroom that is there without waiting for the system to raise the limit."""
+        return self.headroom_bytes
+
+
+@dataclass(frozen=True)
+class GrownLimit(Limit):
+    """A commit limit as it will be once the system has enlarged its page files as far as it may."""
+
+    growth_bytes: int = 0
+
+    @property
+    def present_headroom_bytes(self) -> int:
+        return self.headroom_bytes - self.growth_bytes
+
 
 @dataclass(frozen=True)
 class ProcessUsage:
@@ -40,6 +56,16 @@ class Space:
 
     total_bytes: int | None = None
     free_bytes: int | None = None
+
+
+def with_growth(limits: Iterable[Limit], swap_growth_bytes: int) -> tuple[Limit, ...]:
+    """The limits that a loader plans by. Swap that the system will add raises its commit limit, and no other."""
+
+    def grown(limit: Limit) -> Limit:
+        total_bytes, headroom_bytes = limit.total_bytes + swap_growth_bytes, limit.headroom_bytes + swap_growth_bytes
+        return GrownLimit(limit.name, total_bytes, headroom_bytes, growth_bytes=swap_growth_bytes)
+
+    return tuple(grown(limit) if swap_growth_bytes and limit.name == "commit" else limit for limit in limits)
 
 
 def tightest(limits: Iterable[Limit]) -> Limit | None:

@@ -3,15 +3,20 @@
 import ctypes
 import mmap
 import os
+import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 
 import psutil
 
+from memsafe._base.text import GIB
 from memsafe._system.host import Host
 from memsafe._system.limits import Limit, ProcessUsage, Space
 from memsafe._system.rlimits import soft_limit
 
+_SWAP_FOLDERS = ("/System/Volumes/VM", "/private/var/vm")  # Older releases have only the second.
+_MOST_SWAP_BYTES = 100 * GIB  # The kernel makes at most 100 swap files, of at most 1 GiB each.
 _RUSAGE_INFO_V0 = 0
 # From <mach/vm_region.h>: two flavours of nine 32-bit words each, and the words that are read.
 _REGION_WORDS = 9
@@ -66,6 +71,15 @@ class MacOS(Host):
         except (psutil.Error, OSError, RuntimeError):
             return Space()
         return Space(swap.total, swap.free)
+
+    def swap_growth_bytes(self) -> int:
+        """macOS adds swap files on demand. Only half of the disk's free space counts, since other files need it too."""
+        for folder in _SWAP_FOLDERS:
+            with suppress(OSError):
+                return max(
+                    0, min(shutil.disk_usage(folder).free // 2, _MOST_SWAP_BYTES - (self.swap().total_bytes or 0))
+                )
+        return 0
 
     def open_files_limit(self) -> int | None:
         return soft_limit("RLIMIT_NOFILE")

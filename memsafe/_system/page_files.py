@@ -13,6 +13,7 @@ from memsafe._system.limits import Space
 _MEMORY_MANAGEMENT = r"SYSTEM\CurrentControlSet\Control\Session Manager\Memory Management"
 # `C:\pagefile.sys 1024 4096`, in MiB. Windows chooses sizes that are 0 or missing, and the drive if that is `?`.
 _ENTRY = re.compile(r"(?:\\\?\?\\)?([A-Za-z?]):.*?(?: +(\d+) +(\d+))?")
+_DISK_RESERVE_BYTES = 2 * GIB  # A plan must not count on filling the drive.
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,12 @@ class PageFiles:
     maximum_bytes: int | None = None
     disk_free_bytes: int | None = None
     """The room on their drives."""
+
+    def growth_bytes(self, size_bytes: int | None) -> int:
+        """How much Windows may add to page files of this size. It makes a first one only when it restarts."""
+        if not (size_bytes and self.maximum_bytes and self.disk_free_bytes):
+            return 0
+        return max(0, min(self.maximum_bytes - size_bytes, self.disk_free_bytes - _DISK_RESERVE_BYTES))
 
 
 def page_files(ram_bytes: int) -> PageFiles | None:

@@ -4,6 +4,7 @@ import math
 import mmap
 import os
 import sys
+import time
 from contextlib import suppress
 
 import psutil
@@ -11,9 +12,14 @@ import psutil
 from memsafe._system import win32
 from memsafe._system.host import Host
 from memsafe._system.limits import Limit, ProcessUsage, Space
+from memsafe._system.page_files import page_files
+
+_GROWTH_READING_SECONDS = 1.0
 
 
 class Windows(Host):
+    _growth_bytes, _growth_read_at = 0, -math.inf
+
     def memory_limits(self) -> tuple[Limit, ...]:
         status, jobs = win32.memory_status(), _job_limits()
         if status is None:
@@ -49,6 +55,15 @@ class Windows(Host):
         total_pages = sum(page_file.TotalSize for page_file in page_files)
         used_pages = sum(page_file.TotalInUse for page_file in page_files)
         return Space(total_pages * mmap.PAGESIZE, (total_pages - used_pages) * mmap.PAGESIZE)
+
+    def swap_growth_bytes(self) -> int:
+        # Each new plan asks, and the answer takes a look at the registry and at the drives.
+        if time.monotonic() - self._growth_read_at > _GROWTH_READING_SECONDS:
+            system = win32.performance()
+            settings = page_files(system.PhysicalTotal * system.PageSize) if system else None
+            self._growth_bytes = settings.growth_bytes(self.swap().total_bytes) if settings else 0
+            self._growth_read_at = time.monotonic()
+        return self._growth_bytes
 
     def commit(self) -> Space:
         system = win32.performance()

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import shutil
 import sys
 from contextlib import closing
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from memsafe._base.text import MIB
+from memsafe._base.text import GIB, MIB
 from memsafe._system import Limit, ProcessUsage, macos
 from memsafe._system.limits import Space
 from memsafe._system.macos import MacOS
@@ -116,3 +117,19 @@ def test_swap_is_unknown_when_the_probe_fails(monkeypatch):
 
     monkeypatch.setattr(psutil, "swap_memory", refuse)
     assert MacOS().swap() == Space()
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "growth_gib"),
+    [({"/System/Volumes/VM": 40}, 20), ({"/private/var/vm": 900}, 97), ({}, 0)],
+    ids=["little disk", "most files", "another Unix"],
+)
+def test_swap_may_grow_into_a_part_of_its_volume(monkeypatch, free_gib, growth_gib):
+    def disk_usage(folder):
+        if folder not in free_gib:
+            raise FileNotFoundError(folder)
+        return SimpleNamespace(free=free_gib[folder] * GIB)
+
+    monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+    monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(total=3 * GIB, free=GIB))
+    assert MacOS().swap_growth_bytes() == growth_gib * GIB

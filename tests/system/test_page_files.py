@@ -29,3 +29,19 @@ def test_the_registrys_entries_give_how_far_the_page_files_may_grow(entries, exp
 def test_only_windows_has_settings():
     settings = page_files(16 * GIB)
     assert settings.maximum_bytes is not None if sys.platform == "win32" else settings is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "size_gib", "growth_gib"),
+    [
+        (PageFiles(True, 0, 48 * GIB, 500 * GIB), 2, 46),
+        (PageFiles(True, 0, 48 * GIB, 12 * GIB), 2, 10),
+        (PageFiles(True, 0, 48 * GIB, GIB), 2, 0),
+        (PageFiles(True, 0, 48 * GIB, 500 * GIB), 0, 0),
+        (PageFiles(False, 4 * GIB, 4 * GIB, 500 * GIB), 8, 0),
+        (PageFiles(), 2, 0),
+    ],
+    ids=["managed", "little disk", "full disk", "none until a restart", "fixed", "unknown"],
+)
+def test_page_files_grow_to_their_maximum_or_until_the_drive_is_nearly_full(settings, size_gib, growth_gib):
+    assert settings.growth_bytes(size_gib * GIB) == growth_gib * GIB

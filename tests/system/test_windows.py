@@ -9,9 +9,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from memsafe._base.text import MIB
-from memsafe._system import Limit, ProcessUsage, win32
-from memsafe._system.limits import Space
+from memsafe._base.text import GIB, MIB
+from memsafe._system import Limit, ProcessUsage, win32, windows
+from memsafe._system.limits import Space, with_growth
+from memsafe._system.page_files import PageFiles
 from memsafe._system.segments import Segment
 from memsafe._system.windows import Windows
 
@@ -147,6 +148,7 @@ def test_failed_calls_raise_nothing(kernel32):
     kernel32.performance = None
     assert [limit.name for limit in Windows().memory_limits()] == ["ram"]
     assert Windows().commit() == Windows().swap() == Space()
+    assert Windows().swap_growth_bytes() == 0
 
 
 @pytest.mark.parametrize("older", [{"private_mib": 0}, {"most_counter_bytes": 80}], ids=["left empty", "refused"])
@@ -172,6 +174,16 @@ def test_usage_is_the_private_working_set_and_commit_until_the_process_exits(ker
 def test_swap_is_the_sum_of_the_page_files(kernel32):
     kernel32.page_files = [win32.PageFile(TotalSize=100, TotalInUse=30), win32.PageFile(TotalSize=50, TotalInUse=5)]
     assert Windows().swap() == Space(150 * mmap.PAGESIZE, 115 * mmap.PAGESIZE)
+
+
+def test_the_page_files_growth_raises_the_commit_limit_and_no_other(kernel32, monkeypatch):
+    monkeypatch.setattr(windows, "page_files", lambda ram_bytes: PageFiles(True, 0, 3 * ram_bytes, 500 * GIB))
+    kernel32.page_files = [win32.PageFile(TotalSize=1000 * MIB // mmap.PAGESIZE)]
+    kernel32.job = [win32.JobLimits(LimitFlags=0x200, JobMemoryLimit=600 * MIB)]
+    ram, commit, job = with_growth(Windows().memory_limits(), Windows().swap_growth_bytes())
+    assert (ram, job) == (RAM, Limit("job", 600 * MIB, 500 * MIB))
+    assert (commit.total_bytes, commit.headroom_bytes) == (32_000 * MIB, 24_000 * MIB)
+    assert commit.present_headroom_bytes == SYSTEM_COMMIT.headroom_bytes
 
 
 @pytest.mark.parametrize(
