@@ -57,11 +57,20 @@ def let_finished_workers_go(state: PoolState, lane: int) -> None:
 def _may_start(state: PoolState) -> bool:
     """A worker that is leaving keeps its place until it has gone, unless there is memory for both."""
     workers, memory = state.workers, state.memory
-    if len(workers.active) >= min(memory.processes, state.process_cap):
+    if len(workers.active) >= min(memory.processes, state.process_cap) or _waits_for_page_file(state):
         return False
     if not memory.estimate.measured:
         return not (state.config.budget_bytes and len(workers.all) > len(workers.active))
     return len(workers.all) < memory.processes or memory.has_slack_for_worker
+
+
+def _waits_for_page_file(state: PoolState) -> bool:
+    """Workers that need a larger page file start one at a time, because allocations fail if they outrun its growth."""
+    workers, memory = state.workers, state.memory
+    more_bytes = (len(workers.all) + 1) * memory.estimate.worker.commit_bytes - memory.claim.held.commit_bytes
+    return any(worker.state is STARTING for worker in workers.active) and any(
+        limit.present_headroom_bytes < min(more_bytes, limit.headroom_bytes) for limit in memory.reading.limits
+    )
 
 
 def _start_ahead(state: PoolState) -> None:

@@ -64,7 +64,7 @@ def read_config(loader: DataLoader[Any], options: Options, loader_id: int, *, st
         ranks=local_ranks(),
         accelerator=pins and (_can_pin() if starting else _can_likely_pin()),
         ram_bytes=ram_bytes,
-        swap_free_bytes=0 if may_share else host.swap().free_bytes or 0,
+        swap_free_bytes=0 if may_share else (host.swap().free_bytes or 0) + host.swap_growth_bytes(),
         max_batches=max(1, (host.open_files_limit() or sys.maxsize) // _DESCRIPTORS_PER_SLAB_ALLOWED),
         parent=parent,
         new_worker=expected_worker(forks, torch_has_gpu_support(), parent),

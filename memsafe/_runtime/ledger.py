@@ -9,6 +9,7 @@ from memsafe._core.events import Limits
 from memsafe._core.shares import Claim
 from memsafe._system import forks, memory_limits
 from memsafe._system.current import host
+from memsafe._system.limits import with_growth
 from memsafe._system.processes import open_file_count
 
 
@@ -42,7 +43,7 @@ class Ledger:
         self._accounts = []
 
     def read(self, own: Account | None) -> Limits:
-        limits, accounts = memory_limits(), self._accounts[:]
+        limits, accounts = with_growth(memory_limits(), host.swap_growth_bytes()), self._accounts[:]
         claims = [account.claim for account in accounts]
         for limit in limits:
             free_bytes = limit.headroom_bytes + shares.held_bytes(claims, limit)
