@@ -56,6 +56,7 @@ def _join_trainer(loader: DataLoader[Any], serve: Serve) -> Any:
 
 def _join_lightning(loader: DataLoader[Any], serve: Serve) -> None:
     """Lightning has dropped a checkpoint by the time a loader starts, but keeps any key of its progress counters."""
+    lightning.warn_if_too_old_to_resume()
     fit_loop = lightning.calling_fit_loop()
     loaders = _stock_loaders(fit_loop)
     if not any(each is loader for each in loaders):

@@ -4,6 +4,8 @@ Lightning tells a loader nothing, so the facts are read from its objects on the 
 is taken as it stands.
 """
 
+import re
+import sys
 import weakref
 from collections.abc import Iterator
 from dataclasses import replace
@@ -26,6 +28,8 @@ _WAIT_SECONDS = 60.0
 _HURRIED_SAVERS, _HURRIED_WAIT_SECONDS = {"on_exception", "_slurm_sigusr_handler_fn"}, 3.0
 _random_states: "weakref.WeakKeyDictionary[Any, list[randomness.RandomState]]" = weakref.WeakKeyDictionary()
 """By fetcher: what to set as a resumed run asks for its first batches, since `on_train_start` may draw again."""
+_OLDEST_EXACT_VERSION = (2, 5)
+_warned_fit_loops: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 class ReadAhead(BaseReadAhead):
@@ -92,6 +96,7 @@ def for_checkpoint(saved: Checkpoint, fit_loop: Any, loader: Any) -> dict[str, A
 
 def load_what_was_left_out() -> None:
     """Call this in `iter()`. Lightning restores no loader from a checkpoint that it wrote at an epoch's end."""
+    warn_if_too_old_to_resume()
     fit_loop = calling_fit_loop()
     loaders = [each for each in training_loaders(fit_loop) if hasattr(each, "load_state_dict")]
     states = getattr(fit_loop, "_combined_loader_states_to_load", ())
@@ -118,6 +123,20 @@ def adapt(saved: Checkpoint, loader: Any, all_batches: int | None) -> Checkpoint
     if getattr(getattr(fit_loop, "trainer", None), "reload_dataloaders_every_n_epochs", 0) == 1:
         return None  # The next epoch would have had a new loader.
     return replace(saved, finished=True)
+
+
+def warn_if_too_old_to_resume() -> None:
+    """Lightning has kept loader states since 2.2, and has counted a resumed epoch's batches rightly since 2.5."""
+    fit_loop = _caller_with("epoch_progress")
+    if fit_loop is None or fit_loop in _warned_fit_loops or not getattr(fit_loop.trainer, "ckpt_path", None):
+        return
+    version = getattr(sys.modules.get(type(fit_loop).__module__.partition(".")[0]), "__version__", "")
+    if (match := re.match(r"(\d+)\.(\d+)", version)) and tuple(map(int, match.groups())) < _OLDEST_EXACT_VERSION:
+        _warned_fit_loops.add(fit_loop)
+        notices.warn(
+            f"Lightning {version} may repeat or skip batches when it resumes, as it does with the stock loader. For an "
+            "exact resume, use Lightning 2.5 or newer, both to save and to resume."
+        )
 
 
 def calling_fit_loop() -> Any:
