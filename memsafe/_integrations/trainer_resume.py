@@ -7,6 +7,7 @@ the iterator of the first, brought to the saved position. This module is importe
 import contextlib
 import itertools
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,6 +25,8 @@ from memsafe._inspection import randomness
 from memsafe._loader import resume
 from memsafe._loader.read_ahead import ReadAhead, frames_of
 from memsafe._loader.state import LoaderState
+
+_warned_trainers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 class AcceleratesReadAhead(ReadAhead):
@@ -161,6 +164,10 @@ def start(
     prepared, asking = trainer.callback_handler.train_dataloader, _prepared_caller()
     if not isinstance(prepared, DataLoaderShard | DataLoaderDispatcher) or asking is None:
         return None
+    if not hasattr(prepared, "base_dataloader"):  # It came with Accelerate 0.34.
+        if resume_from and not trainer.args.ignore_data_skip:
+            _warn_of_old_accelerate(trainer)
+        return None
     is_skipping = asking.skip_batches or any(
         type(each) is SkipBatchSampler for each in (loader.batch_sampler, loader.sampler)
     )
@@ -175,6 +182,16 @@ def start(
     run = callback.run = Run(prepared, shown, state, asking.iteration)
     state.read_ahead_of = lambda: AcceleratesReadAhead(shown, _prepared_caller())
     return callback.resume(run, resume_from, asking) if resume_from and not trainer.args.ignore_data_skip else None
+
+
+def _warn_of_old_accelerate(trainer: Any) -> None:
+    if trainer not in _warned_trainers:
+        _warned_trainers.add(trainer)
+        notices.warn(
+            "resuming without the loader's state, because this version of Accelerate cannot take it. The Trainer skips "
+            "batches by itself, so random augmentations will differ from those of an unbroken run. For an exact "
+            "resume, use Accelerate 0.34.2 or newer, both to save and to resume."
+        )
 
 
 def _prepared_caller() -> Any:
