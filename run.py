@@ -22,9 +22,9 @@ VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 EXTRAS = {"example": "examples", "test": "test", "lint": "dev"}
 
-# Pinned with its +cpu label: given a range, pip would prefer a newer CUDA build from any other index it knows.
-CPU_TORCH = "torch==2.13.0+cpu"
-CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+# Pinned, and given a build's label: with a range, pip would prefer a newer default build from any other index it knows.
+TORCH = "torch==2.13.0"
+TORCH_INDEX = "https://download.pytorch.org/whl"
 
 
 def say(message: str) -> None:
@@ -65,21 +65,37 @@ def has_nvidia_gpu() -> bool:
     return any(Path("/dev").glob("nvidia[0-9]*")) or succeeds("nvidia-smi", "-L")
 
 
-def install_cpu_torch() -> None:
-    """Install a CPU build where the default one would be gigabytes of CUDA that this machine cannot use."""
-    # PyPI's builds for macOS and Windows have no CUDA.
-    if platform.system() != "Linux" or has_nvidia_gpu() or succeeds(PYTHON, "-m", "pip", "show", "torch"):
+def cuda_build() -> str:
+    """CUDA 12.6 runs on older cards and drivers, but has no code for cards of compute capability 10 or more."""
+    with contextlib.suppress(OSError, ValueError):
+        query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+        if max(map(float, subprocess.run(query, capture_output=True, text=True).stdout.split())) >= 10:
+            return "cu130"
+    return "cu126"
+
+
+def install_fitting_torch() -> None:
+    """Install another build of torch where PyPI's does not suit this machine."""
+    system, has_gpu = platform.system(), has_nvidia_gpu()
+    if system == "Linux" and not has_gpu:
+        build, drawback = "cpu", "may bring several GB of CUDA libraries"
+    elif system == "Windows" and has_gpu:
+        build, drawback = cuda_build(), "cannot use the GPU"
+    else:
         return
-    say(f"no NVIDIA GPU found, installing {CPU_TORCH}")
+    if succeeds(PYTHON, "-m", "pip", "show", "torch"):
+        return
+    wanted, index = f"{TORCH}+{build}", f"{TORCH_INDEX}/{build}"
+    say(f"{'an' if has_gpu else 'no'} NVIDIA GPU found, installing {wanted}")
     # pip's own sources come first, for mirrors and offline machines. PyPI has no such build, so a miss is silent.
     # torch's dependencies come with the project's, from the usual index.
-    if succeeds(PYTHON, "-m", "pip", "install", "--no-deps", CPU_TORCH):
+    if succeeds(PYTHON, "-m", "pip", "install", "--no-deps", wanted):
         return
-    if pip_install("--no-deps", "--retries", "2", "--index-url", CPU_INDEX, CPU_TORCH):
+    if pip_install("--no-deps", "--retries", "2", "--index-url", index, wanted):
         return
     say(
-        f"could not get {CPU_TORCH} from pip's sources or {CPU_INDEX}. Falling back to the default build, which may "
-        "bring several GB of CUDA libraries. To avoid that, press Ctrl-C, install a CPU build in .venv and run again."
+        f"could not get {wanted} from pip's sources or {index}. Falling back to the default build, which {drawback}. "
+        "To avoid that, press Ctrl-C, install a build from https://pytorch.org/get-started in .venv and run again."
     )
 
 
@@ -94,7 +110,7 @@ def set_up(extra: str) -> None:
         for stale in VENV.glob("installed-*"):
             stale.unlink()
     create_venv()
-    install_cpu_torch()
+    install_fitting_torch()
     say(f"installing memsafe[{extra}], which can take a few minutes")
     if not pip_install("--editable", f".[{extra}]"):
         sys.exit("run.py: pip failed, for the reason above. Run the same command to try again.")
