@@ -93,6 +93,10 @@ def test_a_git_url_runs_the_main_job(sources, tmp_path):
     run_example(install(f"git+{sources.as_uri()}", tmp_path), tmp_path)
 
 
+def test_the_torch_that_may_not_import_on_windows_is_ruled_out():
+    assert '"torch>=2.4.1"' in (ROOT / "pyproject.toml").read_text()  # 2.4.0 needs a DLL that it does not bring.
+
+
 def test_importing_patches_nothing_starts_nothing_and_prints_nothing(tmp_path):
     source = """
         import logging, multiprocessing, os, signal, sys, threading, warnings

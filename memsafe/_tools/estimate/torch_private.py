@@ -1,4 +1,4 @@
-"""The private names of torch that tracing needs. They have been tried on torch 2.4 and 2.13."""
+"""The private names of torch that tracing needs. They have been tried on torch 2.4, 2.13 and 2.16."""
 
 import contextlib
 import importlib
