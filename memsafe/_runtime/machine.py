@@ -9,6 +9,7 @@ from typing import Protocol
 from memsafe._runtime.ledger import Ledger
 from memsafe._system import memory_limits
 from memsafe._system.current import host
+from memsafe._system.limits import with_growth
 from memsafe._system.processes import open_file_count
 
 Tick = Callable[[], float | None]
@@ -63,7 +64,7 @@ def _free_descriptors() -> int | None:
 
 
 class _ThisMachine:
-    ledger = Ledger(lambda: memory_limits(), _free_descriptors)
+    ledger = Ledger(lambda: with_growth(memory_limits(), host.swap_growth_bytes()), _free_descriptors)
     # On Windows before Python 3.13, `monotonic` moves in steps that are longer than many a batch.
     now = staticmethod(perf_counter)
     run_in_background = _Thread

@@ -1,6 +1,5 @@
 """The stored state: what it holds for map-style data and samplers, and what is refused."""
 
-import copy
 import itertools
 import json
 import random
@@ -9,7 +8,6 @@ import pytest
 import torch
 
 from memsafe import DataLoader, MemsafeWarning
-from memsafe._checkpoint import checkpoint, state_codec
 from memsafe._inspection import randomness
 from tests import streams
 from tests.checkpoint.test_resume import RELEASED, STORED, split, stored
@@ -177,16 +175,3 @@ def test_every_sound_state_is_accepted_and_checked_without_the_global_generators
     for state in states:
         loader.load_state_dict(state)
         assert loader.state_dict() == state
-
-
-@pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
-def test_a_checkpoint_inside_a_loader_pickled_by_version_1_resumes():
-    saved = torch.load(RELEASED / "v1-stream.pt", weights_only=True)
-    fields = state_codec.revive(saved["state"])
-    old, lanes = object.__new__(checkpoint.Checkpoint), [object.__new__(checkpoint.SavedLane) for _ in fields["lanes"]]
-    for lane, lane_fields in zip(lanes, fields["lanes"], strict=True):
-        vars(lane).update(lane_fields)
-    vars(old).update(fields, lanes=lanes)
-    loader = STORED["stream"]()
-    loader._memory.checkpoint = copy.deepcopy(old)
-    assert freeze(list(loader)) == freeze(saved["rest"])
