@@ -3,7 +3,7 @@
 from memsafe._core import commands, pressure
 from memsafe._core.state import PoolState
 from memsafe._core.tasks import Lane, Task
-from memsafe._core.workers import Worker
+from memsafe._core.workers import STARTING, Worker
 
 _MAX_QUEUED_REQUESTS = 8
 _LEAST_PROBE_SECONDS, _PROBE_BATCHES = 1.0, 3

@@ -15,7 +15,7 @@ from memsafe._base.text import GIB, MIB
 from memsafe._core.state import PoolState
 from memsafe._core.workers import STARTING
 from memsafe._loader import config
-from memsafe._runtime import machine
+from memsafe._runtime import machine as real_machine
 from memsafe._system import Limit, ProcessUsage
 from memsafe._system.current import host
 from memsafe._system.limits import Space
@@ -42,7 +42,7 @@ class Hoarding(IterableDataset):
 @pytest.fixture
 def machine(monkeypatch):
     def set_up(limits, growth_bytes):
-        monkeypatch.setattr(machine, "memory_limits", limits)
+        monkeypatch.setattr(real_machine, "memory_limits", limits)
         monkeypatch.setattr(host, "swap", lambda: Space(GIB, 0))
         monkeypatch.setattr(host, "swap_growth_bytes", lambda: growth_bytes)
 
