@@ -1,1 +1,4 @@
-"""Makes batches as a stock worker would. A lane is one worker as it was asked for: an id, a seed and a state."""
+"""Makes batches as a stock worker would.
+
+A lane is one worker as the user asked for it: an id, a seed and a state. Any process can run a lane.
+"""

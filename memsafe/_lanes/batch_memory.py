@@ -1,8 +1,8 @@
-"""Tensors on memory that torch did not allocate, which stays the user's while any view of it lives.
+"""Creates tensors on memory that torch did not allocate, and keeps that memory valid while any view of it lives.
 
 A NumPy array or a DLPack capsule holds a tensor's storage and a raw address. `share_memory_()`, which a queue also
-calls, gives the storage other memory and lets go of the old. A stock worker's batch is shared already and never moves,
-so its views stay valid. Ours stay valid because the storage itself holds the memory, wherever it points later.
+calls, moves the storage to other memory and releases the old. A stock worker's batch is already shared and never moves,
+so its views stay valid. Here the storage object keeps a reference to its first memory, even after it has moved.
 """
 
 import ctypes
@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
-ALIGNMENT_BYTES = 64  # As torch's allocator has it. Some kernels round differently on memory that is less aligned.
+ALIGNMENT_BYTES = 64  # The same as torch's allocator. Some kernels round differently on less aligned memory.
 MAY_REUSE = not torch.backends.mps.is_built()
-"""A `non_blocking` copy to MPS may read its source's pages after the tensor has gone, so they cannot be used again."""
+"""False with MPS, where a `non_blocking` copy may still read its source's memory after the tensor has been freed."""
 
 
 def tensor_on(memory: memoryview, dtype: torch.dtype) -> torch.Tensor:
@@ -27,13 +27,13 @@ def tensor_on(memory: memoryview, dtype: torch.dtype) -> torch.Tensor:
 
 
 def when_unused(memory: memoryview, function: Callable[..., object], *arguments: Any) -> None:
-    """Call a function, in any thread, once nothing can read the memory that `tensor_on` is given."""
+    """Call `function` once nothing can read `memory`, a view given to `tensor_on`. The call may come in any thread."""
     weakref.finalize(memory, function, *arguments).atexit = False  # An exit handler may still read a batch.
 
 
 def allocate(size_bytes: int) -> memoryview:
     """Return private, aligned memory."""
-    if not MAY_REUSE:  # malloc would use it again.
+    if not MAY_REUSE:  # Memory from malloc would be reused after it is freed.
         return memoryview(mmap.mmap(-1, size_bytes, access=mmap.ACCESS_COPY))
     memory = np.empty(size_bytes + ALIGNMENT_BYTES, np.uint8).data
     start = -address_of(memory) % ALIGNMENT_BYTES

@@ -1,4 +1,4 @@
-"""Stock's collation, with a say in where the stacked tensors are put."""
+"""Collates samples as `default_collate` does, but lets the caller choose the memory for the stacked tensors."""
 
 import ctypes
 import functools
@@ -24,7 +24,7 @@ _MAX_IDLE_BUFFERS = 8
 _LARGEST_HEAP_BLOCK_BYTES = 31 * MIB
 _CPU = torch.device("cpu")
 _JOINED_UP_TO_BYTES = 8 * KIB  # Up to here, copying an array twice costs less than making a tensor of it.
-# By a scalar's type: its code in `struct`, its dtype in a batch, and stock's function for it.
+# For each scalar type: its `struct` code, its dtype in a batch, and the name of stock's collate function for it.
 _SCALARS: dict[type, tuple[str, torch.dtype, str]] = {
     int: ("q", torch.int64, "collate_int_fn"),
     bool: ("?", torch.bool, "collate_int_fn"),
@@ -47,7 +47,7 @@ _STOCK_FUNCTIONS: dict[type, str | None] = {
 }
 _traits_of = operator.attrgetter("dtype", "requires_grad")
 _layout_of = operator.attrgetter("dtype", "shape", "strides")
-_MAX_KEPT_BYTES = 16 * MIB  # For each buffer.
+_MAX_KEPT_BYTES = 16 * MIB  # The largest buffer size at which `Buffers` is kept for the next epoch.
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 
@@ -58,12 +58,15 @@ def is_stock_collation(collate_fn: object) -> bool:
 
 
 def collate_with(stacker: Callable[..., torch.Tensor]) -> Callable[[Any], Any]:
-    """`default_collate` with another function for tensors. The global table is read, and left as it is."""
+    """Return `default_collate` with `stacker` as its function for tensors. torch's global table is not changed."""
     return _Collation(stacker).collate
 
 
 class _Collation:
-    """Takes a short way for a column whose samples are all of one common kind, and stock's way for any other."""
+    """Collates a column by a fast path if its samples are all of one common type, and by stock's code otherwise.
+
+    Each `of_...` method is one fast path. It returns None if it cannot handle the samples.
+    """
 
     def __init__(self, stacker: Callable[..., torch.Tensor]) -> None:
         self._stacker, self._allocate = stacker, stacker.allocate if isinstance(stacker, Stacker) else empty
@@ -74,7 +77,7 @@ class _Collation:
         kind = type(samples[0])
         if kind is torch.Tensor:
             return self._stacker(samples)
-        # `__getitems__` may give a batch in any container.
+        # `__getitems__` may return any container, and the fast paths know only lists and tuples.
         way = self._ways.get(kind) if type(samples) in (list, tuple) else None
         if way and (batch := way(self, samples, kind)) is not None:
             return batch
@@ -118,7 +121,7 @@ class _Collation:
 
     def _filled(self, shape: tuple[int, ...], dtype: torch.dtype, data: bytes) -> torch.Tensor | None:
         batch = self._allocate(shape, dtype)
-        if type(batch) is not torch.Tensor:  # A dispatch mode, such as that of fake tensors, gave one with no memory.
+        if type(batch) is not torch.Tensor:  # A dispatch mode, such as fake tensors, returned one with no memory.
             return None
         ctypes.memmove(batch.data_ptr(), data, len(data))
         return batch
@@ -126,7 +129,7 @@ class _Collation:
 
 @functools.lru_cache(4)
 def _short_ways(table: tuple[tuple[Any, Any], ...]) -> dict[type, Callable[..., Any]]:
-    """For the kinds that the user has registered no function for."""
+    """Return the fast path for each type, except the types for which the user has registered a collate function."""
     ways: dict[type, Callable[..., Any]] = {
         **dict.fromkeys(_SCALARS, _Collation.of_scalars),
         **dict.fromkeys((tuple, list), _Collation.of_sequences),
@@ -152,7 +155,10 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def has_row_major_strides(tensor: torch.Tensor) -> bool:
-    """Stricter than `is_contiguous`, which ignores dimensions of size 1. `torch.stack` does not ignore them."""
+    """Return whether the strides are exactly row-major.
+
+    This is stricter than `is_contiguous`, which ignores dimensions of size 1. `torch.stack` does not ignore them.
+    """
     expected = 1
     for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
         if stride != expected:
@@ -166,7 +172,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 
 
 def stack_into(allocate: Allocate, samples: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> torch.Tensor:
-    """As stock stacks in a worker: into a row-major tensor of the first sample's dtype."""
+    """Stack samples as a stock worker does, into a row-major tensor of the first sample's dtype."""
     first = samples[0]
     if not is_plain(first):
         stacked: torch.Tensor = torch_private.stock_collate_tensors(samples)
@@ -178,12 +184,15 @@ def stack_into(allocate: Allocate, samples: Sequence[torch.Tensor], *, collate_f
     except TypeError as error:
         refusal = error
     for sample in samples:
-        sample.numel()  # Stock trips here first over what is no tensor.
+        sample.numel()  # For a sample that is not a tensor, stock raises this call's error first.
     raise refusal
 
 
 class Stacker:
-    """`stack_into` for `collate_with`, which then puts scalars and arrays in the same memory."""
+    """A stacking function for `collate_with` that takes its memory from `allocate`.
+
+    The fast paths for scalars and arrays use the same `allocate`.
+    """
 
     def __init__(self, allocate: Allocate) -> None:
         self.allocate = allocate
@@ -196,16 +205,16 @@ stack_privately = Stacker(empty)
 
 
 class _DirectStacker(Stacker):
-    """As stock stacks with no workers, where samples can pass on their layout, a wider dtype or a gradient."""
+    """Stacks as stock does with no workers, where a batch can inherit its samples' layout, widest dtype or gradient."""
 
     def __call__(self, samples: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> torch.Tensor:
         first = samples[0]
         if not is_plain(first):
             stacked: torch.Tensor = torch_private.stock_collate_tensors(samples)
             return stacked
-        if get_worker_info() is not None:  # A loader inside a worker.
+        if get_worker_info() is not None:  # This loader is running inside another loader's worker.
             return stack_into(self.allocate, samples)
-        # Channels last, the one layout that is passed on, needs four dimensions.
+        # The only layout that a batch inherits is channels-last, which needs four dimensions.
         if (
             first.nbytes * len(samples) >= _RECYCLED_FROM_BYTES
             and (first.ndim < 4 or has_row_major_strides(first))
@@ -217,9 +226,9 @@ class _DirectStacker(Stacker):
 
 
 class Buffers:
-    """Private memory for large batches, used again once the last view of a batch has gone.
+    """Allocates private memory for large batches, and reuses it once the last view of a batch has been freed.
 
-    Fresh pages are most of what a large batch costs, and malloc hands blocks of this size straight back to the OS.
+    Page faults are most of the cost of a large batch, and malloc returns blocks of this size straight to the OS.
     """
 
     def __init__(self) -> None:
@@ -241,7 +250,7 @@ class Buffers:
 
     @property
     def is_worth_keeping(self) -> bool:
-        """For the loader's next epoch, which would otherwise begin with fresh pages."""
+        """Return whether to keep these buffers for the next epoch, which saves it the page faults of new ones."""
         return 0 < self._taken_bytes <= _MAX_KEPT_BYTES
 
     def _take(self, size_bytes: int) -> memoryview:
@@ -252,8 +261,9 @@ class Buffers:
             self._idle.appendleft(buffer)
         self._idle.clear()  # Sizes have changed, and the old buffers must not add to the peak.
         self._taken_bytes = max(self._taken_bytes, size_bytes)
-        # glibc keeps freed heap up to twice the largest block that it has seen freed, and ours never are. Without this
-        # it would hand each batch's samples back to the OS, and fault the same pages in again for the next.
+        # glibc keeps freed heap up to twice the largest block that it has seen freed, and our buffers are never freed.
+        # So free one large block here. Otherwise glibc would return each batch's samples to the OS, and fault the same
+        # pages in again for the next batch.
         np.empty(min(4 * size_bytes, _LARGEST_HEAP_BLOCK_BYTES), np.uint8)
         return batch_memory.allocate(size_bytes)
 

@@ -1,4 +1,4 @@
-"""Reads the samples of a map-style batch, as a step of its own before collation, so that a failure has an index."""
+"""Reads the samples of a map-style batch. This is separate from collation so that an error can name its index."""
 
 import contextlib
 import functools
@@ -24,9 +24,9 @@ _WHOLE_BATCH = -1
 
 
 def reads_whole_batches(dataset: Any, index: Any) -> bool:
-    """Return whether stock would read this batch through a `__getitems__` that is more than `dataset[i]` for each `i`.
+    """Return whether this batch must be read through `__getitems__`, and not by `dataset[i]` for each index.
 
-    torch's own `Subset` has one that is no more than that, unless the dataset inside has one too.
+    The `__getitems__` of torch's own `Subset` equals `dataset[i]` for each index, unless the inner dataset has one too.
     """
     if not (hasattr(dataset, "__getitems__") and dataset.__getitems__):
         return False
@@ -37,9 +37,12 @@ def reads_whole_batches(dataset: Any, index: Any) -> bool:
 
 
 class Fetcher:
-    """Only a worker has a `progress` page. There a sample that runs out of memory is left to the pool to try again.
+    """Reads one batch's samples from a map-style dataset, and replaces bad samples if it is asked to.
 
-    `first_read`, where it is given, takes an offset and stands in for the first attempt at that sample.
+    An offset is a sample's position within its batch. Where a method takes `first_read`, it calls that with an offset
+    in place of its first attempt to read the sample. Concurrent reads deliver their results in this way.
+
+    Only a worker passes `progress`. In a worker, an out-of-memory error always propagates, so that the pool can retry.
     """
 
     def __init__(self, dataset: Any, batched: bool, progress: Progress | None = None) -> None:
@@ -47,10 +50,10 @@ class Fetcher:
         self._progress, self._in_worker = progress or Progress(), progress is not None
         self.held: HeldGenerators | None = None
         self.turns: ConcurrentReads | None = None
-        """Set while other threads read ahead, and must be told of every draw and rewind here."""
+        """Set while other threads are reading samples. They must be told whenever this thread draws or rewinds."""
 
     def calls(self, index: Any, skipped: Container[int]) -> dict[int, Callable[[], Any]]:
-        """The reads that `first_read` will be asked for, in order."""
+        """Return the reads that `first_read` will be asked for, by offset and in order."""
         if self._reads_whole(index):
             return {} if skipped else {_WHOLE_BATCH: functools.partial(self._dataset.__getitems__, index)}
         numbered = enumerate(index if self._batched else [index])
@@ -61,7 +64,7 @@ class Fetcher:
         }
 
     def fetch_samples(self, index: Any, on_sample: OnSample | None = None, first_read: Read | None = None) -> Any:
-        """What stock would collate."""
+        """Return what stock would pass to `collate_fn`: the batch's samples, or one sample if batching is off."""
         progress, dataset = self._progress, self._dataset
         if self._reads_whole(index):
             return self._read_together(index, first_read)
@@ -76,7 +79,7 @@ class Fetcher:
                     samples.append(first_read(offset) if first_read else dataset[one])
                     if on_sample:
                         on_sample(samples[-1])
-                progress.begin(len(samples))  # Collating them may take as long again.
+                progress.begin(len(samples))  # Collation may take as long as all the reads.
             else:
                 for one in ones:
                     samples.append(dataset[one])
@@ -87,7 +90,7 @@ class Fetcher:
         return samples if self._batched else samples[0]
 
     def isolate(self, index: Any, on_sample: OnSample | None, skipped: Container[int]) -> None:
-        """Read singly what `__getitems__` reads together, so that a crash or a hang shows which sample it is in."""
+        """If `__getitems__` reads this batch, read its samples one by one, so a crash or hang names its sample."""
         for offset, one in enumerate(index) if self._reads_whole(index) else ():
             if offset not in skipped:
                 with self._rewinding(), self._suppressing():
@@ -96,6 +99,7 @@ class Fetcher:
     def fetch_replacing(
         self, index: Any, how: Substitution, on_sample: OnSample | None = None, first_read: Read | None = None
     ) -> tuple[Any, list[BadSample]]:
+        """Return the samples, with a substitute for each bad one, and the list of bad samples."""
         own = list(index) if self._batched else [index]
         everything, bad, start = [*own, *how.neighbours], dict(how.known_bad), self.snapshot()
         if is_whole := self._reads_whole(index):
@@ -119,6 +123,7 @@ class Fetcher:
         return samples if self._batched else samples[0], named
 
     def snapshot(self) -> tuple[Any, Any]:
+        """Return the state of the global generators and of the dataset's generators, for `rewind`."""
         with self._reseeding():
             return randomness.snapshot(), self.held and self.held.snapshot()
 
@@ -164,7 +169,10 @@ class Fetcher:
         is_whole: bool,
         first_read: Read | None,
     ) -> list[Any]:
-        """Each attempt starts from the same random state, and one that fails leaves no trace in it."""
+        """Return a list that holds the sample, or record it in `bad` and return an empty list.
+
+        A failed attempt is rewound, so both attempts start from the same random state.
+        """
         before, message = self.snapshot(), ""
         for attempt in (first_read, None):
             try:

@@ -1,4 +1,4 @@
-"""Makes a batch of a `TensorDataset` by one gather for each tensor, with no Python object for each row."""
+"""Makes a `TensorDataset`'s batch with one `index_select` for each tensor, and no Python object for each row."""
 
 from typing import Any
 
@@ -13,10 +13,10 @@ _INTEGERS = frozenset({int, np.int64, np.int32})
 
 
 class Rows(np.ndarray[Any, Any]):
-    """An array that stands for the list that the sampler would have given."""
+    """A batch's indices as an array, used in place of the list that the sampler would have yielded."""
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _unpickle_rows, (self.tobytes(), self.dtype.char)  # In a fifth of the time that NumPy takes.
+        return _unpickle_rows, (self.tobytes(), self.dtype.char)  # Five times as fast as NumPy's own pickling.
 
 
 def _unpickle_rows(data: bytes, dtype: str) -> Rows:
@@ -28,13 +28,13 @@ def as_list(index: Any) -> Any:
 
 
 def is_gathered(loader: DataLoader[Any]) -> bool:
-    """Return whether a loader's batches are a `TensorDataset`'s rows, stacked, so that none of the user's code runs."""
+    """Return whether the loader only stacks rows of a `TensorDataset`, so that its batches run no user code."""
     is_stacked = loader.batch_sampler is not None and collation.is_stock_collation(loader.collate_fn)
     return is_stacked and _source(loader.dataset, in_worker=bool(loader.num_workers)) is not None
 
 
 def gather(dataset: Any, index: Any, allocate: collation.Allocate, *, in_worker: bool) -> list[torch.Tensor] | None:
-    """Return the batch, or None for a dataset or an index that is unusual or wrong: item access deals with those."""
+    """Return the batch, or None if the dataset or the index is unusual or invalid and needs ordinary item access."""
     if (source := _source(dataset, in_worker=in_worker)) is None:
         return None
     try:
@@ -55,7 +55,10 @@ def gather(dataset: Any, index: Any, allocate: collation.Allocate, *, in_worker:
 
 
 def _source(dataset: Any, *, in_worker: bool) -> tuple[list[Any], Any] | None:
-    """Return the `Subset`s and the tensors. It is asked for each batch, since the program may replace either."""
+    """Return the `Subset`s and the tensors, or None if the dataset cannot be gathered.
+
+    This runs for each batch, since the program may replace either during an epoch.
+    """
     subsets, dataset = unwrap_subsets(dataset)
     if not is_exactly(dataset, TensorDataset) or type(dataset.tensors) not in (tuple, list) or not dataset.tensors:
         return None
@@ -65,19 +68,22 @@ def _source(dataset: Any, *, in_worker: bool) -> tuple[list[Any], Any] | None:
     for tensor in dataset.tensors:
         if type(tensor) is not torch.Tensor or not collation.is_plain(tensor) or tensor.requires_grad:
             return None
-        # With no workers, stock's batch may take after the layout of rows that have three dimensions or more.
+        # With no workers, stock's batch may inherit the layout of rows that have three or more dimensions.
         if not in_worker and tensor.ndim > 3 and len(tensor) and not collation.has_row_major_strides(tensor[0]):
             return None
     return subsets, dataset.tensors
 
 
 def _array(chosen: Any, rows: Any) -> Any:
-    """A tensor is indexed first, since one that NumPy has viewed can no longer be resized."""
+    """Return `chosen[rows]`. A tensor is not converted to NumPy first, since it could then no longer be resized."""
     return chosen[torch.from_numpy(rows)] if type(chosen) is torch.Tensor else chosen[rows]
 
 
 def _rows(index: Any) -> Any:
-    """Plain integers only: an array would make a row number of a bool, or of a tensor that stock takes for a mask."""
+    """Return the index as an int64 array, or raise `TypeError` unless it holds plain integers.
+
+    Converting anything else could turn a bool, or a tensor that stock treats as a mask, into a row number.
+    """
     if type(index) in (list, tuple):
         if not _INTEGERS.issuperset(map(type, index)):
             raise TypeError

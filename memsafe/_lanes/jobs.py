@@ -1,4 +1,4 @@
-"""One batch to be made, as an executor is given it."""
+"""Describes a batch that is to be made, for an executor and for `LaneRunner`."""
 
 import reprlib
 from typing import Any, NamedTuple
@@ -16,8 +16,10 @@ _printer.maxstring = _printer.maxother = 200
 
 
 class EpochFacts(NamedTuple):
+    """The values that all jobs of one epoch have in common."""
+
     number: int
-    """Counts the epochs of one iterator."""
+    """The epoch's number, counted for each iterator."""
     base_seed: int
     datapipe_seed: int | None
     iterable: bool
@@ -25,25 +27,27 @@ class EpochFacts(NamedTuple):
 
 
 class LaneRequest(NamedTuple):
-    """What `LaneRunner.make` is given, in the caller's process or in a worker."""
+    """A request for one batch, as `LaneRunner.make` takes it in the caller or in a worker."""
 
     lane: int
     index: Any
     state: Any
-    """The lane's `LaneState`, or None if the runner's last batch was this lane's too."""
+    """The lane's `LaneState`, or None if the runner already has it because its last batch was for this lane."""
     batch_seed: tuple[int, int] | None
-    """The base seed and the position, for a batch that is seeded from them and not from its lane."""
+    """The base seed and the batch's position, if the batch is seeded from those and not from its lane's state."""
     epoch: int
     datapipe_seed: int | None
     substitution: Substitution | None
     task: int = 0
     isolate: bool = False
-    """Whether to read the samples one by one first, to find which is at fault."""
+    """Whether to read the samples one by one first, to find the one that crashes or hangs."""
     spare_bytes: int = 0
-    """What may be spent on reading samples at once."""
+    """The memory that concurrent reads may use."""
 
 
 class Job(NamedTuple):
+    """A batch to be made: its position in the epoch, its lane and its indices. It does not say who makes it."""
+
     position: int
     lane: int
     index: Any
@@ -58,6 +62,7 @@ class Job(NamedTuple):
         return LaneRequest(*place, substitution, submit.task, submit.isolate, submit.spare_bytes)
 
     def describe(self, sample: int | None = None) -> str:
+        """Name the batch, or its sample at offset `sample`, for a message."""
         if self.epoch.iterable:
             return f"{'' if sample is None else f'row {sample} of '}batch {self.position} of the stream"
         if sample is None and self.epoch.batched:
@@ -75,6 +80,6 @@ def describe_batch(index: Any) -> str:
 
 
 def samples_in(index: Any) -> int:
-    """Return how many samples a batch's index stands for, or 1 if only the user's own `__len__` could tell."""
+    """Return how many samples a batch's index holds, or 1 if finding out would call the user's `__len__`."""
     is_sized = type(index) in (list, tuple, range, Rows) or (type(index) in (np.ndarray, torch.Tensor) and index.ndim)
     return len(index) if is_sized else 1

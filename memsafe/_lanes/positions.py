@@ -1,6 +1,6 @@
-"""Uses a dataset's `state_dict` only where it describes a position, and only as often as costs the run nothing.
+"""Calls a dataset's `state_dict` only if it describes a position, and rarely enough not to slow the run.
 
-A `state_dict` may be the data itself, and loading that would write over the user's files or tensors.
+Some datasets return their data from `state_dict`, and loading that would overwrite the user's files or tensors.
 """
 
 import contextlib
@@ -19,15 +19,15 @@ from memsafe._inspection.digests import digest
 from memsafe._lanes.state_hooks import OwnState
 
 _SHARE_OF_TIME, _FREE_SECONDS, _SURELY_SLOW_SECONDS = 0.01, 0.005, 0.05
-_MAX_SKIPPED_BATCHES = 4096  # Each is remembered, so that it can be made again.
+_MAX_SKIPPED_BATCHES = 4096  # Bounds the replay, since every skipped batch is recorded so that it can be made again.
 _MAX_SMALL_BYTES, _MAX_SMALL_ELEMENTS = 64 * KIB, 8
 _MAX_COPIED_BYTES = 16 * MIB
 _GENERATOR_SHAPES = ((624,), tuple(torch.get_rng_state().shape))
-WHOLE = 1 << 30  # A digest's budget that leaves nothing out.
+WHOLE = 1 << 30  # A byte budget for `digest` that is large enough to cover the whole value.
 
 
 class PositionReader:
-    """Calls one dataset's hooks. Once they have shown that they hold data, it never calls them again."""
+    """Reads and loads one dataset's `state_dict`, and stops reading it once it turns out to hold data."""
 
     def __init__(self, dataset: Any, *, is_stream: bool) -> None:
         self.dataset, self._is_stream = dataset, is_stream
@@ -40,13 +40,19 @@ class PositionReader:
         self.holds_data = False
 
     def is_due(self) -> bool:
-        """Ask once for each batch. The batches since the last state are made again when it is loaded."""
+        """Return whether the time budget allows a read of the state now. Call this once for each batch.
+
+        Batches after which the state was not read are made again when the last state is loaded.
+        """
         allowed_seconds = _FREE_SECONDS + _SHARE_OF_TIME * (time.perf_counter() - self._started_at)
         self._skipped += 1
         return self._spent_seconds <= allowed_seconds or self._skipped > _MAX_SKIPPED_BATCHES
 
     def read(self, ask: Callable[[], Any]) -> OwnState | None:
-        """Return the state, or None if it is no position. A bulky one is a position only if reading has changed it."""
+        """Call `ask` and return its result as an `OwnState`, or None if the result is not a position.
+
+        A map-style dataset's state that is large or holds arrays counts as a position only after it has changed.
+        """
         if self.holds_data:
             return None
         started_at, self._skipped = time.perf_counter(), 0
@@ -55,10 +61,10 @@ class PositionReader:
         except _IsData:
             self.holds_data = True
             return None
-        except Exception as error:  # Stock never calls the hooks, so they may fail a checkpoint, never a batch.
+        except Exception as error:  # Stock never calls `state_dict`, so an error in it must not fail a batch.
             return OwnState(None, repr(error))
         finally:
-            # The lesser of two calls, since one may have included a wait for a CPU.
+            # Charge the shorter of the last two calls, since either may have included a wait for a CPU.
             seconds = time.perf_counter() - started_at
             self._spent_seconds += seconds if seconds > _SURELY_SLOW_SECONDS else min(seconds, self._last_seconds)
             self._last_seconds = seconds
@@ -67,7 +73,7 @@ class PositionReader:
         return self.read(lambda: self.dataset.state_dict())
 
     def load(self, state: OwnState | None) -> None:
-        """Bring a map-style dataset to a state, or with None to the one that it had before its first batch here."""
+        """Load a state into a map-style dataset. None means the first state that this reader saw."""
         now, wanted = self.read_dataset(), state or self._first
         if wanted and wanted != now and (state or now) and may_load(self.dataset, wanted):
             self.dataset.load_state_dict(wanted.value())
@@ -78,7 +84,7 @@ class PositionReader:
         may_copy_data = is_first and (self._is_shared or not self._is_stream)
         with _RefuseLargeTensors() if may_copy_data else contextlib.nullcontext():
             value = ask()
-        if self._is_stream and not self._is_shared:  # Its state is checked by the rows that follow it.
+        if self._is_stream and not self._is_shared:  # A stream's state is checked by comparing the rows after it.
             return OwnState(pickle.dumps(value))
         has_arrays = _has_arrays(value)
         if has_arrays and (self._is_shared or leaves.data_bytes(value) > _MAX_COPIED_BYTES):
@@ -93,14 +99,14 @@ class PositionReader:
 
 
 def may_load(dataset: Any, state: OwnState) -> bool:
-    """Return whether a stored state can be loaded with no risk to files or shared memory. Old ones may hold data."""
+    """Return whether loading a state cannot overwrite files or shared memory. Older checkpoints may hold data."""
     if not state.pickled:
         return False
     return not (_has_arrays(state.value()) and dataset_contents.holds_writable_shared_memory(dataset))
 
 
 def _has_arrays(value: Any) -> bool:
-    """A few numbers, or a random generator's state, do not count."""
+    """Return whether a state holds tensors or arrays, other than tiny ones and random generators' states."""
     return any(
         issubclass(type(leaf), torch.Tensor | np.ndarray)
         and np.prod(leaf.shape) > _MAX_SMALL_ELEMENTS
@@ -110,10 +116,12 @@ def _has_arrays(value: Any) -> bool:
 
 
 class _IsData(BaseException):
-    """Not an `Exception`, so that the dataset's own code does not catch it."""
+    """Signals that a `state_dict` holds data. It is not an `Exception`, so that the dataset does not catch it."""
 
 
 class _RefuseLargeTensors(TorchFunctionMode):
+    """Stops a `state_dict` at its first operation on a large tensor, before it can copy the data."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(
             isinstance(each, torch.Tensor) and each.numel() * each.element_size() > _MAX_COPIED_BYTES for each in args

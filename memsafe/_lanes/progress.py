@@ -1,14 +1,17 @@
-"""Which sample a process is reading."""
+"""Records which sample a process is reading, in integer cells that another process can read."""
 
 from typing import Any
 
-CELLS = 8  # A cache line, so that workers do not slow each other down.
+CELLS = 8  # They fill one cache line, so that workers do not slow each other down.
 SAMPLE, _SERIAL, _SAMPLES, _OUT_OF_MEMORY, _CONCURRENT, _SIGTERM, _WATCHDOG_THREAD, _ALARM = range(CELLS)
 _NO_SAMPLE = -1
 
 
 class Progress:
-    """A loop over samples writes each offset to `cells[SAMPLE]` itself, since a call would cost more than the store."""
+    """One process's progress and status flags. In a worker, the cells are in memory that the pool also maps.
+
+    A loop over samples writes each offset straight to `cells[SAMPLE]`, since a method call would cost more.
+    """
 
     def __init__(self, cells: Any = None) -> None:
         self.cells = cells or [_NO_SAMPLE] + [0] * (CELLS - 1)
@@ -19,7 +22,10 @@ class Progress:
         self.begin(0)
 
     def begin(self, samples: int) -> None:
-        """Something new starts: reads of one sample each, one read of so many samples, or with 0 no read at all."""
+        """Record the start of a new step of work that covers `samples` samples.
+
+        Pass 1 before reading samples one by one, the batch's size before a step over all of them, and 0 otherwise.
+        """
         cells = self.cells
         cells[SAMPLE], cells[_SAMPLES] = _NO_SAMPLE, samples
         cells[_SERIAL] += 1
@@ -42,7 +48,7 @@ class Progress:
 
     @property
     def has_alarm(self) -> bool:
-        """Whether a timer is running, whose signal would end any wait."""
+        """Return whether the worker has an alarm timer running, whose signal would end any wait."""
         return bool(self.cells[_ALARM])
 
     @property
@@ -55,7 +61,7 @@ class Progress:
 
     @property
     def sample_to_blame(self) -> int | None:
-        """For a crash. While other samples are being read too, it may have been any of them."""
+        """Return the offset of the sample that caused a crash. It is None during concurrent reads, as any may have."""
         return None if self.cells[_CONCURRENT] else self.sample
 
     @property
@@ -64,7 +70,7 @@ class Progress:
 
     @property
     def counter(self) -> int:
-        """Changes with every sample."""
+        """Return a number that changes with every sample, which shows that the worker is advancing."""
         return int(self.cells[_SERIAL] << 32) + int(self.cells[SAMPLE])
 
     @property

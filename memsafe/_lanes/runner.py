@@ -1,4 +1,4 @@
-"""Makes a lane's batches. The caller's process and the workers both run this code, and there is no other way."""
+"""Makes a lane's batches. The same code runs in the caller's process and in the workers."""
 
 import contextlib
 from collections.abc import Callable, Container, Sequence
@@ -31,17 +31,18 @@ _STORABLE_INDICES = frozenset({int, str, np.int64, np.int32})
 
 
 class LaneRunner:
-    """Runs the batches of one lane, or of several in turn.
+    """Makes the batches of one lane, or of several lanes in turn.
 
-    With workers, `make` overwrites the global random state and `get_worker_info()`; the caller must restore them. With
-    `num_workers=0` the lane shares both with the loop, and only `open_without_workers` and `fetch` are used.
+    For a loader with workers, call `ready`, `make` and `changes` for each batch. They overwrite the global random state
+    and `get_worker_info()`, so code that uses them in the caller must restore both. With `num_workers=0` the lane
+    shares both with the training loop, and only `fetch` and the `..._without_workers` methods are used.
 
     Args:
-        progress: Where a worker shows which sample it is reading.
-        on_replayed: Called after each batch that is only made to get back to a state, once it has been thrown away.
-        on_first_row: Called in the middle of an epoch's first batch of a stream, with changes for
-            `LaneState.updated`. With them, a process that takes over before any batch has arrived is checked too.
-        notify: Called with anything that the user should know about `fetch_concurrency`.
+        progress: Where a worker records which sample it is reading.
+        on_replayed: Called after each batch that was made only to restore a state, once it has been discarded.
+        on_first_row: Called with changes for `LaneState.updated` as soon as a stream gives an epoch's first row. They
+            allow a replacement process to be checked even if no batch has arrived yet.
+        notify: Called with any message for the user about `fetch_concurrency`.
     """
 
     def __init__(
@@ -59,7 +60,7 @@ class LaneRunner:
         self.concurrent = ConcurrentReader(self, self._progress, notify) if spec.fetch_concurrency else None
         self._infos: dict[int, Any] = {}
         self._at_start: dict[int, LaneState] = {}
-        """Each lane as its `worker_init_fn` left it."""
+        """Each lane's state just after its `worker_init_fn`."""
         self._untouched_lane: int | None = None
         self._setup_error: Exception | None = None
         self._randomness = randomness.Watcher()
@@ -78,7 +79,7 @@ class LaneRunner:
         self._last_fetch: Fetch | None = None
 
     def start_lane(self, lane: int) -> None:
-        """Seed a lane and run `worker_init_fn` ahead of its first batch, which raises any error, as in stock."""
+        """Seed a lane and run `worker_init_fn`. As in stock, an error is raised only when a batch is requested."""
         try:
             self._enter(lane, self.spec.datapipe_seed)
         except Exception as error:
@@ -87,7 +88,7 @@ class LaneRunner:
     def make(
         self, request: LaneRequest, on_sample: OnSample | None = None, upcoming: Upcoming = tuple
     ) -> tuple[Any, Sequence[BadSample]]:
-        """Return the batch, and the samples that were replaced in it. `ready` must have been called for the request."""
+        """Return the batch and the samples that were replaced in it. Call `ready` with the request first."""
         if request.isolate and not self.spec.iterable:
             self._fetcher.turns = None
             known_bad = request.substitution.known_bad if request.substitution else ()
@@ -97,7 +98,7 @@ class LaneRunner:
         return self.fetch(request.index, on_sample, request.substitution)
 
     def ready(self, request: LaneRequest) -> None:
-        """Get to the lane's state. After a failure here, every later request raises the same error, as in stock."""
+        """Restore the state that a request needs. As in stock, if this fails, every later request raises that error."""
         if self._setup_error:
             raise self._setup_error
         try:
@@ -110,10 +111,10 @@ class LaneRunner:
             raise
 
     def prepare(self, lane: int, state: LaneState | None, epoch: int, datapipe_seed: int | None) -> None:
-        """Get ready for a batch. With no `state`, the last batch was this lane's too.
+        """Switch to a lane and restore `state`. None means that this runner already has the lane's state.
 
         Raises:
-            StreamDivergedError: A stream could not be brought to `state` with the rows that it gave before.
+            StreamDivergedError: A stream gave different rows while it was being brought back to `state`.
         """
         if state is not None:
             self._randomness.forget()
@@ -123,7 +124,11 @@ class LaneRunner:
             self._open_stream(state, epoch, datapipe_seed)
 
     def open_without_workers(self, state: LaneState, *, is_loaded: bool, datapipe_seed: int | None = None) -> None:
-        """Start an epoch. A stream is brought to a `state` that is loaded; any other only tells its history."""
+        """Start an epoch with `num_workers=0`.
+
+        If `is_loaded`, `state` comes from a checkpoint and a stream is brought back to it. Otherwise `state` only
+        supplies the record of the stream's earlier epochs.
+        """
         spec, stacker = self.spec, self._stacker
         torch_private.shard_datapipe(spec.dataset, spec.world_size, spec.rank)
         self._choose_collation()
@@ -142,7 +147,7 @@ class LaneRunner:
             self.stream = StreamReader(stream, position)
 
     def load_without_workers(self, state: LaneState) -> None:
-        """Bring a map-style dataset to a state. The global generators move only if its own state holds them."""
+        """Restore a map-style dataset's state. The global generators change only if its `load_state_dict` sets them."""
         if self.positions and (state.own_state or state.replay):
             self.positions.load(state.own_state)
             with randomness.preserved():
@@ -151,7 +156,10 @@ class LaneRunner:
             HeldGenerators(self.spec.dataset, self.spec.collate_fn).restore(state.held)
 
     def state_without_workers(self, before: LaneState) -> LaneState:
-        """Return the state after a batch. A signal handler may save during the next, when it cannot be read."""
+        """Return the lane's state after a batch.
+
+        It is recorded now because a signal handler may save during the next batch, when the dataset cannot be asked.
+        """
         if self.stream:
             return LaneState(stream=self.stream.position)
         if self.positions and not self._has_fetched and not self.positions.is_due():
@@ -159,7 +167,10 @@ class LaneRunner:
         return before.updated(Changes(None, None, *self._own_state_changes()))
 
     def prepare_by_position(self, process_number: int, base_seed: int, position: int) -> None:
-        """Get ready for a batch that must be the same in any process. Only `worker_init_fn` sees which this is."""
+        """Seed a batch from its position, so that any process makes the same one.
+
+        Only `worker_init_fn` sees `process_number`.
+        """
         if not self._infos:
             self.prepare(process_number, LaneState(), 0, None)
         self._batch_seed = base_seed, position
@@ -171,11 +182,11 @@ class LaneRunner:
 
     @property
     def held(self) -> HeldGenerators | None:
-        """A stream's are put back by reading it again."""
+        """Return the dataset's generators. This is None for a stream, because replay restores them."""
         return self._fetcher.held
 
     def held_preserved(self) -> contextlib.AbstractContextManager[Any]:
-        """For loading in the caller's own process, whose dataset holds the very same generators."""
+        """Return a context that restores the dataset's generators on exit. In the caller, they are the user's own."""
         return self._held_at_start()[0].preserved()
 
     def fetch(
@@ -186,14 +197,14 @@ class LaneRunner:
         first_read: Read | None = None,
         turns: ConcurrentReads | None = None,
     ) -> tuple[Any, Sequence[BadSample]]:
-        """Read and collate one batch from the present state. Returns it, and the samples that were replaced in it."""
+        """Read and collate one batch from the current state. Return it and the samples that were replaced in it."""
         if self.stream:
             return self._fetch_rows(self.stream, index, on_sample) if self.spec.lanes else self.stream.fetch(index), ()
         if self._may_gather and not turns and (batch := self.gather(index)) is not None:
             return batch, ()
         fetcher, index = self._fetcher, gather.as_list(index)
         fetcher.turns = turns
-        if self.positions:  # A batch with a substitute, or with overlapping reads, could not simply be made again.
+        if self.positions:  # A batch with substitutes or concurrent reads cannot be replayed from its index alone.
             self._has_fetched = True
             self._last_index = () if substitution or turns else (index[:] if type(index) is list else index,)
         bad_samples: Sequence[BadSample] = ()
@@ -207,18 +218,19 @@ class LaneRunner:
                 return self._collate(samples), bad_samples
         batch = self._collate(samples)
         if self._batch_seed and fetcher.held and fetcher.held.missed_seeding():
-            del batch, samples  # It drew from a generator that it had only just made.
+            # The dataset drew from a generator that it created during this batch, so seed that too and start again.
+            del batch, samples
             self._seed_by_position(*self._batch_seed)
             self._batch_seed = None
             return self.fetch(index, None, substitution)
         return batch, bad_samples
 
     def gather(self, index: Any) -> list[torch.Tensor] | None:
-        """Return the batch if it is a `TensorDataset`'s rows. That draws no numbers and runs no user code."""
+        """Return the batch by a gather, or None if that cannot be done. It draws no numbers and runs no user code."""
         return gather.gather(self.spec.dataset, index, self._stacker.allocate, in_worker=bool(self.spec.lanes))
 
     def fetch_again(self, request: LaneRequest) -> Any:
-        """Make a batch that is seeded by its position once more, in private memory."""
+        """Make a position-seeded batch a second time, in private memory."""
         self._prepare_for(request)
         return self.spec.collate_fn(self._fetcher.fetch_samples(gather.as_list(request.index)))
 
@@ -234,12 +246,12 @@ class LaneRunner:
         self._fetcher.rewind(snapshot)
 
     def changes(self) -> Any:
-        """Return, for `LaneState.updated`, what has changed since the last call or since a given state."""
+        """Return the lane's changes since the last call or the last restored state, for `LaneState.updated`."""
         return self.concurrent.state_changes() if self.concurrent else self.read_changes()
 
     def read_changes(self, *, everything: bool = False) -> Any:
         if self.spec.iterable and not self.stream:
-            return None  # It could not be opened, so the lane is where it was.
+            return None  # The stream could not be opened, so the lane's state has not changed.
         if everything and self.held:
             self._randomness.forget()
             self.held.forget()
@@ -253,11 +265,12 @@ class LaneRunner:
             replay,
             self._opened_at,
             self._last_fetch,
-        )  # As `Changes`, but quick to pickle.
+        )  # The fields of `Changes`, in a plain tuple because that pickles faster.
         self._opened_at = self._last_fetch = None
         return changes if any(changes) or replay is not None else None
 
     def _own_state_changes(self) -> tuple[OwnState | None, tuple[Any, ...] | None]:
+        """Return the `own_state` and `replay` fields of `Changes` for the last batch."""
         positions, last_index, self._last_index = self.positions, self._last_index, ()
         if positions is None:
             return None, None
@@ -273,11 +286,12 @@ class LaneRunner:
             self.prepare(request.lane, request.state, request.epoch, request.datapipe_seed)
 
     def _enter(self, lane: int, datapipe_seed: int | None) -> None:
+        """Make a lane the current one. The first time, seed it and run `worker_init_fn` as a stock worker does."""
         if info := self._infos.get(lane):
             torch_private.swap_worker_info(info)
             return
         spec = self.spec
-        if self.positions:  # Lanes that share a process share one dataset, and each starts from it as it was found.
+        if self.positions:  # Lanes in one process share the dataset, and each must start from its first state.
             with randomness.preserved():
                 self.positions.load(None)
         if not spec.iterable and self._infos:
@@ -309,7 +323,7 @@ class LaneRunner:
         self._may_gather = is_stacked and type(spec.dataset) in (Subset, TensorDataset)
 
     def _restore(self, state: LaneState, lane: int) -> None:
-        """A lane that has made nothing yet is put as its `worker_init_fn` left it, if another has run since."""
+        """Restore a lane's state. A lane with no batches yet goes back to how its `worker_init_fn` left it."""
         start, is_untouched = self._at_start[lane], self._untouched_lane == lane
         self._untouched_lane = self._own_state = None
         if self.positions and (state.own_state or not is_untouched):
@@ -329,7 +343,7 @@ class LaneRunner:
 
     def _replay(self, replay: Replay | None) -> None:
         for index in replay.indices if replay else ():
-            with contextlib.suppress(Exception):  # The loop has had this error before.
+            with contextlib.suppress(Exception):  # The loop already got this error when the batch was first made.
                 self._collate(self._fetcher.fetch_samples(index))
             if self._on_replayed:
                 self._on_replayed()
@@ -361,7 +375,7 @@ class LaneRunner:
             self._last_fetch = reader.last_fetch
 
     def _open_stream(self, state: LaneState | None, epoch: int, datapipe_seed: int | None) -> None:
-        # The closure must not hold `self`: a cycle would keep an unfinished `__iter__` from its `finally` blocks.
+        # The closure below must not hold `self`: a cycle would delay the `finally` blocks of an unfinished `__iter__`.
         spec, stacker, is_seeded = self.spec, self._stacker, self._epoch < 0
         here = self.stream.position if self.stream else None
         if here and epoch != self._epoch:

@@ -1,4 +1,4 @@
-"""What a worker is told about its loader."""
+"""The loader's settings that are needed to run its lanes."""
 
 import contextlib
 from collections.abc import Callable
@@ -14,16 +14,19 @@ from memsafe._torch import torch_private
 
 
 class AutoWorkers(int):
-    """What `num_workers="auto"` leaves in the attribute. Frameworks need an integer, and rebuild loaders from it."""
+    """The `num_workers` attribute under `"auto"`. It is an integer because frameworks rebuild loaders from it."""
 
 
 def is_auto(loader: DataLoader[Any]) -> bool:
-    """An iterable's "auto" is simply one worker, since the number of workers decides its shards."""
+    """Return whether the number of workers is tuned. It never is for a stream, since that number decides the shards."""
     return isinstance(loader.num_workers, AutoWorkers) and not isinstance(loader.dataset, IterableDataset)
 
 
 class Modes(NamedTuple):
-    """What a forked worker inherits from the thread that starts the epoch, and a later process must be given."""
+    """The autograd and autocast modes of the thread that starts an epoch.
+
+    A stock worker inherits them when it is forked. A process that starts later has to set them itself.
+    """
 
     gradients: bool = True
     inference: bool = False
@@ -46,7 +49,7 @@ class Modes(NamedTuple):
 
 @dataclass
 class WorkerSpec:
-    """All that a worker knows of its loader."""
+    """Everything that a lane needs from its loader: the user's objects, the seeds and the options."""
 
     dataset: Any
     collate_fn: Any
@@ -60,12 +63,12 @@ class WorkerSpec:
     world_size: int
     rank: int
     seeks: bool = True
-    """Whether a stream's own `state_dict` is used."""
+    """Whether a stream's `state_dict` is used to restore its position."""
     by_position: bool = False
     """Whether each batch is seeded from its position, as under `"auto"`."""
     fetch_concurrency: int | str | None = None
     datapipe_seed: int | None = None
-    """That of the epoch in which the first workers start."""
+    """The datapipe's seed for the epoch in which the first workers start."""
 
     @classmethod
     def of(cls, loader: DataLoader[Any], base_seed: int, forks: bool = False) -> "WorkerSpec":

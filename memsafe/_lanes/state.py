@@ -1,4 +1,4 @@
-"""A lane's state between two batches. Only `LaneRunner` and the checkpoint look inside it."""
+"""A lane's state between two batches, and the changes that each batch makes to it. The core treats it as opaque."""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ _NO_RANDOM_STATE = RandomState(None, None, None)
 
 
 class Replay(NamedTuple):
-    """The batches that were made since a map-style dataset's own state was read, and the generators at that point."""
+    """The batches made since a map-style dataset's `state_dict` was last read, and the generators before them."""
 
     random: RandomState | None = None
     held: dict[str, Any] | None = None
@@ -19,32 +19,32 @@ class Replay(NamedTuple):
 
 
 class Changes(NamedTuple):
-    """What one batch did to its lane. A field is None where nothing changed."""
+    """The changes that one batch made to its lane's state. A field is None if that part did not change."""
 
     random: Any = None
     held: Any = None
     own_state: OwnState | None = None
     replay: tuple[Any, ...] | None = None
-    """The batch's index if the dataset's own state was not read after it, and empty if that was."""
+    """A tuple of the batch's index if the dataset's `state_dict` was skipped after it, or empty if it was read."""
     opened_at: StreamPosition | None = None
     fetch: Fetch | None = None
 
 
 class LaneState(NamedTuple):
-    """All that it takes to go on with a lane in a new process."""
+    """Everything that a new process needs to continue a lane."""
 
     random: RandomState | None = None
-    """None until the lane has made a batch."""
+    """The global generators' states. None until the lane has made a batch."""
     own_state: OwnState | None = None
-    """Of a map-style dataset that has `state_dict`."""
+    """The `state_dict` of a map-style dataset that has one."""
     stream: StreamPosition | None = None
     held: dict[str, Any] | None = None
-    """The generators that a map-style dataset holds."""
+    """The states of a map-style dataset's generators."""
     replay: Replay | None = None
 
     @property
     def can_seek(self) -> bool:
-        """False if a new process would have to read the epoch again from its start, and so leak as much again."""
+        """Return False if a new process would have to replay the epoch from its start, which would repeat any leak."""
         return self.stream is None or self.stream.can_seek
 
     @property
@@ -53,20 +53,20 @@ class LaneState(NamedTuple):
 
     @property
     def notice(self) -> str:
-        """What the user must be told, once, about how the lane got here."""
+        """Return a warning, to be shown once, about how the lane's stream was restored. It is usually empty."""
         return self.stream.notice if self.stream else ""
 
     def updated(self, changes: Any) -> "LaneState":
-        """The state after a batch, from what `LaneRunner.changes` gave for it."""
+        """Return the state after a batch, given what `LaneRunner.changes` returned for that batch."""
         if changes is None:
             return self
         random_changes, held_changes, own_state, unsaved, opened_at, fetch = changes
         stream = opened_at or self.stream
         if opened_at and self.stream and not opened_at.fetches:
-            # Only this copy of the last epoch's end has the generators' states.
+            # Keep our record of the last epoch's end, since the worker's lacks the generators' states.
             stream = opened_at._replace(previous=self.stream.previous)
         if stream and fetch:
-            # The first fetch after a stream is opened follows whatever `iter(dataset)` drew.
+            # No random state is recorded for an epoch's first fetch, since `iter(dataset)` may have drawn before it.
             stream = stream.after(fetch, self.random if stream.fetches and stream.own_state else None)
         random = (self.random or _NO_RANDOM_STATE).updated(random_changes) if random_changes else self.random
         replay = self.replay if unsaved is None else None
@@ -76,9 +76,9 @@ class LaneState(NamedTuple):
         return LaneState(random, own_state or self.own_state, stream, merged(self.held, held_changes), replay)
 
     def afresh(self, *, tolerant: bool) -> "LaneState":
-        """Without the record of an earlier resume. If `tolerant`, rows that differ give a notice and not an error."""
+        """Return a copy with no notice from an earlier resume. If `tolerant`, differing rows warn and do not raise."""
         return self._replace(stream=self.stream._replace(tolerant=tolerant, notice="")) if self.stream else self
 
     def for_next_epoch(self) -> "LaneState":
-        """What a persistent worker starts its next epoch from."""
+        """Return the state from which a persistent worker starts its next epoch."""
         return self._replace(stream=self.stream.for_next_epoch()) if self.stream else self

@@ -1,4 +1,4 @@
-"""The `state_dict` and `load_state_dict` of a dataset, its iterator or a sampler, as torchdata defines them."""
+"""Calls the `state_dict` and `load_state_dict` hooks of a dataset, iterator or sampler, as torchdata defines them."""
 
 import contextlib
 import pickle
@@ -15,7 +15,7 @@ _loaded_into: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 class OwnState(NamedTuple):
-    """A copy of what the hooks gave, or why they gave nothing."""
+    """The pickled result of a `state_dict` call, or the error that prevented it."""
 
     pickled: bytes | None
     error: str = ""
@@ -24,7 +24,7 @@ class OwnState(NamedTuple):
     def of(cls, ask: Callable[[], Any]) -> "OwnState":
         try:
             return cls(pickle.dumps(ask()))
-        except Exception as error:  # Stock never calls the hooks, so they may fail a checkpoint, never a batch.
+        except Exception as error:  # Stock never calls `state_dict`, so an error in it must not fail a batch.
             return cls(None, repr(error))
 
     def value(self) -> Any:
@@ -34,7 +34,10 @@ class OwnState(NamedTuple):
 
 
 def has_hooks(thing: object) -> bool:
-    """A module's state is its weights and a mapping's, such as a `TensorDict`'s, is its data. Neither is a position."""
+    """Return whether an object has `state_dict` and `load_state_dict` methods that may describe a position.
+
+    Modules and mappings do not count: a module's state is its weights, and a `TensorDict`'s state is its data.
+    """
     kind, attributes = type(thing), reachable.attributes_of(thing) or {}
     return not issubclass(kind, torch.nn.Module | Mapping) and all(
         callable(getattr(kind, name, None)) or callable(attributes.get(name))
@@ -43,7 +46,7 @@ def has_hooks(thing: object) -> bool:
 
 
 def stream_state(fetcher: Any) -> dict[str, Any]:
-    """Call the hooks of a stream's dataset and of its iterator."""
+    """Return the `state_dict`s of a stream's dataset and iterator, and whether the fetcher has ended."""
     holders = {"iterator": fetcher.dataset_iter}
     if fetcher.dataset is not fetcher.dataset_iter:
         holders["dataset"] = fetcher.dataset
@@ -53,11 +56,14 @@ def stream_state(fetcher: Any) -> dict[str, Any]:
 def open_stream(
     dataset: Any, make_fetcher: Callable[[], Any], state: OwnState, new_epoch: bool, generators_set: set[str]
 ) -> Any:
-    """A fetcher that goes on from `state`, or with the epoch after it. Notes the global generators that it holds."""
+    """Return a fetcher that continues from `state`, or that starts the following epoch if `new_epoch`.
+
+    The names of any global generators that `load_state_dict` sets are added to `generators_set`.
+    """
     saved = state.value()
     is_own_iterator = "iterator" in saved and hasattr(dataset, "__next__") and has_hooks(dataset)
     if is_own_iterator:
-        # `__iter__` may read what is loaded, or only then set up what it is loaded into.
+        # Load before and after `__iter__`, which may either read the state or create the objects that receive it.
         with contextlib.suppress(Exception):
             generators_set |= _load(dataset, saved["iterator"])
     elif "dataset" in saved:
@@ -71,7 +77,7 @@ def open_stream(
 
 
 def forget_loaded(dataset: Any) -> None:
-    """A Hugging Face stream would start every later epoch from the state that it was given, too."""
+    """Clear a state loaded into a Hugging Face stream, which would otherwise start every later epoch from it."""
     for stream in dataset_contents.hugging_face_streams(dataset) if _loaded_into else ():
         if stream in _loaded_into:
             _loaded_into.discard(stream)
@@ -79,7 +85,11 @@ def forget_loaded(dataset: Any) -> None:
 
 
 def load_sampler(sampler: Any, state: OwnState) -> None:
-    """From a state taken between epochs, one sampler starts the next and another finishes the last, empty-handed."""
+    """Load a state that was saved between epochs into a sampler, so that its next iteration is a full epoch.
+
+    Some samplers then start the next epoch, while others first finish the old one and yield nothing. So iterate once,
+    and load the state again if that gave an index.
+    """
     sampler.load_state_dict(state.value())
     for _ in sampler:
         sampler.load_state_dict(state.value())
@@ -87,9 +97,10 @@ def load_sampler(sampler: Any, state: OwnState) -> None:
 
 
 def _load(holder: Any, state: Any) -> set[str]:
+    """Call `load_state_dict`, and return the names of the global generators that it set."""
     _loaded_into.update(dataset_contents.hugging_face_streams(holder))
     before = randomness.capture()
-    randomness.seed_lane(_MARKER_SEED, 0)  # So that a generator which is set to where it was shows too.
+    randomness.seed_lane(_MARKER_SEED, 0)  # Reseed, to detect even a generator that is set to its current state.
     marked = randomness.capture()
     try:
         holder.load_state_dict(state)

@@ -1,4 +1,4 @@
-"""Sees through torch's own `Subset`, and through nothing that only resembles one."""
+"""Unwraps torch's own `Subset`, but never a subclass or a look-alike."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from torch.utils.data import Subset
 
 
 def is_exactly(dataset: object, stock: type) -> bool:
-    """Return whether it is of that very class, with no method of its own. Any other is left to speak for itself."""
+    """Return whether the dataset has exactly this class, and has no `__getitems__` set on the instance."""
     return type(dataset) is stock and "__getitems__" not in vars(dataset)
 
 

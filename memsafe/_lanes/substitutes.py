@@ -1,4 +1,4 @@
-"""Which sample stands in for a bad one. The choice depends on the sampler and the seed, and not on the workers."""
+"""Chooses the sample that replaces a bad one. The choice depends on the sampler and the seed, not on the workers."""
 
 import hashlib
 import operator
@@ -9,21 +9,23 @@ from memsafe._core.model import BadSample
 
 
 class NoSubstituteError(RuntimeError):
-    """Every sample that could stand in for a bad one is bad too."""
+    """Every sample that could replace a bad one is also bad."""
 
 
 class Substitution(NamedTuple):
+    """What one batch needs in order to replace its bad samples."""
+
     seed: int
     neighbours: tuple[Any, ...]
-    """Indices that the sampler gave around the batch. Their offsets follow those of the batch's own."""
+    """Indices that the sampler gave near this batch. Their offsets continue after those of the batch's own."""
     known_bad: Mapping[int, BadSample]
-    """By offset: samples that must not be read, since they would cost the worker its life."""
+    """Samples that must not be read, by offset, because they crashed, hung or ran a worker out of memory."""
 
     def also_bad(self, more: Mapping[int, BadSample] | None) -> "Substitution":
         return self._replace(known_bad={**self.known_bad, **more}) if more else self
 
     def candidates(self, everything: Sequence[Any], offset: int) -> Iterator[int]:
-        """Offsets to try in turn. The batch's own come first, since a sampler may have grouped them by shape."""
+        """Yield the offsets to try. The batch's own come first, since a sampler may have grouped them by shape."""
         own = len(everything) - len(self.neighbours)
         name = f"{self.seed} {index_key(everything[offset])!r}"
         draw = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")
@@ -32,7 +34,7 @@ class Substitution(NamedTuple):
 
 
 def index_key(index: Any) -> Any:
-    """A plain value that stands for an index in messages, in `stats()` and in a checkpoint."""
+    """Return a plain value that identifies an index in messages, in `stats()` and in checkpoints."""
     if isinstance(index, str):
         return str(index)
     if isinstance(index, list | tuple):

@@ -1,4 +1,4 @@
-"""How far a lane has read an iterable dataset, with what it takes to get there again and to check that."""
+"""Records how far a lane has read an iterable dataset, with the data needed to return there and check the rows."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from memsafe._inspection import digests
 from memsafe._inspection.randomness import RandomState
 from memsafe._lanes.state_hooks import OwnState
 
-# After a seek, this much is made again and compared. A small shuffle buffer could pass a shorter check by chance.
+# How much is read again and compared after a seek. A small shuffle buffer could pass a shorter check by chance.
 _CHECKED_ROWS, _CHECKED_FETCHES = 8, 2
 _MAX_EPOCH_RUNS = 64
 _DIGEST_BYTES = 4
@@ -14,7 +14,7 @@ _TRAIL_BITS = 7
 
 
 class Fetch(NamedTuple):
-    """What one request for a batch adds to a position. It may have raised an error, or found the stream dry."""
+    """The record of one request for a batch, which may also have raised an error or found the stream exhausted."""
 
     digest: int
     dry: bool
@@ -24,11 +24,11 @@ class Fetch(NamedTuple):
     stateless: bool
     settled: bool
     has_hooks: bool
-    """Whether the dataset's own state is in use. Even so, `own_state` is None where it was not due."""
+    """Whether the dataset's `state_dict` is in use. If it was skipped after this fetch, `own_state` is still None."""
 
 
 class Mark(NamedTuple):
-    """The place just before a fetch."""
+    """A restore point: the stream's digest, its `state_dict` and the random state just before one fetch."""
 
     digest: int
     own_state: OwnState | None
@@ -36,39 +36,41 @@ class Mark(NamedTuple):
 
 
 class StreamPosition(NamedTuple):
+    """A lane's position in a stream: `fetches` requests into the epoch, and `dry` if the last one found no rows."""
+
     fetches: int = 0
     dry: bool = False
     batch_size: int | None = None
     digest: int = 0
-    """Of all this epoch's fetches."""
+    """The chained digest of all fetches in this epoch."""
     trail: bytes | None = b""
-    """What `digest` was after each of the first 128 fetches, and 64 times for each doubling. None if not known."""
+    """The digest history: `digest` after each of the first 128 fetches, then 64 times per doubling. None if unknown."""
     first_row: int | None = None
-    """That row's digest."""
+    """The digest of the epoch's first row."""
     own_state: OwnState | None = None
     recent: tuple[Mark, ...] = ()
-    """Before each of the last few fetches, back to one that has the dataset's own state."""
+    """Restore points before the last few fetches, going back to one that has the dataset's `state_dict`."""
     own_state_at_start: OwnState | None = None
     random_at_start: RandomState | None = None
-    """Just before `iter(dataset)`. None until that has been called."""
+    """The global generators just before `iter(dataset)`. None until that has been called."""
     random_at_first_row: RandomState | None = None
-    """Only with no workers, where the loop may draw in between."""
+    """Recorded only with no workers, where the loop may draw numbers between `iter(dataset)` and the first row."""
     earlier_epochs: tuple[tuple[int, int], ...] = ()
-    """Those that this copy of the dataset has served, in runs: how many epochs, of how many fetches each."""
+    """The epochs that this copy of the dataset has served, run-length encoded as (epochs, fetches in each)."""
     first_epoch: "StreamPosition | None" = None
     previous: "StreamPosition | None" = None
-    """The end of the last epoch, until this one has a fetch of its own to check."""
+    """The position at the end of the last epoch. It is kept until this epoch has a fetch that can be checked."""
     stateless: bool = True
-    """Reading has not been seen to change the dataset, so an epoch does not depend on those before it."""
+    """True while reading has not been seen to change the dataset, so that an epoch does not depend on earlier ones."""
     settled: bool = False
-    """Nor has anything after this epoch's first fetch, so the next epoch depends on no more than that."""
+    """True if only this epoch's first fetch can have changed the dataset, so the next epoch depends on no more."""
     lossy: bool = False
-    """The dataset's own state has failed a check."""
+    """True once loading the dataset's `state_dict` has failed to reproduce its rows."""
     tolerant: bool = False
-    """From a checkpoint: if the rows differ, go on and say so."""
+    """Set for a position from a checkpoint: if the rows differ, warn and continue instead of raising."""
     notice: str = ""
     old_digests: int = 0
-    """How many of the fetches were digested as formats 1 and 2 did it, by calling the rows' methods."""
+    """How many fetches were digested as in checkpoint formats 1 and 2, which called the rows' own methods."""
 
     @property
     def batches(self) -> int:
@@ -76,6 +78,7 @@ class StreamPosition(NamedTuple):
 
     @property
     def can_seek(self) -> bool:
+        """Return whether this position can be restored without replaying the epoch, or all of the last one."""
         if not self.fetches:
             return self.stateless or not self.previous or self.previous.settled or self.previous.can_seek
         return bool((own_state := self.last_own_state) and own_state.pickled) and not self.lossy
@@ -112,7 +115,7 @@ class StreamPosition(NamedTuple):
         return self.recent[fetches - self.fetches] if 0 < self.fetches - fetches <= len(self.recent) else None
 
     def digest_after(self, fetches: int) -> int | None:
-        """None where it was not kept."""
+        """Return the digest as it was after that many fetches, or None if it was not kept."""
         if mark := self.mark_after(fetches):
             return mark.digest
         if fetches == self.fetches:
@@ -126,7 +129,7 @@ class StreamPosition(NamedTuple):
             return self
         runs = [*self.earlier_epochs]
         runs.append((runs.pop()[0] + 1 if runs and runs[-1][1] == self.fetches else 1, self.fetches))
-        if len(runs) > _MAX_EPOCH_RUNS:  # The number of epochs stays right, if not their lengths.
+        if len(runs) > _MAX_EPOCH_RUNS:  # This keeps the number of epochs exact, but not their lengths.
             runs[1:3] = [(runs[1][0] + runs[2][0], runs[2][1])]
         return StreamPosition(
             batch_size=self.batch_size,
@@ -146,7 +149,7 @@ class StreamPosition(NamedTuple):
         return self._replace(own_state=None, own_state_at_start=None, recent=(), previous=previous)
 
     def counts_only(self, keeps_random: bool) -> "StreamPosition":
-        """For a stream of other rows that has been read as far."""
+        """Return this position without digests or `state_dict`s, for a stream with other rows, as on another rank."""
         return StreamPosition(
             self.fetches,
             self.dry,
@@ -161,5 +164,6 @@ class StreamPosition(NamedTuple):
 
 
 def _trail_slot(fetches: int) -> int | None:
+    """Return where the digest after that many fetches is in the digest history, or None if it is not kept."""
     shift = max(0, fetches.bit_length() - _TRAIL_BITS)
     return None if fetches % (1 << shift) else (shift << _TRAIL_BITS - 1) + (fetches >> shift) - 1

@@ -1,4 +1,4 @@
-"""Reads one epoch of an iterable dataset as stock does, in a worker or in the loop, and keeps its position."""
+"""Reads one epoch of an iterable dataset as stock does, in a worker or in the caller, and tracks its position."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -16,17 +16,21 @@ OnRow = Callable[[Any], None]
 
 
 class Stream(NamedTuple):
+    """An iterable dataset, and how to open it."""
+
     dataset: Any
     make_fetcher: Callable[[], Any]
     """Calls `iter(dataset)`."""
     uses_hooks: bool
     shares_random: bool
-    """With no workers: the loop draws from the same global generators between batches."""
+    """True with no workers, where the loop draws from the same global generators between batches."""
 
 
 class StreamReader:
+    """Wraps stock's fetcher for one epoch, and updates `position` after each fetch."""
+
     position: StreamPosition
-    """Replaced whole, and only once a fetch is over."""
+    """Replaced in one assignment after each fetch, so that a signal handler never sees a partial update."""
 
     def __init__(self, stream: Stream, start: StreamPosition, open_fetcher: Callable[[], Any] | None = None) -> None:
         dataset, self._stream = stream.dataset, stream
@@ -37,18 +41,18 @@ class StreamReader:
         self._saves = stream.uses_hooks and any(map(state_hooks.has_hooks, (dataset, fetcher.dataset_iter)))
         self._positions = PositionReader(dataset, is_stream=True)
         if self._saves and state_hooks.has_hooks(dataset) and not dataset_contents.is_hugging_face_stream(dataset):
-            self._snapshot = None  # It says that it has state, which may be out of sight.
-        # Until its first row, a Hugging Face stream still reports its last iteration.
+            self._snapshot = None  # The dataset declares that it has state, which a snapshot might not see.
+        # Until its first row, a Hugging Face stream still reports the state of its previous iteration.
         own_state = None if self._saves and dataset_contents.hugging_face_streams(dataset) else self._own_state()
         self._rows, self._may_start_again = fetcher.dataset_iter, False
         self._rows_ahead: list[Any] = []
         self.records_random = stream.shares_random
         self.last_fetch: Fetch | None = None
-        self.generators_set: set[str] = set()  # The global ones that the dataset's `load_state_dict` has set.
+        self.generators_set: set[str] = set()  # The global generators that the dataset's `load_state_dict` set.
         self.position = start._replace(own_state=own_state, own_state_at_start=own_state, random_at_start=self._random)
 
     def fetch(self, index: Any, on_row: OnRow | None = None, on_first_row: Callable[[int], None] | None = None) -> Any:
-        """`on_first_row` is given the digest of the epoch's first row, as soon as that is read."""
+        """Return the next batch. `on_first_row` gets the digest of the epoch's first row as soon as that is read."""
         position, self.last_fetch = self.position, None
         self._first_row = position.first_row
         random = self._random_now() if self.records_random and (self._saves or not position.fetches) else None
@@ -69,11 +73,11 @@ class StreamReader:
         return batch
 
     def use(self, fetcher: Any) -> None:
-        """Go on with a fetcher that a library has put in the place of stock's."""
+        """Continue with a fetcher that a library has substituted for stock's."""
         self.fetcher, self._rows = fetcher, fetcher.dataset_iter
 
     def peek(self) -> int | None:
-        """The next row's digest, or None at the end. The row stays to be fetched."""
+        """Return the next row's digest, or None at the end. The next fetch still gets that row."""
         try:
             self._rows_ahead.append(self._next_row())
         except StopIteration:

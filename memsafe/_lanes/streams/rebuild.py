@@ -1,11 +1,13 @@
-"""Gets a stream back to a position, for a resume or for a new worker, and checks the rows on the way.
+"""Brings a stream back to a position, for a resume or a new worker, and checks its rows against the saved digests.
 
-The ways are tried from the cheapest on, and what a failed one did to the dataset is undone:
-1. Load the dataset's own state from a few batches back, and make those again.
-2. Replay the epoch from the dataset's own state at its start.
-3. Replay it after a mere start on each earlier epoch, which is enough for a dataset that counts calls of `__iter__`.
-4. Replay it after all of each earlier epoch.
-An epoch with no batch yet has nothing to check, so the one before is rebuilt, as far as it changed the dataset.
+These methods are tried in order, cheapest first. After one fails, its changes to the dataset are undone.
+1. Load the dataset's `state_dict` from a few batches back, and make those batches again.
+2. Load the `state_dict` from the start of the epoch, and replay the epoch.
+3. Read one row of each earlier epoch, then replay this one. That suits a dataset that counts calls of `__iter__`.
+4. Replay every earlier epoch in full, and then this one.
+
+An epoch with no batch yet has nothing to check. In that case the previous epoch is restored instead, up to the point
+where it stopped changing the dataset.
 """
 
 import contextlib
@@ -21,7 +23,7 @@ from memsafe._lanes.streams.position import StreamPosition
 from memsafe._lanes.streams.reader import Stream, StreamReader
 
 OnReplayed = Callable[[bool], None]
-"""Called after each row that is read again, and with True after each batch, once that has been thrown away."""
+"""Called with False after each replayed row, and with True after each replayed batch has been discarded."""
 
 _ADVICE = (
     "Make the stream repeatable: seed its shuffles and augmentations (WebDataset has `detshuffle`), and set its epoch "
@@ -40,17 +42,20 @@ _LOSSY = (
 
 
 class StreamDivergedError(RuntimeError):
-    """An iterable dataset gave other rows when it was read again, so going on would repeat or lose some."""
+    """An iterable dataset gave different rows when it was read again, so continuing would repeat or lose some."""
 
 
 class _Mismatch(BaseException):
-    """Not an `Exception`, so that it is not taken for one of the dataset's."""
+    """Signals that replayed rows differ. It is not an `Exception`, so that it is not mistaken for a dataset's error."""
 
 
 def open_at(
     stream: Stream, target: StreamPosition, random: RandomState | None, on_replayed: OnReplayed | None = None
 ) -> StreamReader:
-    """A reader at `target`, with the global generators at `random` unless the dataset has drawn from them since."""
+    """Return a reader at `target`, and set the global generators to `random` if that is given.
+
+    At the start of an epoch they are set before `iter(dataset)`, which may then draw from them.
+    """
     if not stream.uses_hooks:
         target = target.without_own_states()
     if not (target.fetches or target.earlier_epochs or target.random_at_start or target.own_state):
@@ -61,6 +66,8 @@ def open_at(
 
 
 class _Rebuild:
+    """One attempt to restore a stream. It tries the methods that the module's docstring lists."""
+
     def __init__(self, stream: Stream, tolerant: bool, on_replayed: OnReplayed | None) -> None:
         self._stream, self._tolerant, self._on_replayed = stream, tolerant, on_replayed
         self._snapshot, self._random = DatasetSnapshot(stream.dataset), randomness.capture()
@@ -85,7 +92,7 @@ class _Rebuild:
         return reader
 
     def _start(self, target: StreamPosition, random: RandomState | None) -> StreamReader:
-        """At the start of an epoch, of which no more than the first row is known."""
+        """Return a reader at the start of an epoch, where at most the first row can be checked."""
         previous, own_state, new_epoch = target.previous, target.own_state, True
         if previous and not target.stateless:
             try:
@@ -95,7 +102,7 @@ class _Rebuild:
                     self._start(previous, None)
                 own_state = None
             except _Mismatch as mismatch:
-                if not previous.dry:  # Or the new epoch is whole, whatever its order.
+                if not previous.dry:  # After a complete epoch, the next has every row even if its order differs.
                     self._give_up(mismatch)
                 own_state = previous.own_state
                 if not own_state:
@@ -103,7 +110,7 @@ class _Rebuild:
         elif previous:
             own_state = None
         elif own_state:
-            new_epoch = target.trail is None  # From version 1, which kept the state of the last epoch's end.
+            new_epoch = target.trail is None  # Format 1 stored the state from the end of the last epoch.
         else:
             self._touch_earlier_epochs(target)
         reader = self._open(target, own_state, random=random, new_epoch=new_epoch)
@@ -119,7 +126,7 @@ class _Rebuild:
             try:
                 reader = way(target)
             except _Mismatch as mismatch:
-                failure = _Mismatch(*mismatch.args)  # Without the traceback, which would keep the iterator open.
+                failure = _Mismatch(*mismatch.args)  # Drop the traceback, which would keep the iterator open.
             except MemoryError:
                 raise
             except Exception as error:
@@ -137,7 +144,8 @@ class _Rebuild:
             if self._is_usable(target.own_state_at_start):
                 yield self._replay_from_own_state
             yield self._replay
-            if target.first_epoch and not (self._is_live and target.stateless):  # A row read in vain is lost.
+            # A live source loses each row that is replayed.
+            if target.first_epoch and not (self._is_live and target.stateless):
                 yield self._replay_every_epoch
 
     def _seek(self, target: StreamPosition) -> StreamReader:
@@ -163,20 +171,21 @@ class _Rebuild:
         return self._read_on(self._open(target), target)
 
     def _unchecked(self, target: StreamPosition) -> StreamReader:
-        """As near as can be got, when there is nothing to compare with or the comparison has failed."""
+        """Get as near to `target` as possible, when there are no digests to compare or the comparison has failed."""
         if target.own_state and self._is_usable(target.own_state):
             reader = StreamReader(self._stream, StreamPosition(stateless=False), self._opener(target.own_state))
             reader.position = target._replace(trail=None, recent=())
             return reader
-        if self._is_live and self._notice:  # It has moved on by itself, so skipping would only lose more.
+        if self._is_live and self._notice:  # A live source has moved on, so skipping rows would only lose more.
             return self._open(target)
         self._touch_earlier_epochs(target)
         return self._read_on(self._open(target), target.counts_only(keeps_random=True))
 
     def _touch_earlier_epochs(self, target: StreamPosition) -> None:
+        """Start each earlier epoch and read one row of it, unless the dataset is stateless."""
         for epochs, fetches in () if target.stateless else target.earlier_epochs:
             for _ in range(epochs):
-                with contextlib.suppress(Exception):  # The loop has had these errors before.
+                with contextlib.suppress(Exception):  # The loop already got these errors in those epochs.
                     rows = self._stream.make_fetcher().dataset_iter
                     if fetches:
                         next(rows)
@@ -190,7 +199,7 @@ class _Rebuild:
         random: RandomState | None = None,
         new_epoch: bool = False,
     ) -> StreamReader:
-        """A reader at the start of `target`'s epoch."""
+        """Return a reader at the start of `target`'s epoch."""
         start = StreamPosition(
             batch_size=target.batch_size,
             earlier_epochs=target.earlier_epochs,
@@ -205,7 +214,7 @@ class _Rebuild:
             return StreamReader(self._stream, start)
         reader = StreamReader(self._stream, start, self._opener(own_state, new_epoch))
         if target.earlier_epochs or new_epoch:
-            # From a state taken at its end, one dataset starts its next epoch and another finishes the last.
+            # Given a state from an epoch's end, some datasets start the next epoch and others yield nothing.
             reader.start_again_if_empty()
         return reader
 
@@ -232,7 +241,7 @@ class _Rebuild:
                 how = "is missing"
             except MemoryError:
                 raise
-            except Exception as error:  # The loop may have had this one before.
+            except Exception as error:  # The first run may have raised this too. The digest will tell.
                 how = f"raised {error!r}"
             self._note_progress()
             if target.digest_after(fetches + 1) not in (None, reader.position.digest):
