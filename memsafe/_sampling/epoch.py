@@ -1,4 +1,4 @@
-"""How far an epoch has come. It outlives its iterator, so that a checkpoint can be taken after a `break`."""
+"""Records how far an epoch has got. The record outlives the iterator, so a checkpoint can be taken after `break`."""
 
 import random
 from collections.abc import Iterator
@@ -19,12 +19,12 @@ from memsafe._sampling.schedule import Schedule
 
 
 class SamplerSnapshot(NamedTuple):
-    """Everything that a sampler's order is known to come from."""
+    """The known sources of a sampler's order: the global generators, its own generators and epoch, and its state."""
 
     random: RandomState
     members: dict[str, Any]
     own_states: tuple[OwnState | None, ...] = ()
-    """`restore` leaves these to its caller, since loading one need not be harmless."""
+    """Each sampler's `state_dict`. `restore` does not load these, since loading one may have side effects."""
 
     @classmethod
     def capture(cls, loader: DataLoader[Any]) -> "SamplerSnapshot":
@@ -37,29 +37,31 @@ class SamplerSnapshot(NamedTuple):
 
 @dataclass
 class Epoch:
+    """One epoch's seeds and progress, from which a checkpoint is built."""
+
     base_seed: int
     start: SamplerSnapshot
-    """Just before `iter(sampler)`."""
+    """Taken just before `iter(sampler)`."""
     datapipe_seed: int | None = None
     schedule: Schedule | None = None
-    """Only with workers."""
+    """Set only with workers."""
     first_pull: SamplerSnapshot | None = None
-    """With no workers, the first indices are drawn later, when the loop asks for a batch."""
+    """With no workers: taken just before the first indices are drawn, which is when the loop first asks for a batch."""
     without_workers: LaneState = field(default_factory=LaneState)
-    """With no workers, the dataset's state after the last batch that the loop got."""
+    """With no workers: the dataset's state after the last batch that the loop received."""
     positions: PositionReader | None = None
-    """With no workers, what asks a map-style dataset for its own state."""
+    """With no workers: the reader of a map-style dataset's `state_dict`."""
     first_index: Any = None
     batches: int = 0
     finished: bool = False
     round: int = 0
-    """How many earlier epochs had the same base seed, as those of persistent workers do."""
+    """How many earlier epochs had the same base seed, as happens with persistent workers."""
     is_drawing: bool = False
-    """With no workers: the sampler may have moved on for a batch that the loop has not got."""
+    """With no workers: True while the sampler may have advanced for a batch that the loop has not received."""
 
 
 def capture_members(loader: DataLoader[Any]) -> dict[str, Any]:
-    """The generators and epoch numbers of the loader and its samplers."""
+    """Return the generator states and epoch numbers of the loader and its samplers, by attribute path."""
     members: dict[str, Any] = {}
     for path, _, _, value in _members(loader):
         if isinstance(value, torch.Generator):
@@ -94,7 +96,7 @@ def restore_members(loader: DataLoader[Any], members: dict[str, Any]) -> None:
 
 
 def samplers(loader: DataLoader[Any]) -> Iterator[Any]:
-    """The loader's sampler, and those that it wraps."""
+    """Yield the loader's outermost sampler, and then each sampler that it wraps."""
     sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     for _ in range(8):
         if sampler is None:

@@ -26,9 +26,9 @@ OnLength = Callable[[int], None]
 
 
 def iterate(sampler: Iterable[Any], on_length: OnLength, *, as_arrays: bool = False) -> Iterator[Any]:
-    """Return what `iter(sampler)` gives, drawing the same random numbers and calling `len` at the same moments.
+    """Return the equivalent of `iter(sampler)`. It draws the same random numbers and calls `len` at the same moments.
 
-    `on_length` is told the dataset's length if a stock sampler asks for it, which spares memsafe a call of its own.
+    If a stock sampler asks for the dataset's length, `on_length` gets the result, so memsafe need not ask again.
     """
     if type(sampler) is SequentialSampler:
         on_length(length := len(sampler.data_source))
@@ -59,26 +59,32 @@ def batch_count(sampler: Any, dataset_length: int | None) -> int | None:
 
 
 def built_in_length(thing: Any) -> int | None:
-    """Return the length of a list or its like. That of any other object may take long, or draw random numbers."""
+    """Return the length of a built-in sequence, array or tensor, or else None.
+
+    Any other `__len__` is user code, which may be slow or draw random numbers.
+    """
     is_sized = type(thing) in (list, tuple, range) or (type(thing) in (np.ndarray, torch.Tensor) and thing.ndim)
     return len(thing) if is_sized else None
 
 
 def is_stock(sampler: object) -> bool:
-    """Whether it is one of torch's own, which leave the dataset alone."""
+    """Return whether the sampler is one of torch's own, which never change the dataset."""
     inner = sampler.sampler if type(sampler) is BatchSampler else sampler
     return module_of(type(inner)).startswith("torch.utils.data.")
 
 
 def detached(index: Any) -> Any:
-    """A copy to send later: a sampler may refill its list, and a tensor's pickle holds all of its storage."""
+    """Return a copy of an index that is safe to send later.
+
+    A sampler may reuse the list that it yielded, and pickling a tensor view would send its whole storage.
+    """
     if type(index) is list:
         return list(map(detached, index)) if index and type(index[0]) is torch.Tensor else index[:]
     return index.clone() if type(index) is torch.Tensor else index
 
 
 def as_plain(index: Any) -> int | list[int] | None:
-    """The index, if it is an integer or a list of them."""
+    """Return the index as an integer or a list of integers, or None if it is anything else."""
     index = as_list(index)
     if type(index) is list:
         return index[:] if all(type(item) is int for item in index) else None
@@ -97,7 +103,7 @@ def _permutations(sampler: Any, on_length: OnLength) -> Iterator[NDArray[Any]]:
     dtype = torch.int32 if length < 2**31 else torch.int64
     for _ in range(sampler.num_samples // length):
         yield torch.randperm(length, generator=generator, dtype=dtype).cpu().numpy()
-    # Stock shuffles once more even if it takes nothing. That matters only to a generator that outlives it.
+    # Stock shuffles once more even if it needs no more indices. That shows only in a generator that outlives the epoch.
     if (rest := sampler.num_samples % length) or sampler.generator is not None:
         yield torch.randperm(length, generator=generator, dtype=dtype)[:rest].cpu().numpy()
 

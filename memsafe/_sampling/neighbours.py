@@ -11,7 +11,7 @@ NEIGHBOURS = 32
 
 
 class RememberingIterator:
-    """The sampler's iterator, which remembers what it gave last and can look at what it will give next."""
+    """Wraps the sampler's iterator, to remember its recent indices and to look ahead at the next ones."""
 
     def __init__(self, index_batches: Iterator[Any], batched: bool, window: int) -> None:
         self._source, self._batched = index_batches, batched
@@ -33,7 +33,7 @@ class RememberingIterator:
         return tuple(itertools.islice(itertools.chain.from_iterable(earlier), NEIGHBOURS))
 
     def after(self, position: int) -> tuple[Any, ...]:
-        """This draws from the sampler sooner than stock would, so it is the last resort."""
+        """Return the indices that follow a batch. This may draw sooner than stock would, so it is the last resort."""
         later = [*self._recent][len(self._recent) - (self._given - position - 1) :]
         later += map(self._samples, self._ahead)
         while sum(map(len, later)) < NEIGHBOURS and len(self._ahead) < NEIGHBOURS:

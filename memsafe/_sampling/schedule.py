@@ -1,9 +1,9 @@
-"""Which batch belongs to which lane, and when its indices are drawn: exactly as in stock, whatever the plan.
+"""Decides which lane makes each batch and when its indices are drawn. This matches stock, whatever the plan.
 
-A lane is one worker as asked for: its id, its seed and its random state. It need not have a process of its own.
+A lane is one worker as the user asked for it: an id, a seed and a state. It need not have a process of its own.
 
-A signal handler may save the position between any two calls, so each change is a run of plain stores with no call
-among them, and a batch counts as taken only once `uncommitted` has been cleared.
+A signal handler may save the position between any two calls. So each update is a series of plain assignments with no
+call between them, and a batch counts as delivered only once `uncommitted` has been cleared.
 """
 
 import copy
@@ -20,45 +20,49 @@ MAX_WINDOW_BATCHES = 32_768
 
 @dataclass(eq=False, slots=True)
 class Lane:
-    """As the loop has seen it."""
+    """A lane's progress, counting only the batches that the loop has received."""
 
     id: int
     delivered: LaneState = field(default_factory=LaneState)
-    """After the last batch that the loop took."""
+    """The lane's state after the last batch that the loop received."""
     delivered_batches: int = 0
     ended: bool = False
-    """The loop has reached the point where this lane had no more."""
+    """True once the loop has reached the end of this lane's stream."""
 
     def for_next_epoch(self) -> "Lane":
         return Lane(self.id, self.delivered.for_next_epoch())
 
 
 class Draw(NamedTuple):
+    """One batch's indices, with its position in the epoch and the lane that must make it."""
+
     position: int
     lane: int
     index: Any
 
 
 class Schedule:
+    """Draws up to `window` batches of indices ahead of the loop, and assigns them to lanes in turn."""
+
     def __init__(self, lanes: list[Lane], window: int, in_order: bool) -> None:
         self.lanes, self.window, self.in_order = lanes, window, in_order
         self.indices: Iterator[Any] = iter(())
         self.pending: dict[int, Draw] = {}
-        """By position: drawn, and not yet taken."""
+        """The batches that have been drawn but not yet delivered, by position."""
         self.pulled = self.next_lane = 0
         self.exhausted = self.is_drawing = False
         self.first_index: Any = None
         self.uncommitted: tuple[Draw, LaneState, int, bool] | None = None
-        """The batch that is on its way to the loop, and its lane as it was before."""
+        """The batch that is being returned to the loop, and its lane's previous fields, for `roll_back`."""
 
     def fill(self) -> None:
         for _ in range(min(self.window, MAX_WINDOW_BATCHES + 1) - len(self.pending)):
             self.draw()
-            if self.exhausted and isinstance(self.indices, GeneratorType):  # Another kind might start again.
+            if self.exhausted and isinstance(self.indices, GeneratorType):  # Other iterators might start again.
                 break
 
     def draw(self) -> Draw | None:
-        if len(self.pending) >= self.window:  # As when a state with a deeper prefetch is resumed.
+        if len(self.pending) >= self.window:  # This happens after resuming a state with a deeper prefetch.
             return None
         self.is_drawing = True
         try:
@@ -77,7 +81,7 @@ class Schedule:
         return draw
 
     def hand_over(self, position: int, state_after: LaneState, is_batch: bool) -> bool:
-        """True if stock would draw again now."""
+        """Mark a batch as delivered, and return whether stock would draw the next indices now."""
         draw = self.pending[position]
         lane = self.lanes[draw.lane]
         was_live = not lane.ended
@@ -89,7 +93,7 @@ class Schedule:
         return was_live
 
     def roll_back(self) -> None:
-        """For a batch that was handed over and never reached the loop."""
+        """Undo `hand_over` for a batch that never reached the loop."""
         if self.uncommitted:
             draw, *before = self.uncommitted
             lane = self.lanes[draw.lane]
@@ -98,7 +102,7 @@ class Schedule:
             self.uncommitted = None
 
     def committed(self) -> "Schedule":
-        """A copy without the batch that is on its way."""
+        """Return a copy in which the batch that is being returned to the loop is still pending."""
         twin = copy.copy(self)
         twin.lanes, twin.pending = [*map(copy.copy, self.lanes)], dict(self.pending)
         twin.roll_back()
