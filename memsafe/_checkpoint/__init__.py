@@ -1,1 +1,1 @@
-"""The stored form of a loader's position, its migrations, and resuming from it."""
+"""Defines the stored form of a loader's position, migrates older forms, and resumes from them."""

@@ -1,4 +1,7 @@
-"""A loader's position, and its stored form. A new field needs only a line here, with a type and a default."""
+"""Takes a checkpoint of a loader's position, and converts it to and from the dict that `state_dict()` returns.
+
+To store a new field, declare it here with a type and a default. `state_codec` does the rest.
+"""
 
 import operator
 import os
@@ -22,12 +25,14 @@ from memsafe._torch import torch_private
 VERSION = 3
 LENGTHS = ("dataset length", "number of batches")
 OTHER_RANKS = "other_ranks"
-"""A key beside rank 0's fields, for the whole states of ranks 1 and up."""
+"""The key under which rank 0's state holds the complete states of ranks 1 and up."""
 _NEW_LANE = LaneState()
 
 
 @dataclass(frozen=True)
 class SavedLane:
+    """One lane's state and progress in a checkpoint."""
+
     state: LaneState = _NEW_LANE
     batches: int = 0
     ended: bool = False
@@ -35,8 +40,10 @@ class SavedLane:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A loader's position: how the epoch began, how far it has got, and each lane's state."""
+
     shape: dict[str, Any]
-    """What must be the same for the position to mean the same."""
+    """The sizes and settings that must match for this position to apply to a loader."""
     num_workers: int | str
     rank: int
     initial_seed: str
@@ -52,20 +59,20 @@ class Checkpoint:
     batches: int = 0
     pulled: int = 0
     exhausted: bool = False
-    """Whether the sampler has said that it has no more, which for a shuffle takes a draw of its own."""
+    """Whether the sampler has raised `StopIteration`. A shuffle draws random numbers to get that far."""
     pending: tuple[tuple[int, int, Any], ...] = ()
-    """Position, lane and, if they are plain, indices of each batch that was drawn and not handed over."""
+    """Each batch that was drawn but not delivered: its position, its lane, and its indices if they are integers."""
     next_lane: int = 0
     lanes: tuple[SavedLane, ...] = ()
     without_workers: LaneState = _NEW_LANE
     sampler_states: tuple[OwnState | None, ...] = ()
     round: int = 0
     bad_samples: tuple[tuple[Any, str, str], ...] = ()
-    """Index, kind and message."""
+    """Each bad sample's index, kind and message."""
     random_at_save: RandomState | None = None
-    """The loop's global generators, in a framework's checkpoint only."""
+    """The loop's global generators. They are stored only in a framework's checkpoint."""
     random_before_read_ahead: RandomState | None = None
-    """The same, before the framework read the batches that it was holding back."""
+    """The global generators as they were before the framework prefetched the batches that it had not yet used."""
 
 
 def shape_of(loader: DataLoader[Any]) -> dict[str, Any]:
@@ -105,15 +112,16 @@ def rank_of(loader: DataLoader[Any]) -> int:
 
 
 def take(loader: DataLoader[Any], epoch: Epoch | None, held: HeldGenerators | None = None) -> Checkpoint:
-    """It may be called in a signal handler, at any point of `next()`."""
+    """Return the loader's current position. A signal handler may call this at any point during `next()`."""
     members, own = capture_members(loader), epoch.without_workers if epoch else _NEW_LANE
     schedule = epoch.schedule.committed() if epoch and epoch.schedule else None
-    if epoch and (schedule or epoch).is_drawing:  # Running the sampler again will leave them as they were before.
+    if epoch and (schedule or epoch).is_drawing:  # Omit the generators: running the sampler again restores them.
         members = {path: value for path, value in members.items() if type(value) is int}
     known = known_shape(loader, None), workers_of(loader), rank_of(loader), str(torch.initial_seed()), members
     if epoch is None:
         return Checkpoint(*known)
-    if epoch.positions and own.replay and not epoch.is_drawing:  # Between batches, the dataset can be asked.
+    # Between batches it is safe to call the dataset's `state_dict`.
+    if epoch.positions and own.replay and not epoch.is_drawing:
         own = own._replace(own_state=epoch.positions.read_dataset() or own.own_state, replay=None)
     if not (schedule or own.stream):
         own = own._replace(held=(held or HeldGenerators(loader.dataset, loader.collate_fn)).state() or None)
@@ -155,7 +163,7 @@ def to_state(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def from_state(state: object) -> Checkpoint:
-    """Of a state that holds every rank's, this rank's."""
+    """Validate and decode a stored state. If it holds the states of all ranks, return this rank's."""
     if not isinstance(state, Mapping):
         raise TypeError(f"expected the dict that `state_dict()` returns, not {type(state).__name__}")
     fields = dict(state)
@@ -201,11 +209,11 @@ def _check_parts_agree(saved: Checkpoint) -> None:
     if saved.start is None or len(saved.lanes) != lanes:
         raise ValueError("part of the epoch is missing")
     by_lanes, ended = sum(lane.batches for lane in saved.lanes), sum(lane.ended for lane in saved.lanes)
-    # Map-style lanes count from zero again when the number of workers changes.
+    # With map-style data, the lanes' counts restart from zero when the number of workers changes.
     if by_lanes > saved.batches or (by_lanes != saved.batches and lanes if iterable else ended):
         raise ValueError("its workers' batches do not add up to its own")
     positions = [position for position, _, _ in saved.pending]
-    # What was drawn and is neither handed over nor pending went to a lane that had run dry.
+    # A batch that was drawn but is neither delivered nor pending must have gone to an exhausted lane.
     unanswered = saved.pulled - saved.batches - len(positions)
     if (
         unanswered < ended

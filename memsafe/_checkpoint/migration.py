@@ -10,7 +10,7 @@ _FIELDS_OF_VERSION_1 = (
 
 
 def from_version_1(state: dict[str, Any]) -> dict[str, Any]:
-    """It has no digests, so its streams are marked as impossible to check."""
+    """Convert format 1 to format 2. Format 1 has no digests, so its streams are marked as impossible to check."""
     new = {name: state[name] for name in _FIELDS_OF_VERSION_1}
     shape, own_state = new["shape"], new.pop("stream")
     for name in ("start", "first_pull"):
@@ -26,7 +26,7 @@ def from_version_1(state: dict[str, Any]) -> dict[str, Any]:
             ended = ended or new["finished"] or own_state.get("between_epochs", False)
             position["own_state"] = {"value": {key: own_state[key] for key in own_state if key != "between_epochs"}}
         if ended or new["finished"]:
-            batches = 0  # So the state is taken for the end of the epoch before.
+            batches = 0  # The state is then treated as the end of the previous epoch.
         return position | ({"fetches": batches, **randoms} if batches else {})
 
     new["lanes"] = [
@@ -51,7 +51,7 @@ def from_version_1(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def from_version_2(state: Any) -> Any:
-    """Its streams were digested by calling methods of their rows, so those rows must be checked in the same way."""
+    """Convert format 2 to format 3, marking its streams to be checked with the old digest, which calls row methods."""
     for lane in (*(each["state"] for each in state["lanes"]), state.get("without_workers", {})):
         _mark_old_digests(lane.get("stream"))
     return state

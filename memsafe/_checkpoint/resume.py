@@ -1,6 +1,7 @@
-"""Puts an epoch back where a checkpoint left it. The sampler is run again; map-style data is not read.
+"""Restores an epoch to the position in a checkpoint. The sampler is run again, and a stream is reloaded or replayed.
 
-The caller's global random state is the same afterwards as before, unless a dataset's own state holds it.
+Map-style samples are not read again, except for batches made since the dataset's `state_dict` was last read. The
+caller's global random state is left unchanged, unless the dataset's `load_state_dict` sets it.
 """
 
 import contextlib
@@ -28,7 +29,7 @@ from memsafe._sampling.schedule import Draw, Lane, Schedule
 from memsafe._torch import torch_private
 
 Iterate = Callable[[], Iterator[Any]]
-_TOPIC_LENGTH = 40  # Lanes' notices of one kind start alike.
+_TOPIC_LENGTH = 40  # Notices of one kind start with the same words, so a prefix identifies the kind.
 _REPLAY_WARNING = (
     "resuming reads the first {} batches of this iterable dataset again and throws them away. To seek instead, give "
     "the dataset or its iterator `state_dict` and `load_state_dict`, and load each rank's own state."
@@ -45,8 +46,8 @@ _UNCHECKED_WARNING = (
 
 
 def load(state: Mapping[str, Any], loader: DataLoader[Any]) -> Checkpoint | None:
-    """Return the checkpoint in a state, for `adapt`, or None with a warning if it does not fit this loader."""
-    if isinstance(state, Mapping) and not state:  # As `state_dict()` gives on a torch that is not supported.
+    """Decode a state for `adapt`. If it does not fit this loader, warn and return None."""
+    if isinstance(state, Mapping) and not state:  # `state_dict()` returns this on an unsupported torch.
         notices.warn("this loader state is empty, so it holds no position. The epoch starts afresh.")
         return None
     saved, shape = checkpoint.from_state(state), checkpoint.shape_of(loader)
@@ -59,14 +60,14 @@ def load(state: Mapping[str, Any], loader: DataLoader[Any]) -> Checkpoint | None
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    """A length that is not known on both sides is no difference."""
+    """Describe how two shapes differ, or return an empty string. A length counts only if both sides know it."""
     unknown = [key for key in checkpoint.LENGTHS if before.get(key) is None or now.get(key) is None]
     changed = [key for key in now if key not in unknown and before.get(key) != now[key]]
     return "; ".join(f"{key} was {before.get(key)} and is {now[key]}" for key in changed)
 
 
 def adapt(saved: Checkpoint, loader: DataLoader[Any]) -> Checkpoint | None:
-    """A checkpoint of this loader's shape as it applies on this rank, or None, with a warning, if it does not."""
+    """Adapt a checkpoint to this loader's rank and number of workers. If that is impossible, warn and return None."""
     if saved.rank != checkpoint.rank_of(loader):
         saved = _for_another_rank(saved, loader)
     if saved.num_workers != checkpoint.workers_of(loader):
@@ -75,7 +76,8 @@ def adapt(saved: Checkpoint, loader: DataLoader[Any]) -> Checkpoint | None:
 
 
 def between_epochs(loader: DataLoader[Any], saved: Checkpoint, lanes: list[Lane] | None = None) -> None:
-    # The caller has set the epoch number for the epoch to come, unless the sampler counts for itself.
+    """Restore the samplers and any persistent lanes from a checkpoint that was taken between epochs."""
+    # If a sampler has `set_epoch`, the user has already set the coming epoch's number, so keep that.
     settable = any(hasattr(sampler, "set_epoch") for sampler in samplers(loader))
     members = {**capture_members(loader), **(_generators(saved.members) if settable else saved.members)}
     if any(saved.sampler_states):
@@ -92,19 +94,22 @@ def between_epochs(loader: DataLoader[Any], saved: Checkpoint, lanes: list[Lane]
 def without_workers(
     loader: DataLoader[Any], saved: Checkpoint, reporter: Reporter, runner: LaneRunner, iterate: Iterate
 ) -> tuple[Epoch, Iterator[Any]]:
+    """Resume an epoch with `num_workers=0`. Return the epoch and the iterator over its remaining indices."""
     iterable, state = isinstance(loader.dataset, IterableDataset), resumed(saved.without_workers, loader)
     _warn_of_replay([state], saved, loader, reporter)
     reporter.flush_warnings()
     with _rerun(loader, saved, iterate) as (epoch, index_batches):
         if iterable:
-            torch.empty((), dtype=torch.int64).random_(generator=loader.generator)  # The base seed came next.
+            # Stock draws the base seed at this point.
+            torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
         else:
             if saved.first_pull:
                 saved.first_pull.restore(loader)
             _run_sampler(epoch, index_batches, saved.batches, {})
         runner.open_without_workers(state, is_loaded=True, datapipe_seed=saved.datapipe_seed)
         after_stream = randomness.capture()
-    if runner.stream and (names := runner.stream.generators_set):  # They are part of the dataset's own state.
+    # The dataset's `state_dict` includes these global generators.
+    if runner.stream and (names := runner.stream.generators_set):
         randomness.restore(randomness.capture()._replace(**{name: getattr(after_stream, name) for name in names}))
     runner.load_without_workers(state)
     _check_order(epoch, saved, reporter)
@@ -114,6 +119,7 @@ def without_workers(
 def with_workers(
     loader: DataLoader[Any], saved: Checkpoint, reporter: Reporter, schedule: Schedule, iterate: Iterate
 ) -> Epoch:
+    """Fill `schedule` with a checkpoint's lanes and pending batches, and return the resumed epoch."""
     for lane, saved_lane in zip(schedule.lanes, saved.lanes, strict=True):
         lane.delivered = resumed(saved_lane.state, loader)
         lane.delivered_batches = saved_lane.batches
@@ -124,7 +130,7 @@ def with_workers(
         if saved.first_pull:
             saved.first_pull.restore(loader)
         for position, index in _run_sampler(epoch, schedule.indices, saved.pulled, pending).items():
-            # A sampler that draws from the global state as it goes cannot be run again to the same effect.
+            # Prefer the saved indices: a sampler that draws lazily from the global generators gives others now.
             lane_id, saved_index = pending[position]
             schedule.pending[position] = Draw(position, lane_id, index if saved_index is None else saved_index)
         if saved.exhausted:
@@ -135,7 +141,7 @@ def with_workers(
 
 
 def report(state: LaneState, reporter: Reporter) -> None:
-    """Pass on what a lane found when it was brought to its place."""
+    """Warn the user of anything that went wrong while the lane's stream was restored."""
     if state.notice:
         reporter.warn_once(state.notice[:_TOPIC_LENGTH], state.notice)
 
@@ -176,14 +182,17 @@ def _load_samplers(loader: DataLoader[Any], states: tuple[OwnState | None, ...])
 
 
 def _own_states_fit(loader: DataLoader[Any], saved: Checkpoint, start: SamplerSnapshot) -> bool:
-    """They do not if they tell of an epoch that was left early, which `__iter__` would have forgotten."""
+    """Return whether loading the samplers' `state_dict`s reproduces the epoch's first indices.
+
+    It does not if they describe an epoch that was abandoned early, which `__iter__` would have discarded.
+    """
     snapshot = DatasetSnapshot(torch_private.index_sampler(loader))
     try:
         _load_samplers(loader, start.own_states)
         start.restore(loader)
         first_index = next(iter(torch_private.index_sampler(loader)), None)
         return saved.first_index in (None, indices.as_plain(first_index))
-    except Exception:  # It may set up in `__iter__` what its state is loaded into.
+    except Exception:  # The sampler may create the objects that receive its state only in `__iter__`.
         return False
     finally:
         snapshot.restore()
@@ -191,6 +200,7 @@ def _own_states_fit(loader: DataLoader[Any], saved: Checkpoint, start: SamplerSn
 
 @contextlib.contextmanager
 def _rerun(loader: DataLoader[Any], saved: Checkpoint, iterate: Iterate) -> Iterator[tuple[Epoch, Iterator[Any]]]:
+    """Rewind the samplers to the epoch's start and yield a new index iterator. On exit, set their saved generators."""
     assert saved.start is not None
     members = capture_members(loader)
     with randomness.preserved():
@@ -202,7 +212,7 @@ def _rerun(loader: DataLoader[Any], saved: Checkpoint, iterate: Iterate) -> Iter
         )
         epoch.round = saved.round
         yield epoch, iterate()
-    is_whole = saved.members.keys() >= saved.start.members.keys()  # Not if it was saved while the sampler ran.
+    is_whole = saved.members.keys() >= saved.start.members.keys()  # False if it was saved during a draw.
     restore_members(loader, {**members, **saved.members} if is_whole else saved.members)
 
 
@@ -220,7 +230,7 @@ def _check_order(epoch: Epoch, saved: Checkpoint, reporter: Reporter) -> None:
 
 
 def _for_another_rank(saved: Checkpoint, loader: DataLoader[Any]) -> Checkpoint:
-    """Keep the position. Of the rest, keep only what this rank would have had too."""
+    """Adapt another rank's checkpoint: keep its position, and only the state that this rank would have shared."""
     seeded_alike = saved.initial_seed == str(torch.initial_seed())
     keeps_random = seeded_alike and not loader.worker_init_fn
     lanes = [replace(lane, state=_without_rows(lane.state, keeps_random)) for lane in saved.lanes]
@@ -270,7 +280,7 @@ def _for_other_workers(saved: Checkpoint, loader: DataLoader[Any]) -> Checkpoint
 
 
 def _another_seed(saved: Checkpoint, salt: int) -> int:
-    """Workers that start afresh must not repeat the draws with which the epoch began."""
+    """Return a new base seed, so that lanes which start afresh do not repeat the epoch's first random numbers."""
     return (saved.base_seed + (salt + 1) * 1_000_003) % 2**62
 
 

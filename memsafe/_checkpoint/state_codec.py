@@ -1,4 +1,4 @@
-"""Records to plain values and tensors, which `weights_only=True` can load, and back by their type annotations."""
+"""Encodes records as plain values and tensors, which `weights_only=True` can load, and decodes them by field type."""
 
 import base64
 import copy
@@ -21,14 +21,14 @@ from memsafe._lanes.state_hooks import OwnState
 
 _TAG = "__memsafe__"
 _field_types: Any = functools.cache(typing.get_type_hints)
-# A field is stored under its own name unless it is listed here. Stored keys never change, and a test holds them.
+# A field is stored under its own name unless it is listed here. Stored keys must never change; a test checks that.
 _RENAMED_FIELDS: dict[str, str] = {}
 
 
 def encode(value: Any, texts: dict[bytes, str]) -> Any:
-    """`texts` lets equal generator states share one string, which a pickle then holds once."""
+    """Return a value in its stored form. Through `texts`, equal generator states share a string, pickled only once."""
     if isinstance(value, OwnState):
-        # Never the pickle itself: opening that would get round `weights_only`.
+        # Store the value and never its pickle, since loading a nested pickle would bypass `weights_only`.
         return {"value": _plain(value.value(), texts)} if value.pickled else {"error": value.error}
     if type(value) is not RandomState and _is_record(type(value)):
         return {_stored_key(name): encode(getattr(value, name), texts) for name in _field_types(type(value))}
@@ -40,7 +40,7 @@ def encode(value: Any, texts: dict[bytes, str]) -> Any:
 
 
 def decode(kind: Any, value: Any, name: str = "state") -> Any:
-    """From what `revive` gave. A field that is missing takes its default."""
+    """Build a value of type `kind` from the output of `revive`. A missing field takes its default."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if kind is Any:
         return value
@@ -69,7 +69,7 @@ def decode(kind: Any, value: Any, name: str = "state") -> Any:
 
 
 def revive(value: Any) -> Any:
-    """A copy with what was spelt out put back."""
+    """Return a copy in which the tagged values that `_plain` wrote have their original types again."""
     if type(value) in (list, tuple):
         return type(value)(map(revive, value))
     if type(value) is not dict:
@@ -89,7 +89,7 @@ def revive(value: Any) -> Any:
 
 
 def checksum(value: Any) -> int:
-    """Of the plain values. It outlasts a store that sorts keys, moves tensors or makes lists of tuples."""
+    """Return a checksum of the plain values. Sorting keys, moving tensors or making tuples lists does not change it."""
     if isinstance(value, Mapping):
         return sum(checksum((str(key), item)) for key, item in value.items() if isinstance(key, str | int)) % 2**32
     if isinstance(value, list | tuple):
@@ -107,7 +107,7 @@ def _is_record(kind: Any) -> bool:
 
 
 def _plain(value: Any, texts: dict[bytes, str]) -> Any:
-    """A copy in which the types that not every torch loads with `weights_only=True` are spelt out."""
+    """Return a copy in which tagged dicts replace the types that some torch versions refuse under `weights_only`."""
     if type(value) is bytes:
         return {_TAG: "base64", "data": texts.setdefault(value, base64.b64encode(value).decode())}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSU":
