@@ -1,4 +1,4 @@
-"""The subclass: arguments in, iterator out."""
+"""Defines `memsafe.DataLoader`, the public subclass of torch's `DataLoader`."""
 
 import dataclasses
 import functools
@@ -26,33 +26,35 @@ from memsafe._system import cpus_per_rank
 from memsafe._torch import torch_private
 
 _T_co = TypeVar("_T_co", covariant=True)
-# What a framework that builds a stock loader from our attributes is given for "auto", at most.
+# Under "auto", the most that `num_workers` shows. A framework may build a stock loader from that attribute.
 _AUTO_WORKERS = 8
 
 
 class SafeDataLoader(StockDataLoader[_T_co]):
-    """A `DataLoader` that gives the same batches, using only as much of the machine as is safe.
+    """A `DataLoader` that gives the same batches as torch's, and uses only as much of the machine as is safe.
 
-    The arguments as written define the batches, and the attributes keep them. `plan` says how they are being made.
+    The arguments that you pass define the batches, and the attributes keep those values. `plan` shows the settings that
+    are in effect, which may be lower.
 
     Args:
-        num_workers: As in stock, or `"auto"` to have it tuned while the loop runs. Each batch is then seeded from its
+        num_workers: As in torch, or `"auto"` to have it tuned while the loop runs. Each batch is then seeded from its
             position, so the batches are the same on any machine.
-        memory_budget: The most that workers and waiting batches may hold together: bytes, or text such as `"2GiB"`
-            or `"25%"`. The default comes from `MEMSAFE_MEMORY_BUDGET`. The machine's own limits apply in any case.
-        exact: Raise an error rather than replace a worker or have workers share a process. Those steps keep the
-            batches the same only if the dataset keeps no state of its own in the worker.
-        stream_resume: How an iterable dataset gets back to its place. `"auto"` tries its own `state_dict` first.
-            `"replay"` never calls that, and reads the epoch again from its start. Either way the rows are checked.
-        on_error: With `"replace"`, a sample of a map-style dataset that raises, crashes, passes `sample_timeout` or
-            alone overruns the budget is tried again, and then another takes its place. `stats()` lists them.
-        sample_timeout: Seconds after which a worker that is still on one sample is killed.
-        max_bad_samples: How many may be replaced. By default 1% of the dataset, but from 100 to 10,000.
+        memory_budget: The most memory that workers and waiting batches may hold together: bytes, or text such as
+            `"2GiB"` or `"25%"`. The default comes from `MEMSAFE_MEMORY_BUDGET`. The machine's own limits always apply.
+        exact: Raise an error rather than replace a worker or let workers share a process. Those steps keep the batches
+            the same only if the dataset keeps no state of its own in the worker.
+        stream_resume: How an iterable dataset returns to a position. `"auto"` tries its `state_dict` first. `"replay"`
+            never calls that, and reads the epoch again from its start. Either way the rows are checked.
+        on_error: With `"replace"`, a bad sample of a map-style dataset is tried again and then replaced by another. A
+            sample is bad if it raises, crashes, exceeds `sample_timeout` or alone overruns the budget. `stats()` lists
+            them.
+        sample_timeout: A worker that spends more than this many seconds on one sample is killed.
+        max_bad_samples: How many samples may be replaced. The default is 1% of the dataset, within 100 to 10,000.
         fetch_concurrency: How many samples each worker reads at once, or `"auto"`. The dataset must be thread-safe.
-        device: Where batches arrive. They are copied there ahead of the loop.
+        device: The device on which batches arrive. With workers, they are copied there ahead of the loop.
     """
 
-    # A class that `wrap` makes has its own, so that they outlast a framework's rebuilding of the loader.
+    # Defaults. A class that `wrap` creates overrides them, so that they survive when a framework rebuilds the loader.
     memory_budget: int | str | None = None
     exact: bool = False
     stream_resume: Literal["auto", "replay"] = "auto"
@@ -140,20 +142,20 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         return self._memory.reporter.plan
 
     def stats(self) -> Stats:
-        """Batches, waiting time, peak memory, restarts and changes of plan, since the loader was built."""
+        """Return the batch count, waiting time, peak memory, restarts and plan changes since the loader was built."""
         return self._memory.reporter.stats()
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch that was handed over, for `load_state_dict`."""
+        """Return the position after the last batch that the loop received, for `load_state_dict`."""
         return lightning.to_state(self._memory.position(self), self) if service.is_available() else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next iteration go on from a saved position. The global random state is left alone."""
+        """Make the next iteration continue from a saved position. The global random state is left unchanged."""
         if service.is_available():
             self._memory.checkpoint = lightning.load(state_dict, self)
 
     def check_worker_number_rationality(self) -> None:
-        """The plan takes the place of stock's warning."""
+        """Do nothing, since the plan replaces stock's warning about too many workers."""
 
     def __iter__(self) -> Any:
         return torch_private.call_uncompiled(SafeDataLoader._start_iterating, self)
@@ -166,14 +168,14 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         return super().__iter__()
 
     def __copy__(self) -> "SafeDataLoader[_T_co]":
-        """A copy may be given other settings, so it shares no measurements, position or workers."""
+        """Return a copy that shares no measurements, position or workers, since it may be given other settings."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _memory=LoaderState(), _iterator=None)
         twin._memory.reporter.plan = self.plan
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle or a deep copy has the settings and any loaded state as plain values, and no workers or figures."""
+        """Return the settings and any loaded state as plain values. Workers and statistics are left out."""
         fields: dict[str, Any] = {**vars(self), "_iterator": None}
         loaded = self._memory.checkpoint
         fields["_memory"] = {"plan": dataclasses.astuple(self.plan), "loaded": loaded and checkpoint.to_state(loaded)}
@@ -183,7 +185,7 @@ class SafeDataLoader(StockDataLoader[_T_co]):
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields)
-        if type(stored := fields.get("_memory")) is dict:  # A subclass's own `__getstate__` may have left ours out.
+        if type(stored := fields.get("_memory")) is dict:  # A subclass's own `__getstate__` may have omitted it.
             self._memory = LoaderState(checkpoint=stored["loaded"] and checkpoint.from_state(stored["loaded"]))
             self._memory.reporter.plan = Plan(*stored["plan"])
             if stored.get("is_auto"):
@@ -207,7 +209,10 @@ class SafeDataLoader(StockDataLoader[_T_co]):
 
     @functools.cached_property
     def _memory(self) -> LoaderState:
-        """Made on demand, since another library's subclass may call stock's constructor and not ours."""
+        """Return the loader's state.
+
+        It is made on demand, since a subclass may call stock's constructor and not ours.
+        """
         return LoaderState()
 
     @property
@@ -216,13 +221,13 @@ class SafeDataLoader(StockDataLoader[_T_co]):
 
 
 def _check_newer_options(options: dict[str, Any]) -> None:
-    """They are keywords that a later torch may add to its own loader."""
+    """Warn about keywords that a newer torch has added to its loader, and reject any others."""
     for name in options:
         if name not in inspect.signature(StockDataLoader.__init__).parameters:
             raise TypeError(f"DataLoader.__init__() got an unexpected keyword argument {name!r}")
         notices.warn(f"`{name}` is newer than this memsafe, which stores it but does not act on it. Upgrade memsafe.")
 
 
-SafeDataLoader.__module__ = "memsafe"  # Pickles name the public path.
+SafeDataLoader.__module__ = "memsafe"  # Pickles refer to the class by its public path.
 setattr(SafeDataLoader, rebuild_detection.LIGHTNINGS_ASSIGNMENTS, rebuild_detection.OptionAssignments())
 DataLoader = SafeDataLoader

@@ -1,1 +1,1 @@
-"""The options, the iterators, and the choice between the caller's process and workers."""
+"""Holds the loader's options and iterators, and chooses between making batches in the caller and in workers."""

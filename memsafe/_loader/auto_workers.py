@@ -1,4 +1,4 @@
-"""`num_workers="auto"` for a loader that was built with a number."""
+"""Applies `num_workers="auto"` to a loader that was built with a number, for `install` and `wrap`."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _STOCK_PREFETCH_FACTOR = 2
 
 
 def auto_settings(loader: DataLoader[Any]) -> dict[str, int]:
-    """The attributes that differ under "auto"."""
+    """Return the loader attributes that change under `"auto"`."""
     return {
         "num_workers": AutoWorkers(max(1, loader.num_workers)),
         "prefetch_factor": loader.prefetch_factor or _STOCK_PREFETCH_FACTOR,
@@ -19,7 +19,7 @@ def auto_settings(loader: DataLoader[Any]) -> dict[str, int]:
 
 
 class AutoView:
-    """What the engine is shown of a loader whose own attributes must stay as they were written."""
+    """A proxy that shows the engine a loader with `"auto"` settings, without changing the loader's attributes."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         vars(self).update(auto_settings(loader), _loader=loader)

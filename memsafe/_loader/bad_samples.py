@@ -1,4 +1,4 @@
-"""`on_error="replace"` in the loop's process: offers each batch its substitutes, and counts what was replaced."""
+"""The part of `on_error="replace"` that runs in the loop's process."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,6 +18,8 @@ _LEAST_CAP, _CAP_SHARE, _GREATEST_CAP = 100, 0.01, 10_000
 
 
 class Replacer:
+    """Gives each batch its candidate substitutes, and enforces `max_bad_samples`."""
+
     def __init__(self, loader: DataLoader[Any], options: Options, reporter: Reporter, window: int) -> None:
         self._batched, self._reporter, self._window = loader.batch_sampler is not None, reporter, window
         self._cap = options.max_bad_samples
@@ -31,20 +33,24 @@ class Replacer:
 
     def substitution(self, epoch: Epoch, position: int, index: Any) -> Substitution:
         neighbours, known_bad = self._sampler.before(position) + self._later.get(position, ()), {}
-        # A sample that only raised is read again each epoch: that is cheap, and its file may have been mended.
+        # A sample that merely raised is retried each epoch, since that is cheap and its file may have been repaired.
         if known := self._reporter.fatal_samples:
             keys = map(index_key, [*(index if self._batched else [index]), *neighbours])
             known_bad = {offset: known[key] for offset, key in enumerate(keys) if key in known}
         return Substitution(epoch.base_seed + epoch.round, neighbours, known_bad)
 
     def look_further(self, position: int) -> bool:
-        """For a batch that found no substitute. False if that has been tried, or there is nothing more."""
+        """Add later indices as candidates for a batch that found no substitute.
+
+        Return False if that has already been tried, or if the sampler has no more.
+        """
         if position in self._later:
             return False
         self._later[position] = self._sampler.after(position)
         return bool(self._later[position])
 
     def record(self, samples: Sequence[BadSample]) -> Exception | None:
+        """Record replaced samples. Return an error for the loop if there are now more than `max_bad_samples`."""
         reporter = self._reporter
         new = reporter.record_bad_samples(samples)
         if not new or len(reporter.bad_samples) <= (self._cap or 0):

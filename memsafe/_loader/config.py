@@ -1,4 +1,4 @@
-"""Reads a loader's arguments, and the machine, into what the core is told."""
+"""Builds the core's `PoolConfig` from a loader's arguments and the machine's limits."""
 
 import os
 import sys
@@ -24,13 +24,13 @@ from memsafe._system.current import host
 from memsafe._system.processes import rough_own_usage
 from memsafe._torch import torch_private
 
-_DESCRIPTORS_PER_SLAB_ALLOWED = 8  # A slab takes two, which leaves three quarters of them to the program.
+_DESCRIPTORS_PER_SLAB_ALLOWED = 8  # A shared buffer takes two, so the program keeps three quarters of its limit.
 _AUTO_WINDOW_INDICES, _MIN_AUTO_WINDOW, _MAX_AUTO_WINDOW = 1 << 20, 16, 256
 _INDEX_BYTES = 40
 
 
 def read_config(loader: DataLoader[Any], options: Options, loader_id: int, *, starting: bool) -> PoolConfig:
-    """Only a loader that is `starting` may look into its dataset, or initialise an accelerator."""
+    """Return the loader's configuration. Only if `starting` may this inspect the dataset or start an accelerator."""
     ram_bytes = min(limit.total_bytes for limit in memory_limits() if limit.name in ("ram", "cgroup", "job"))
     is_stream, auto, parent = isinstance(loader.dataset, IterableDataset), is_auto(loader), rough_own_usage()
     forks, pins = start_method(loader.multiprocessing_context) == "fork", bool(loader.pin_memory)
@@ -72,7 +72,7 @@ def read_config(loader: DataLoader[Any], options: Options, loader_id: int, *, st
 
 
 def device_of(loader: DataLoader[Any]) -> torch.device | None:
-    """Not the `device` attribute, which a subclass may have for its own use."""
+    """Return the `device` option. The attribute of that name is not used, since a subclass may have its own."""
     device: torch.device | None = vars(loader).get("_target_device")
     return device
 
@@ -85,7 +85,10 @@ def budget_bytes(options: Options, ram_bytes: int) -> int | None:
 
 
 def window_batches(loader: DataLoader[Any], config: PoolConfig) -> int:
-    """How far ahead the sampler is drawn from. The machine has no say: a sampler may share the loop's generator."""
+    """Return how many batches of indices are drawn ahead of the loop.
+
+    This must not depend on the machine: a sampler may share the loop's generator, so when it draws affects the results.
+    """
     if not loader.prefetch_factor or loader.prefetch_factor < 0:
         raise AssertionError(f"prefetch_factor must be at least 1 with workers, not {loader.prefetch_factor}")
     batch_size = getattr(loader.batch_sampler, "batch_size", None)
@@ -119,7 +122,7 @@ def _stall_seconds() -> float:
 
 
 def _can_likely_pin() -> bool:
-    """A guess at `_can_pin` from how torch was built. Asking for its accelerator would initialise the driver."""
+    """Guess `_can_pin` from how torch was built, since asking for its accelerator would initialise the driver."""
     if torch_has_gpu_support():
         return snapshot().cuda_available is not False
     return bool(getattr(torch.version, "xpu", None))

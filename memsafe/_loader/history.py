@@ -1,4 +1,4 @@
-"""The figures of this process's loaders, which outlast them. No loader, dataset or worker is kept alive for that."""
+"""Keeps the statistics of this process's loaders after they are gone, without keeping them or their data alive."""
 
 import contextlib
 import os
@@ -23,17 +23,17 @@ _MAX_GROUPS, _MAX_GROUPS_PER_CLASS = 20, 6
 
 @dataclass(eq=False)
 class Group:
-    """A loader, and those that were built again in its place."""
+    """The statistics of one loader and of any that were built to replace it, as for each epoch."""
 
     description: str
     dataset_class: str
     dataset: Callable[[], object] = lambda: None
-    """A weak reference to the latest."""
+    """A weak reference to the latest loader's dataset."""
     live: dict[int, Reporter] = field(default_factory=dict)
     ended: Stats = field(default_factory=lambda: add_up([]))
     loaders: int = 0
     to_profile: Any = None
-    """Only under `memsafe run --profile`, which needs a dataset when the program ends."""
+    """Set only under `memsafe run --profile`, which needs a dataset to profile when the program ends."""
 
     def stats(self) -> Stats:
         return add_up([self.ended, *(reporter.stats() for reporter in list(self.live.values()))])
@@ -44,10 +44,12 @@ class Group:
 
 
 class History:
+    """Sorts one process's loaders into a bounded number of groups."""
+
     def __init__(self) -> None:
         self.groups: dict[str, Group] = {}
         self.lock = threading.RLock()
-        self._dropped: deque[tuple[Group, int]] = deque()  # The collector may add to it at any point.
+        self._dropped: deque[tuple[Group, int]] = deque()  # The garbage collector may append to this at any point.
 
     def record(self, loader: DataLoader[Any], state: LoaderState) -> Group:
         key = id(state.reporter)
@@ -79,17 +81,17 @@ class History:
 
 
 observer: Callable[[Group, DataLoader[Any], Options, Reporter], None] | None = None
-"""Set by `memsafe run`, and told of each iterator."""
+"""A callback that `memsafe run` sets. It is called once for each new iterator."""
 _by_pid: dict[int, History] = {}
 
 
 def current() -> History:
-    """A forked process starts one of its own."""
+    """Return this process's history. A forked child starts a new one."""
     return _by_pid.get(os.getpid()) or _by_pid.setdefault(os.getpid(), History())
 
 
 def record(loader: DataLoader[Any], state: LoaderState, options: Options) -> None:
-    """A loader that a dataset runs inside itself is part of the outer one's work."""
+    """Add a loader to the history, unless it runs inside a worker, where it is part of the outer loader's work."""
     if get_worker_info() is None and not notices.is_importing_main():
         group = current().record(loader, state)
         if observer:
@@ -97,10 +99,10 @@ def record(loader: DataLoader[Any], state: LoaderState, options: Options) -> Non
 
 
 def loader_stats() -> dict[str, Stats]:
-    """The `stats()` of the loaders that memsafe has run in this process, even if a framework hides or has dropped them.
+    """Return the `stats()` of every loader that memsafe has run in this process, even hidden or deleted ones.
 
-    Each key describes a loader, as in `"Photos (50,000 samples, batches of 32)"`, in the order of first use. A loader
-    that is built again, as for each epoch, adds to the figures of the one before it.
+    Each key describes a loader, as in `"Photos (50,000 samples, batches of 32)"`, and keys are in order of first use. A
+    loader that is built again, as for each epoch, adds to the statistics of the one before it.
     """
     history = current()
     with history.lock:
@@ -108,7 +110,7 @@ def loader_stats() -> dict[str, Stats]:
 
 
 def _describe(loader: DataLoader[Any], length: int | None) -> str:
-    """The dataset is not asked for its length, which could be slow, or open a file before the fork."""
+    """Name a loader. This never calls the dataset's `__len__`, which could be slow or open a file before a fork."""
     shared_out = (vars(each).get("total_size") for each in samplers(loader) if isinstance(each, DistributedSampler))
     length = length or indices.built_in_length(loader.dataset) or next(shared_out, None)
     details = [f"{length:,} samples"] if length else []

@@ -1,4 +1,4 @@
-"""What the iterators with and without workers share. They draw stock's random numbers, in stock's order."""
+"""The base class of the iterators with and without workers. Both draw stock's random numbers in stock's order."""
 
 import contextlib
 from collections.abc import Iterator
@@ -23,20 +23,21 @@ from memsafe._sampling.epoch import Epoch, capture_members
 from memsafe._torch import torch_private
 from memsafe._worker.main_guard import MissingGuardError
 
-# These are not about memory, and the engine's own messages for them already give the fix.
+# These errors are not about memory, and the engine's own messages for them already give the fix.
 _KINDS_NOT_EXPLAINED = ("not_memory", "missing_main_guard", "unpicklable", "worker_timeout", "worker_exited")
 
 
 class BaseIterator(torch_private.BaseIterator):
-    """Subclasses stock's iterator so that `isinstance` holds, and offers those of its private names that libraries use.
+    """Starts epochs, counts batches and explains errors. A subclass supplies `_start_epoch` and `_next_data`.
 
-    None of the base class's own set-up or code runs.
+    It subclasses stock's iterator so that `isinstance` holds, and it offers the private names that libraries use.
+    Stock's own set-up and iteration code never run.
     """
 
     _pass: Pass | None = None
     _epoch: Epoch
     _on_its_way: tuple[Any, Exception | None] | None = None
-    """With workers: the last batch, until it is certain that the loop has got it."""
+    """With workers: the batch or error being returned, kept until the loop is certain to have received it."""
 
     def __init__(self, loader: DataLoader[Any], state: LoaderState, options: Options, window: int) -> None:
         self._state, self._reporter = state, state.reporter
@@ -83,7 +84,7 @@ class BaseIterator(torch_private.BaseIterator):
             self._end_pass()
             raise
         except MissingGuardError as missing:
-            raise missing.with_traceback(None) from None  # The engine's frames say nothing about it.
+            raise missing.with_traceback(None) from None  # The engine's frames would only hide the user's line.
         except Exception as failure:
             explain(failure)
             raise
@@ -92,7 +93,8 @@ class BaseIterator(torch_private.BaseIterator):
             reporter.wait_seconds += now - started_at
             reporter.loop_seconds += now - self._returned_at
             self._returned_at = now
-        # No call from here on, so no signal handler can save a position that is past a batch the loop has not got.
+        # Make no call from here on. A signal handler could run at one, and save a position that counts a batch which
+        # the loop has not received.
         epoch.batches += 1
         epoch.without_workers, epoch.is_drawing = self._own_state, False
         if epoch.schedule:
@@ -103,7 +105,7 @@ class BaseIterator(torch_private.BaseIterator):
         try:
             raise error
         finally:
-            del error  # Or the traceback would hold itself, and so this iterator, until a collection.
+            del error  # Break the cycle through the traceback, which would keep this iterator alive.
 
     def __del__(self) -> None:
         if self._pass and self._pass.is_live:
@@ -112,11 +114,14 @@ class BaseIterator(torch_private.BaseIterator):
                 self._state.spare_buffers.append(self._buffers)
             try:  # noqa: SIM105 (while Python shuts down, `contextlib` may have gone)
                 self._end_pass()
-            except Exception:  # A warning may be an error.
+            except Exception:  # The user's filters may turn a warning into an error.
                 pass
 
     def _next_data(self) -> tuple[Any, Exception | None]:  # type: ignore[override]
-        """A batch, or the error that takes its place. What is raised does not use up a batch."""
+        """Return the next batch and None, or None and the error that replaces that batch.
+
+        An error that is raised instead of returned does not count as a batch.
+        """
         raise NotImplementedError
 
     @property
@@ -136,7 +141,7 @@ class BaseIterator(torch_private.BaseIterator):
         return iter(self._next_index, object())
 
     def _shutdown_workers(self) -> None:
-        """Frameworks call this on whatever iterator a loader has."""
+        """Stop the workers, if there are any. Frameworks call this on any loader's iterator."""
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         torch_private.call_uncompiled(self._begin_pass, loader, first_iter)
@@ -186,7 +191,7 @@ class BaseIterator(torch_private.BaseIterator):
         return seed
 
     def _warn_of_length(self) -> None:
-        # Programs filter stock's warning by its opening words.
+        # Keep stock's opening words, since programs filter the warning by them.
         message = (
             f"Length of IterableDataset {self._dataset} was reported to be {self._promised_length}, "
             f"yet it has given {self._epoch.batches + 1} batches."
@@ -202,11 +207,11 @@ def draw_base_seed(loader: DataLoader[Any]) -> int:
 
 
 def explain(error: Exception) -> None:
-    """Add the cause and the fixes to a memory error on its way to the loop. Its type stays as it is."""
+    """Add a note with the cause and the fixes to a memory error. The error's type does not change."""
     if isinstance(error, MemoryLimitError | SampleTimeoutError | Warning) or notices.is_explained(error):
         return
-    with contextlib.suppress(MemoryError, OSError):  # What ran out for the loader may run out for this too.
-        from memsafe._tools import explainer  # Only now: most runs never need it.
+    with contextlib.suppress(MemoryError, OSError):  # Whatever the loader ran out of may run out here too.
+        from memsafe._tools import explainer  # Imported late, since most runs never need it.
 
         explanation = explainer.explain(error)
         if explanation.kind not in _KINDS_NOT_EXPLAINED:

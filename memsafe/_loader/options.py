@@ -1,4 +1,4 @@
-"""The arguments that stock does not have, and that `install` and `wrap` can give any loader."""
+"""The options that memsafe adds to stock's arguments. `install` and `wrap` can apply them to any loader."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -10,6 +10,8 @@ _EXACT_FORBIDS_REPLACING = 'on_error="replace" changes batches, which exact=True
 
 
 class Options(NamedTuple):
+    """The values of memsafe's options for one loader. `SafeDataLoader` documents each."""
+
     memory_budget: int | str | None = None
     exact: bool = False
     on_error: Literal["raise", "replace"] = "raise"
@@ -23,26 +25,26 @@ class Options(NamedTuple):
         return self
 
     def over(self, fallback: "Options") -> "Options":
-        """An option that is at its default takes the fallback's value."""
+        """Return these options, with the value from `fallback` for each that is at its default."""
         return Options._make(
             theirs if ours == default else ours for ours, theirs, default in zip(self, fallback, Options(), strict=True)
         )
 
     def updated(self, **given: Any) -> "Options":
-        """With the arguments of `install` or `wrap`, where None changes nothing."""
+        """Return these options, updated with the arguments of `install` or `wrap`. None leaves an option as it is."""
         if given.get("exact") is True and given.get("on_error") == "replace":
             raise ValueError(f"{_EXACT_FORBIDS_REPLACING}.")
         return self._replace(**{name: value for name, value in given.items() if value is not None}).checked()
 
     def fitted(self, loader: DataLoader[Any]) -> tuple["Options", list[str]]:
-        """Without those that cannot work with this loader, and a notice of each."""
+        """Return these options without those that this loader does not support, and a warning for each one removed."""
         if not (misfits := self.misfits(loader)):
             return self, []
         notices = [left_out(name, loader, reason) for name, reason in misfits.items()]
         return self._replace(**{name: self._field_defaults[name] for name in misfits}), notices
 
     def misfits(self, loader: DataLoader[Any]) -> dict[str, str]:
-        """The options that are set and cannot work with this loader, each with the reason and the fix."""
+        """Return the options that are set but that this loader does not support, each with the reason and the fix."""
         is_stream, found = isinstance(loader.dataset, IterableDataset), {}
         if self.on_error == "replace" and is_stream:
             found["on_error"] = (

@@ -1,4 +1,4 @@
-"""A framework that reads batches ahead of its loop. A saved position must not count those as used."""
+"""Keeps a saved position exact when a framework prefetches batches that its training loop has not used yet."""
 
 import sys
 import weakref
@@ -15,15 +15,18 @@ from memsafe._sampling.epoch import Epoch
 
 
 class ReadAhead:
-    """For one pass. The framework takes `group_batches` at a time, and holds the last group back."""
+    """Remembers, during one pass, the position before the batches that a framework has prefetched.
+
+    The framework takes `group_batches` batches at a time, and stays one group ahead of its loop.
+    """
 
     def __init__(self, loader: Any, group_batches: int = 1) -> None:
         self._loader, self._group_batches = weakref.ref(loader), group_batches
         self._before_last: Checkpoint | None = None
-        self._held: HeldGenerators | None = None  # Kept, since finding them takes a walk of the dataset.
+        self._held: HeldGenerators | None = None  # Cached, since finding them means walking the dataset.
 
     def note_position(self, epoch: Epoch) -> None:
-        """Call this before each batch."""
+        """Record the position if a new group starts here. Call this before each batch."""
         if (loader := self._loader()) is None or epoch.batches % self._group_batches:
             return
         if self._held is None and not (epoch.schedule or epoch.without_workers.stream):
@@ -33,12 +36,12 @@ class ReadAhead:
         self._before_last = replace(saved, random_before_read_ahead=randomness.capture())
 
     def position(self) -> Checkpoint | None:
-        """The position before the batches that are being held back, if any are."""
+        """Return the position before the prefetched batches, or None if none has been recorded."""
         return self._before_last
 
 
 def frames_of(*packages: str) -> Iterator[FrameType]:
-    """The calls under way in these packages, innermost first. A framework tells a loader nothing about itself."""
+    """Yield the stack frames of these packages, innermost first. Frameworks tell a loader nothing directly."""
     frame: FrameType | None = sys._getframe()
     while frame:
         if frame.f_globals.get("__name__", "").partition(".")[0] in packages:

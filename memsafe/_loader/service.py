@@ -24,14 +24,14 @@ from memsafe._runtime.reporter import Reporter
 from memsafe._torch import torch_private
 from memsafe._worker.main_guard import MissingGuardError
 
-# Workers that wait on storage can be many times the CPUs. Past both of these, the number is probably a mistake.
+# Workers that wait on storage may far outnumber the CPUs. A number above both of these limits is probably a mistake.
 _EXCESSIVE_WORKERS, _EXCESSIVE_WORKERS_PER_CPU = 32, 16
-_check_worker_number = DataLoader.check_worker_number_rationality  # Taken now, since `install` replaces it.
+_check_worker_number = DataLoader.check_worker_number_rationality  # Saved now, since `install` replaces it.
 _NOTHING_TO_PLAN = Plan(0, None, False, False)
 
 
 def is_available() -> bool:
-    """False, with one warning, on a torch that the engine cannot work with."""
+    """Return whether the engine works with this version of torch. If it does not, warn once."""
     if torch_private.what_moved():
         _warn_of_fallback()
         return False
@@ -64,7 +64,7 @@ def make_first_plan(loader: DataLoader[Any], state: LoaderState, options: Option
 def make_iterator(loader: DataLoader[Any], state: LoaderState, options: Options) -> Any:
     if not is_available():
         return torch_private.stock_iterator(loader)
-    options, misfits = options.checked().fitted(loader)  # Either may have been changed since the loader was built.
+    options, misfits = options.checked().fitted(loader)  # They may have changed since the loader was built.
     for notice in misfits:
         state.reporter.warn_once(notice, notice)
     config = _config(loader, state, options, starting=True)
@@ -89,9 +89,12 @@ def refuse_misfits(loader: DataLoader[Any], options: Options) -> None:
 
 
 def _config(loader: DataLoader[Any], state: LoaderState, options: Options, *, starting: bool) -> PoolConfig | None:
-    """None for a loader that holds nothing, which spares each of its epochs a reading of the machine."""
+    """Return the loader's configuration, or None if it has no workers, pinning or device and so nothing to plan.
+
+    That saves such a loader from reading the machine's limits in every epoch.
+    """
     if not (loader.num_workers or loader.pin_memory or device_of(loader)):
-        budget_bytes(options, GIB)  # A bad one is refused all the same.
+        budget_bytes(options, GIB)  # An invalid budget is still an error.
         return None
     config = read_config(loader, options, id(state), starting=starting)
     _warn_if_budgets_exceed_node(config, state.reporter)

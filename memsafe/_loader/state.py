@@ -1,4 +1,4 @@
-"""What a loader keeps from one iterator to the next, and which iterator's position a checkpoint gets."""
+"""Holds what a loader keeps between iterators, and decides which iterator's position a checkpoint saves."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -21,33 +21,35 @@ from memsafe._sampling.epoch import Epoch, capture_members, restore_members
 
 @dataclass(eq=False)
 class Pass:
-    """One pass over the data, as seen from outside its iterator."""
+    """The loader's record of one pass over the data. It does not keep the pass's iterator alive."""
 
     epoch: Epoch
     read_ahead: ReadAhead | None = None
     is_live: bool = True
-    """Whether an iterator can still go on with it."""
+    """Whether an iterator can still continue this pass."""
 
 
 @dataclass
 class LoaderState:
+    """Everything that a loader keeps from one iterator to the next."""
+
     reporter: Reporter = field(default_factory=Reporter)
     estimate: UsageEstimate = field(default_factory=UsageEstimate)
     audit: LoaderAudit = field(default_factory=LoaderAudit)
     tuner: Tuner | None = None
     checkpoint: Checkpoint | None = None
-    """Loaded, and not yet iterated from."""
+    """A checkpoint that has been loaded, until the first batch after it is requested."""
     latest: Pass | None = None
     interrupted: Pass | None = None
-    """The pass that was under way when the latest began."""
+    """The pass that was in progress when `latest` began."""
     members_before_start: dict[str, Any] | None = None
-    """Set while `iter()` is drawing from the loader's generators."""
+    """While `iter()` is drawing from the loader's generators: their states from before it began."""
     dataset_length: int | None = None
-    """As a stock sampler last found it."""
+    """The dataset's length, as a stock sampler last read it."""
     positions: PositionReader | None = None
     spare_buffers: list[Buffers] = field(default_factory=list)
     read_ahead_of: Callable[[], ReadAhead | None] | None = None
-    """Makes one for each pass, if an integration has found that its framework reads ahead."""
+    """Creates each pass's `ReadAhead`, or returns None if no framework is prefetching. An integration sets it."""
 
     def record_dataset_length(self, length: int) -> None:
         self.dataset_length = length
@@ -57,10 +59,13 @@ class LoaderState:
             new.read_ahead = self.read_ahead_of()
         current = self.current()
         self.interrupted, self.latest = None if current is new else current, new
-        self.members_before_start = None  # Before the return, at which a signal handler may save.
+        self.members_before_start = None  # Cleared here, since a signal handler may save as this returns.
 
     def current(self) -> Pass | None:
-        """The pass that was used last, unless that was a short look that has been dropped in the middle of another."""
+        """Return the pass whose position a checkpoint should save.
+
+        That is the pass used last, unless it was a brief peek, such as `next(iter(loader))`, in the middle of another.
+        """
         latest, other = self.latest, self.interrupted
         if not (latest and other) or latest.is_live or latest.epoch.finished:
             return latest
@@ -68,10 +73,14 @@ class LoaderState:
         return other if is_resumable and other.epoch.batches >= latest.epoch.batches else latest
 
     def first_iterator(self, loader: DataLoader[Any], make: Callable[[], Any]) -> Any:
-        """After an epoch that a framework cut short, persistent workers first make what had been drawn for it."""
+        """Return a new iterator from `make`, ready to continue from any loaded checkpoint.
+
+        If a framework cut the saved epoch short, persistent workers first make the batches that had been drawn for it,
+        as they would have done without the interruption.
+        """
         saved = self.checkpoint
         if saved and saved.finished and saved.random_at_save:
-            randomness.restore(saved.random_at_save)  # Lightning may drop an iterator unused, and ask for another.
+            randomness.restore(saved.random_at_save)  # Lightning may discard an unused iterator and ask for another.
         if not (saved and saved.finished and saved.continues_pool and saved.pending):
             return make()
         epochs = {path: value for path, value in capture_members(loader).items() if type(value) is int}
@@ -99,5 +108,5 @@ class LoaderState:
         return {"reporter": self.reporter, "checkpoint": self.checkpoint}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        """Measurements stay behind, since a pickle may be opened on another machine."""
+        """Restore all but the memory measurements, since a pickle may be loaded on another machine."""
         vars(self).update(vars(LoaderState(fields["reporter"], checkpoint=fields["checkpoint"])))

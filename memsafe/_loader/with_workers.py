@@ -34,15 +34,16 @@ from memsafe._sampling.schedule import Draw, Lane, Schedule
 from memsafe._system.signals import DeferredHandlers
 from memsafe._torch import torch_private
 
-# Persistent workers are taken to serve this many epochs, when their start is weighed against what they save.
+# `"auto"` assumes that persistent workers serve this many epochs when it weighs their start-up cost against the gain.
 _PERSISTENT_EPOCHS = 3
 _INTERRUPTED_GRACE_SECONDS, _FAILED_GRACE_SECONDS = 0.2, 1.0
 
 
 class IteratorWithWorkers(BaseIterator):
-    """Takes its batches from a pool of workers, or from a lane in the caller's process, and never from both at once.
+    """Takes its batches either from a pool of workers or from a lane in the caller, never from both at once.
 
-    The schedule alone says where the epoch is. So either can be closed at any point, and another given what is pending.
+    Only the schedule records how far the epoch has got. So the pool or the caller's lane can be closed at any point,
+    and the pending batches given to a new one.
     """
 
     _pool: Pool | None = None
@@ -63,14 +64,14 @@ class IteratorWithWorkers(BaseIterator):
         self._broken_by = ""
         self._is_auto_view = isinstance(loader, AutoView)
         if config.by_position and state.tuner is None:
-            # These ask for something that only a worker can honour.
+            # Only a worker can honour these settings.
             needs_worker = loader.worker_init_fn or loader.timeout or options._replace(memory_budget=None) != Options()
             state.tuner = Tuner(config.cpus, config.forks, False if needs_worker else self._is_gathered or None)
         self._tuner = state.tuner if config.by_position else None
         self._reset(loader, first_iter=True)
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        """With persistent workers, stock's `__iter__` passes the loader itself, and not its `AutoView`."""
+        """Start an epoch. With persistent workers, stock's `__iter__` passes the bare loader, so wrap it again."""
         super()._reset(AutoView(loader) if self._is_auto_view and not first_iter else loader, first_iter)  # type: ignore[arg-type]
 
     def _start_epoch(self, loader: DataLoader[Any], first_iter: bool) -> Epoch:
@@ -100,13 +101,13 @@ class IteratorWithWorkers(BaseIterator):
         return epoch
 
     def _draw_epoch(self, loader: DataLoader[Any], schedule: Schedule, base_seed: int | None) -> Epoch:
-        """With a `base_seed`, persistent workers go on from the last epoch."""
+        """Start a new epoch, drawing its seeds in stock's order. Persistent workers pass their existing `base_seed`."""
         is_new = base_seed is None
         if base_seed is None:
             datapipe_seed = self._draw_datapipe_seed(loader)
             indices.iterate(
                 self._index_sampler, self._state.record_dataset_length
-            )  # Stock does this twice, and a sampler may notice.
+            )  # Stock calls `iter(sampler)` twice, and a sampler may depend on that.
             base_seed = draw_base_seed(loader)
             self._open_epoch(loader, schedule, base_seed, datapipe_seed)  # Stock's workers copy the dataset here.
         start = SamplerSnapshot.capture(loader)
@@ -142,12 +143,12 @@ class IteratorWithWorkers(BaseIterator):
             return
         with self._using_pool():
             pool = self._start_pool(schedule)
-            # Any other sampler might change the dataset before the first batch is asked for.
+            # A custom sampler might change the dataset before the first batch is requested.
             if not self._has_stock_sampler:
                 pool.offer_template()
 
     def _count_batches(self) -> int | None:
-        """Return how many batches a worker that starts now may expect. Only `"auto"` asks."""
+        """Return how many batches a worker that starts now can expect to make. Only `"auto"` needs this."""
         batches = indices.batch_count(
             self._index_sampler, length_of(self._dataset) if self._has_stock_sampler else None
         )
@@ -173,7 +174,7 @@ class IteratorWithWorkers(BaseIterator):
         return self._pool
 
     def _open_caller(self, tuner: Tuner | None) -> None:
-        """With no `tuner`, the caller makes the rest of the epoch, since no worker can start."""
+        """Start making batches in the caller. No `tuner` means that no worker can start, so it finishes the epoch."""
         config, stages = self._config, None
         if config.request.pin_memory or self._device:
             stages = CallerStages(config, self._state.estimate, self._reporter, self._device)
@@ -199,12 +200,15 @@ class IteratorWithWorkers(BaseIterator):
         position, lane, index = draw
         substitution = self._replacer.substitution(epoch, position, index) if self._replacer else None
         audit = self._state.audit
-        # Only a lane's first batches are compared, and by position there are no lanes.
+        # The audit compares only each lane's first batches, and position-seeded batches have no lanes to compare.
         is_early = position < 2 * self._config.lanes and not self._config.by_position
         return Job(position, lane, index, self._facts, substitution, is_early and audit.wants(audit.epoch_number, lane))
 
     def _finish_epoch(self) -> list[Lane]:
-        """Make and discard what was drawn, as stock's persistent workers do. It moves their random state."""
+        """Make and discard the last epoch's pending batches, as stock's persistent workers do.
+
+        This advances their state.
+        """
         assert self._epoch.schedule
         schedule = self._unfinished = self._unfinished or self._epoch.schedule.committed()
         with self._using_pool():
@@ -222,7 +226,7 @@ class IteratorWithWorkers(BaseIterator):
     def _next_data(self) -> tuple[Any, Exception | None]:  # type: ignore[override]
         epoch, schedule = self._epoch, self._epoch.schedule
         assert schedule
-        if self._on_its_way:  # An exception kept it from the loop at the last moment.
+        if self._on_its_way:  # An exception interrupted the last call just before it could return this batch.
             return self._on_its_way
         while schedule.pending and not self._shutdown:
             if self._caller:
@@ -269,7 +273,10 @@ class IteratorWithWorkers(BaseIterator):
             self._is_handing_over = False
 
     def _looks_further(self, delivery: Delivery) -> bool:
-        """If a batch found no substitute, have it made again with later indices to choose from."""
+        """If a batch found no substitute, arrange to make it again with later indices as candidates, and return True.
+
+        This closes the pool or the caller's lane, so all pending batches are made again.
+        """
         replacer = self._replacer if type(delivery.error) is NoSubstituteError else None
         if not (replacer and replacer.look_further(delivery.job.position)):
             return False
@@ -278,7 +285,7 @@ class IteratorWithWorkers(BaseIterator):
         return True
 
     def _hand_over(self, schedule: Schedule, delivery: Delivery) -> Draw | None:
-        """Count a batch as taken, and return the indices that are drawn in its place."""
+        """Mark a batch as delivered, and return the indices that are drawn to replace it, if any."""
         job, result, error, draw = delivery.job, delivery.result, delivery.error, None
         if job.audit and (result is None or result.audit_sample):
             audit = self._state.audit
@@ -289,7 +296,7 @@ class IteratorWithWorkers(BaseIterator):
         if schedule.hand_over(job.position, delivery.state_after, result is not None):
             try:
                 draw = schedule.draw() if self._has_stock_sampler else self._handlers.undeferred(schedule.draw)
-            except Exception as sampler_error:  # As in stock, it costs the loop this batch.
+            except Exception as sampler_error:  # As in stock, the sampler's error replaces this batch.
                 error = sampler_error
         if result is None:
             schedule.uncommitted = None
@@ -298,7 +305,10 @@ class IteratorWithWorkers(BaseIterator):
         return draw
 
     def _while_waiting(self) -> None:
-        """The pool is consistent here, so this is where signal handlers run and warnings may be raised as errors."""
+        """Show warnings and run deferred signal handlers.
+
+        Either may raise, which is safe here: the pool is consistent.
+        """
         if self._reporter.pending_warnings:
             self._reporter.flush_warnings()
         self._handlers.run_pending()
@@ -307,6 +317,7 @@ class IteratorWithWorkers(BaseIterator):
         return _PoolGuard(self)
 
     def _break_off(self, error: BaseException) -> None:
+        """Close a pool that `error` has left unusable. The next call to `next()` starts a new one."""
         if self._pass and self._epoch.schedule and self._is_handing_over:
             self._epoch.schedule.roll_back()
         self._broken_by, self._on_its_way, self._is_handing_over = repr(error), None, False
@@ -333,7 +344,7 @@ class IteratorWithWorkers(BaseIterator):
 
     @property
     def _workers(self) -> list[Any]:
-        """Stock's list of processes. Libraries read it to terminate them, just before `_shutdown_workers`."""
+        """Return the worker processes, like stock's attribute. Libraries terminate them before `_shutdown_workers`."""
         self._has_shown_workers = True
         return self._pool.processes() if self._pool else []
 
@@ -345,7 +356,7 @@ class IteratorWithWorkers(BaseIterator):
         self._shutdown = True
         self._close_pool()
         self._close_caller()
-        if self._has_shown_workers:  # Their deaths were meant.
+        if self._has_shown_workers:  # A library probably terminated them on purpose.
             self._reporter.withdraw("new process")
 
     def _close_pool(self, grace_seconds: float = GRACE_SECONDS) -> None:
@@ -361,7 +372,7 @@ class IteratorWithWorkers(BaseIterator):
 
 
 class _PoolGuard:
-    """Holds back signal handlers while the pool is in use, and closes the pool only if it cannot go on."""
+    """Defers signal handlers while the pool is in use. After an exception, it closes the pool only if it must."""
 
     __slots__ = ("_iterator",)
 
@@ -374,7 +385,7 @@ class _PoolGuard:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         iterator = self._iterator
         try:
-            # Python's own handler of Ctrl-C may raise anywhere. It ends stock's workers too.
+            # Python's default Ctrl-C handler is not deferred, so it may raise anywhere. It ends stock's workers too.
             is_ctrl_c = isinstance(error, KeyboardInterrupt) and id(error) != iterator._handlers.raised_id
             if error and iterator._pool and (is_ctrl_c or iterator._is_handing_over or not iterator._pool.is_usable):
                 iterator._break_off(error)

@@ -1,4 +1,4 @@
-"""The iterator for `num_workers=0`. Each batch is made when it is asked for, from the caller's own random state."""
+"""The iterator for `num_workers=0`."""
 
 from typing import Any
 
@@ -22,13 +22,15 @@ from memsafe._torch import torch_private
 
 
 class IteratorWithoutWorkers(BaseIterator):
+    """Makes each batch in the caller when the loop asks for it, using the caller's own random state, as stock does."""
+
     _own_fetcher: Any = None
     _is_recorded = False
 
     def __init__(
         self, loader: DataLoader[Any], state: LoaderState, options: Options, config: PoolConfig | None
     ) -> None:
-        """With no `config`, batches are neither pinned nor copied to a device."""
+        """Start the first epoch. If `config` is None, batches are neither pinned nor copied to a device."""
         super().__init__(loader, state, options, window=0)
         self._stages = config and CallerStages(config, state.estimate, state.reporter, device_of(loader))
         self._loader, self._options = loader, options
@@ -70,7 +72,7 @@ class IteratorWithoutWorkers(BaseIterator):
 
     @property
     def _dataset_fetcher(self) -> Any:
-        """Stock's object that reads and collates. Libraries call it, or put one of their own in its place."""
+        """Return stock's fetcher, which reads and collates. Libraries call it or replace it with their own."""
         if self._runner.stream:
             return self._runner.stream.fetcher
         stock = self._dataset, False, self._auto_collation, self._collate_fn, self._drop_last
@@ -93,10 +95,10 @@ class IteratorWithoutWorkers(BaseIterator):
             epoch.first_index = index = next(self._indices)
         else:
             index = next(self._indices)
-        if not self._is_recorded:  # Only now has a stock sampler asked for the dataset's length.
+        if not self._is_recorded:  # Wait until now, when a stock sampler has read the dataset's length.
             self._is_recorded = True
             history.record(self._loader, self._state, self._options)
-        epoch.batches = self._drawn  # It lags only if the loop went on after Ctrl-C, which then cost it a batch.
+        epoch.batches = self._drawn  # They differ only if Ctrl-C cost the loop a batch and it carried on.
         self._drawn += 1
         try:
             if self._own_fetcher:
