@@ -37,6 +37,8 @@ Send = Callable[[tuple[Any, ...]], None]
 
 
 class BatchMaker:
+    """Turns each `FetchRequest` into a `Reply`, with the batch or its error and the changes to the lane's state."""
+
     def __init__(self, spec: WorkerSpec, packer: Packer, monitor: SelfMonitor, progress: Progress, send: Send) -> None:
         self._spec, self._packer, self._monitor, self._progress, self._send = spec, packer, monitor, progress, send
         self.runner = LaneRunner(
@@ -104,11 +106,11 @@ class BatchMaker:
         )
 
     def close(self) -> None:
-        """Let go of the dataset, so that its `__del__` and an unfinished `__iter__`'s `finally` blocks run."""
+        """Release the dataset, so that its `__del__` and the `finally` blocks of an unfinished `__iter__` run."""
         del self.runner, self._spec, self._growth
 
     def report(self) -> Report:
-        """What grew is looked for each time that the growth has doubled, which bounds the cost."""
+        """Return a memory report. To bound the cost, it looks for what has grown only when the growth has doubled."""
         report = self._monitor.report()
         if self._growth and report.batches > 1 and report.allocated_bytes >= 2 * self._named_bytes:
             self._named_bytes, self._what_grew = report.allocated_bytes, self._growth.describe()
@@ -126,7 +128,7 @@ class BatchMaker:
     @contextlib.contextmanager
     def _starting(self, lane: int) -> Iterator[None]:
         self._has_started, cpus = True, processes.affinity()
-        torch.manual_seed(self._spec.base_seed + lane)  # Accelerators' generators too, as in stock.
+        torch.manual_seed(self._spec.base_seed + lane)  # As in stock, this seeds the accelerators' generators too.
         yield
         if processes.affinity() != cpus:
             with contextlib.suppress(ConnectionError):
@@ -151,13 +153,13 @@ class BatchMaker:
         return protocol.Raised(error=wrapped)
 
     def _start_batch(self) -> None:
-        """A batch that was only replayed leaves its room to the next."""
+        """Discard a replayed batch, so that the next one can use its shared buffer."""
         self._packer.forget([slab.name for slab in self._packer.created])
         self._packer.begin(self._slab_name)
         self._progress.begin(0)
 
     def _check(self, request: FetchRequest, size_bytes: int) -> tuple[Report | None, bool]:
-        """A report if one is due, and whether the next batch could break the plan."""
+        """Return a memory report if one is due, and whether to pause because the next batch could exceed the plan."""
         outsized = size_bytes > request.batch_bytes
         if not outsized and not self._monitor.is_due(request.ceiling_bytes):
             return None, False
@@ -171,7 +173,7 @@ class BatchMaker:
 
 
 class _EarlyEstimator:
-    """Tells the pool what the first samples cost, so that other workers need not wait for the whole first batch."""
+    """Estimates a batch's cost from its first samples, so that the pool can start more workers sooner."""
 
     def __init__(self, monitor: SelfMonitor, length: int, send: Send) -> None:
         self._monitor, self._length, self._send = monitor, length, send
@@ -194,7 +196,7 @@ class _EarlyEstimator:
 
 
 class _SampleScale:
-    """Fails a sample that alone takes more than a limit: while it is read, or together with its copy in the batch."""
+    """Raises `MemoryError` for a sample that alone exceeds a limit, counting its peak and its copy in the batch."""
 
     def __init__(self, limit_bytes: int) -> None:
         self._limit_bytes = limit_bytes

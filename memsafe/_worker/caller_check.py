@@ -1,7 +1,7 @@
-"""Finds out in a worker whether `"auto"` may read the dataset in the caller's process.
+"""Checks, in a worker, whether `"auto"` may safely read the dataset in the caller's process.
 
-There, anything that reading changes would change the user's own dataset, and a file that it opens would be shared by
-later forks. So one batch must leave the dataset as it was, leave no file open, and come out the same a second time.
+In the caller, any change that reading makes would affect the user's own dataset, and later forks would share any file
+that it opens. So one batch must leave the dataset unchanged, leave no file open, and be identical when made again.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from memsafe._system import processes
 
 
 class CallerCheck:
-    """Build it just before the batch."""
+    """Checks one batch. Create it just before the batch, then call `record` and `passes`."""
 
     def __init__(self, spec: WorkerSpec) -> None:
         self._snapshot = DatasetSnapshot(spec.dataset, spec.collate_fn, generators=False)
@@ -27,7 +27,7 @@ class CallerCheck:
         self._digest = None if has_opened or not self._snapshot.is_current() else digest(batch, WHOLE)
 
     def passes(self, make_again: Callable[[], Any]) -> bool:
-        """The second batch shows a change in place that the snapshot cannot see, as in a large NumPy array."""
+        """Return whether all checks pass. Making the batch again reveals in-place changes that the snapshot misses."""
         try:
             return self._digest is not None and digest(make_again(), WHOLE) == self._digest
         except Exception:

@@ -1,4 +1,4 @@
-"""The worker process: takes requests, makes batches, and ends when its socket closes or its parent dies."""
+"""A worker process's main loop. It answers requests for batches until its socket closes or its parent dies."""
 
 import contextlib
 import gc
@@ -37,7 +37,10 @@ from memsafe._worker.watchdog import Watchdog
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """A worker's arguments. One that is not forked has no `spec`: it is sent a pickle, which refers to `handles`."""
+    """A worker's arguments.
+
+    A worker that is not forked gets no `spec`, but is sent a pickle that refers to `handles`.
+    """
 
     page: ProgressPage
     stall_seconds: float
@@ -47,7 +50,7 @@ class Setup:
 
 
 def main(connection: socket.socket, slot: int, setup: Setup) -> None:
-    # The collector would otherwise write to, and so copy, every object inherited from the parent.
+    # Otherwise the garbage collector would write to every object inherited from the parent, and so copy its page.
     gc.freeze()
     progress = setup.page.progress(slot)
     try:
@@ -59,7 +62,7 @@ def main(connection: socket.socket, slot: int, setup: Setup) -> None:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        progress.record_out_of_memory()  # There may be no room even to say so in a message.
+        progress.record_out_of_memory()  # There may not be enough memory even to send a message.
         os._exit(1)
 
 
@@ -67,19 +70,21 @@ def _set_up_process(setup: Setup, progress: Progress) -> None:
     main_guard.take_usual_name()
     file_offsets.unshare(list(setup.open_files))
     torch_private.set_worker_signal_handlers()
-    # These reach the whole process group, and it is the parent that decides what follows.
+    # These signals reach the whole process group, and the parent decides how to respond.
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.signal(signal.SIGTERM, lambda *_: progress.record_sigterm())
     processes.volunteer_for_oom_kill()
     processes.keep_freed_heap()
     torch.set_num_threads(1)
     if torch_private.collate_fn_map.get(torch.Tensor) is torch_private.stock_collate_tensors:
-        # For collate functions that call the default one, which would allocate in /dev/shm.
+        # This covers collate functions that call `default_collate`, which would allocate in /dev/shm.
         torch_private.collate_fn_map[torch.Tensor] = collation.stack_privately
     torch_private.keep_new_storages_private()
 
 
 class _Server:
+    """Receives the pool's messages and answers them in order."""
+
     def __init__(self, channel: Channel, progress: Progress, setup: Setup) -> None:
         self._channel, self._progress, self._setup = channel, progress, setup
         self._sending = threading.Lock()
@@ -119,9 +124,9 @@ class _Server:
         self._unhandled.extend(map(protocol.decode, self._channel.receive()))
 
     def _upcoming(self) -> list[LaneRequest]:
-        """Looks at new messages without acting on them, which waits for the end of the batch."""
+        """Return the requests that are waiting. New messages are read, but not handled until this batch is done."""
         if self._channel.has_data():
-            with contextlib.suppress(EOFError):  # No sample's error. `serve` meets it again.
+            with contextlib.suppress(EOFError):  # This is not the sample's error, and `serve` will get it again.
                 self._receive()
         arrived = itertools.takewhile(lambda each: isinstance(each, FetchRequest), self._unhandled)
         return [LaneRequest._make(each.lane_request) for each in (*self._requests, *arrived)]
@@ -130,7 +135,8 @@ class _Server:
         match message:
             case FetchRequest():
                 if message.new_slab:
-                    with contextlib.suppress(FileNotFoundError):  # On Windows, a void request's may have gone.
+                    # On Windows, a cancelled request's buffer may be gone.
+                    with contextlib.suppress(FileNotFoundError):
                         slab = self._packer.slabs[message.new_slab[0]] = self._channel.attach(message.new_slab)
                         slab.stop_sharing()
                 if not self._is_paused:
@@ -181,7 +187,7 @@ class _Server:
         self._maker = BatchMaker(spec, self._packer, self._monitor, self._progress, self._send)
         if concurrent := self._maker.runner.concurrent:
             self._watchdog.stuck_thread = concurrent.stuck_thread
-        self._modes = spec.modes.applied()  # For the rest of this process's life.
+        self._modes = spec.modes.applied()  # These stay applied for the rest of the process's life.
         try:
             self._send(protocol.Ready(report=report, stack_path=self._watchdog.stack_path))
         except ConnectionError:  # The epoch is already over, but `worker_init_fn` must still run.

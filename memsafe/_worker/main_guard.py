@@ -1,8 +1,8 @@
-"""Turns a missing `__main__` guard into one short error.
+"""Turns a missing `__main__` guard into one short error in the parent.
 
-A spawned worker imports the main module before it is given its socket. All that it knows by then is its name, so the
-name carries the path of a note in which it can say why it died. A fork server, which imports the main module for its
-workers in newer Pythons, has no name of ours and finds the path in its environment.
+A spawned worker imports the main module before it gets its socket. At that point it knows only its own process name, so
+the name carries the path of a file, the note, in which the worker can write why it died. In newer Pythons the fork
+server imports the main module instead. We cannot name that process, so it finds the path in its environment.
 """
 
 import contextlib
@@ -28,7 +28,10 @@ class MissingGuardError(RuntimeError):
 
 
 def refuse_while_importing() -> None:
-    """Call this where a process is about to be spawned. It fails only where `multiprocessing` would."""
+    """Raise `MissingGuardError` if the main module is being imported, where `multiprocessing` would also refuse.
+
+    Call this just before spawning a process.
+    """
     if not is_importing_main():
         return
     error = MissingGuardError(_describe(traceback.extract_stack()))
@@ -44,14 +47,14 @@ def refuse_while_importing() -> None:
         usual_hook(kind, raised, trace)
 
     if note_path:
-        sys.excepthook = tell_parent  # Not an exit: a program that catches the error may go on, as with stock.
+        sys.excepthook = tell_parent  # Do not exit here: as with stock, a program may catch the error and continue.
     raise error
 
 
 @contextlib.contextmanager
 def offering_note(process: Any) -> Iterator[None]:
-    """Start a process that is not forked inside this, and it knows where its note goes."""
-    with contextlib.suppress(OSError):  # With no folder to write in, it prints its own error.
+    """Give the path of a note to a process that is started inside this context and is not forked."""
+    with contextlib.suppress(OSError):  # With no temporary folder, the process prints its own error.
         note_path = os.environ[_NOTE_VARIABLE] = str(Path(tempfile.gettempdir(), f"memsafe-{secrets.token_hex(8)}"))
         process.name += f"{_NOTE_MARK}{note_path}"
     try:
@@ -65,13 +68,13 @@ def offering_note(process: Any) -> Iterator[None]:
 
 
 def take_usual_name() -> None:
-    """For a worker that has started, since its name may go into the user's logs."""
+    """Remove the note's path from this worker's process name, which may appear in the user's logs."""
     process = multiprocessing.current_process()
     process.name = process.name.partition(_NOTE_MARK)[0]
 
 
 def collect_note(process: Any) -> str:
-    """What a process that has ended left, if anything. The note is removed."""
+    """Read and delete the note that a dead process left. Return an empty string if there is none."""
     _, mark, note_path = process.name.partition(_NOTE_MARK)
     text = ""
     if mark:

@@ -1,4 +1,4 @@
-"""A worker's measurement of itself. An exact figure takes milliseconds, so page faults say when one is due."""
+"""Lets a worker measure its own memory use and the time that its batches take."""
 
 import os
 import time
@@ -14,8 +14,10 @@ _AMPLE_ROOM_BYTES = 128 * MIB
 
 
 class SelfMonitor:
+    """Measures this worker. An exact memory reading takes milliseconds, so page faults decide when one is due."""
+
     def __init__(self) -> None:
-        trim_heap()  # Or the first report would take free heap inherited from the parent for working memory.
+        trim_heap()  # Otherwise the first report would count the parent's free heap as working memory.
         self._first_bytes = processes.rough_own_usage().private_bytes
         self.batches = self.failed_batches = 0
         self.last = Report(NOTHING, 0, 0)
@@ -26,18 +28,18 @@ class SelfMonitor:
         self._started_at = self._cpu_seconds = self._read_by = 0.0
         self._reads = True
         self.read_bytes = 0
-        """With `fetch_concurrency`, what one read takes, once the first has shown it."""
+        """With `fetch_concurrency`: the memory that one read needs, once the first has been measured."""
         self.concurrent_bytes = 0
-        """What reads beyond the first may take. They live on the plan's slack, so reports leave them out."""
+        """The memory that the other concurrent reads may use. It is spare memory in the plan, so reports omit it."""
         processes.forget_peak()
 
     @property
     def possible_growth_bytes(self) -> int:
-        """The most that the process can have gained between its last report and its last `lap`."""
+        """Return the most that the process can have grown between its last report and its last `lap`."""
         return self._activity_bytes - self._activity_at_report
 
     def start(self, ceiling_bytes: int) -> None:
-        """The readings are system calls, too dear for every one of a run of quick batches that is far from trouble."""
+        """Start timing a batch. While batches are quick and memory is ample, most skip the costly system calls."""
         room_bytes = ceiling_bytes + self.concurrent_bytes - self.last.usage.private_bytes - self.possible_growth_bytes
         self._started_at = time.perf_counter()
         self._reads = self._started_at > self._read_by or room_bytes < _AMPLE_ROOM_BYTES
@@ -45,7 +47,10 @@ class SelfMonitor:
             self._sleeps, self._cpu_seconds = processes.activity()[1], time.process_time()
 
     def lap(self) -> tuple[float, float] | None:
-        """Seconds since `start`, less any wait for a CPU, and how many were spent waiting for something else."""
+        """Return the seconds since `start`, less any wait for a CPU, and how many of them were other waits, as for I/O.
+
+        Return None if this batch is not being measured.
+        """
         now = time.perf_counter()
         if not self._reads and now < self._read_by:
             return None
@@ -55,7 +60,7 @@ class SelfMonitor:
         if not self._reads:
             self._read_by = 0.0
             return None
-        cpu_seconds = time.process_time() - self._cpu_seconds + processes.CPU_TICK_SECONDS  # At most.
+        cpu_seconds = time.process_time() - self._cpu_seconds + processes.CPU_TICK_SECONDS  # An upper bound.
         if sleeps is not None and sleeps == self._sleeps:
             return min(seconds, cpu_seconds), 0.0
         before, self._queued_seconds = self._queued_seconds, processes.queued_seconds()
@@ -69,7 +74,7 @@ class SelfMonitor:
 
     def report(self) -> Report:
         started_at = time.perf_counter()
-        trim_heap()  # Otherwise freed blocks would pass for a leak.
+        trim_heap()  # Otherwise freed blocks would look like a leak.
         working_bytes = processes.bytes_below_peak()
         usage = process_usage(os.getpid()) or self.last.usage
         allocated_bytes = processes.rough_own_usage().private_bytes - self._first_bytes
@@ -83,7 +88,7 @@ class SelfMonitor:
         return self.last
 
     def _without_concurrent_reads(self, usage: ProcessUsage, working_bytes: int) -> tuple[ProcessUsage, int]:
-        """Some are under way now, and the others were at the peak. A leak shows once it has outgrown them."""
+        """Subtract the concurrent reads' memory from both figures. A leak shows once it exceeds their allowance."""
         floor_bytes = max(self.last.usage.private_bytes, FORKED_WORKER_BYTES)
         now_bytes = max(0, min(self.concurrent_bytes, usage.private_bytes - floor_bytes))
         usage = ProcessUsage(usage.private_bytes - now_bytes, usage.commit_bytes - now_bytes)

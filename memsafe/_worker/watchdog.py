@@ -1,4 +1,4 @@
-"""A worker's second thread: it ends the worker when its parent has gone, and shows where a long batch has got to."""
+"""Runs a worker's second thread."""
 
 import contextlib
 import multiprocessing
@@ -17,19 +17,21 @@ _STACK_BYTES = 512 * KIB  # A default stack would commit 8 MiB.
 
 
 class Watchdog:
+    """Ends the worker when its parent dies, and sends the pool the stack of any batch that is taking a long time."""
+
     def __init__(
         self, stall_seconds: float, progress: Progress, send_stack: Callable[[str], None], *, is_forked: bool
     ) -> None:
         self._stall_seconds, self._progress, self._send_stack = stall_seconds, progress, send_stack
         self.busy_since: float | None = None
         self.stuck_thread: Callable[[], int | None] = lambda: None
-        """Gives the thread whose stack is worth showing, if that is not the main one."""
+        """Returns the thread whose stack should be sent, or None for the main thread."""
         self._main_thread = threading.get_ident()
         self._dump: StackDump | None = None
         if parent := multiprocessing.parent_process():
             processes.die_when_closed(parent.sentinel)
         usual_bytes = threading.stack_size(_STACK_BYTES)
-        with contextlib.suppress(RuntimeError):  # With no room for a thread, the closing socket must do.
+        with contextlib.suppress(RuntimeError):  # If no thread can start, the closing socket still ends the worker.
             threading.Thread(target=self._watch, args=(is_forked and os.getppid(),), daemon=True).start()
             self._dump = StackDump()
             self._dump.postpone(0.75 * stall_seconds)  # The very first sample may hang.
@@ -40,7 +42,11 @@ class Watchdog:
         return self._dump.path if self._dump else ""
 
     def _watch(self, first_parent_pid: int) -> None:
-        """A sibling may hold a forked worker's sentinel open. A fork server's end is no reason to go."""
+        """Watch until the parent dies, then exit the process.
+
+        A forked worker also checks its parent's pid, since a sibling may hold the sentinel open. Other workers do not,
+        since their parent may be a fork server, whose exit does not matter.
+        """
         parent, shown = multiprocessing.parent_process(), None
         pause_seconds = min(_WATCH_SECONDS, self._stall_seconds / 8)
         while parent and parent.is_alive() and (not first_parent_pid or os.getppid() == first_parent_pid):
