@@ -1,1 +1,1 @@
-"""What passes between a pool and its workers: messages, packed batches, slabs and the pickled dataset."""
+"""Carries messages, packed batches, shared buffers and the pickled dataset between a pool and its workers."""

@@ -1,4 +1,4 @@
-"""An exception on its way from a worker, in the form that stock raises it again."""
+"""Carries an exception from a worker to the loop, where it is raised again in the same form as in stock."""
 
 import pickle
 
@@ -9,10 +9,10 @@ from memsafe._torch import torch_private
 
 
 def wrap_error(where: str) -> bytes:
-    """The exception being handled, pickled so that opening it can fail safely."""
+    """Return the exception that is being handled, pickled separately so that failing to load it breaks no message."""
     wrapper = torch_private.ExceptionWrapper(where=where)
     if issubclass(wrapper.exc_type, MemoryError) and module_of(wrapper.exc_type).startswith("numpy"):
-        wrapper.exc_type = MemoryError  # NumPy's subclass cannot be made from a message.
+        wrapper.exc_type = MemoryError  # NumPy's subclass cannot be constructed from a message.
     try:
         return pickle.dumps(wrapper)
     except (pickle.PicklingError, AttributeError):  # A class defined in a function or a notebook.

@@ -1,4 +1,7 @@
-"""Tensors whose values are not those in their memory. torch's reducer for `multiprocessing` sends only the memory."""
+"""Detects and resolves lazy tensors, whose values differ from the bytes in their memory.
+
+torch's reducer for `multiprocessing` sends only the memory, so it would change their values.
+"""
 
 import torch
 
@@ -6,12 +9,12 @@ from memsafe._torch import torch_private
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:
-    """For a plain tensor: a conjugated or negated view, or zeros with no memory at all."""
+    """Return whether a dense CPU tensor is a conjugate view, a negated view, or zeros with no memory behind them."""
     return tensor.is_conj() or tensor.is_neg() or not tensor.data_ptr()
 
 
 def has_lazy_values(tensor: torch.Tensor) -> bool:
-    """For a tensor that is sparse, nested or on another device."""
+    """Return whether a sparse, nested or non-CPU tensor has conjugated or negated values."""
     if tensor.layout is torch.sparse_coo:
         tensor = torch_private.sparse_values(tensor)
     elif tensor.layout in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc):

@@ -1,8 +1,11 @@
-"""A batch on its way from a worker: a pickle, with the memory of its tensors and large arrays held apart as parts.
+"""Packs a batch in a worker and unpacks it in the loop's process.
 
-Each storage becomes one part, and each tensor a view of a part. A small part travels in the message. A larger one lies
-in a slab, where default collation stacks it in the first place. A storage that is shared already is not copied.
-The usual batch, a nest of dicts, lists and tuples, is pickled as an outline with a blank for each tensor.
+A packed batch is a pickle plus parts, which hold the memory of its tensors and large arrays. Each storage becomes one
+part, and each tensor a view of a part. A small part travels in the message. A larger one is in a shared buffer, where
+default collation stacks it directly. A storage that is already in shared memory is not copied.
+
+The usual batch, made of nested dicts, lists and tuples, takes a fast path. It is pickled as an outline, which is the
+same structure with a placeholder for each tensor.
 """
 
 import copyreg
@@ -31,42 +34,44 @@ from memsafe._transport import lazy_views, shared_storages, spans
 _INLINE_PART_BYTES = 32 * KIB
 _INLINE_BATCH_BYTES = 48 * KIB
 _DIGESTED_BYTES = 4 * MIB
-_OUTLINE_MARK = b"O"  # A pickle starts with another byte.
-_BLANK: frozenset[Any] = frozenset()  # It has an opcode of its own, so no name is looked up for it.
+_OUTLINE_MARK = b"O"  # No pickle starts with this byte.
+_BLANK: frozenset[Any] = frozenset()  # The placeholder. It has its own opcode, so unpickling looks up no name.
 _ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
-_MAX_OUTLINED_OBJECTS = 256  # Past that, the pickler's own walk is the quicker.
+_MAX_OUTLINED_OBJECTS = 256  # With more objects than this, the pickler's own traversal is faster.
 _CPU = torch.device("cpu")
 
 Place = tuple[str, int, int]
-"""A slab's name, an offset and a size in bytes."""
+"""A location in a shared buffer: the buffer's name, an offset and a size in bytes."""
 Part = bytes | Place | int
-"""A storage's contents, or their place, or its number among the batch's shared storages."""
+"""A storage's bytes, or their location, or the storage's number among the batch's already shared storages."""
 View = tuple[int, str, int, tuple[int, ...], tuple[int, ...]]
 """A tensor: its part's number, its dtype, its offset in elements, its shape and its strides."""
 
 
 class Packed(NamedTuple):
+    """A batch in the form in which a worker sends it."""
+
     pickled: bytes | Place
     parts: list[Part]
     views: list[View]
     used_bytes: dict[str, int]
-    """How far each slab is filled."""
+    """How many bytes of each shared buffer the batch uses."""
     size_bytes: int
 
     @property
     def slab_bytes(self) -> int:
-        """The size of one slab that would hold it all."""
+        """Return the size of a single shared buffer that could hold the whole batch."""
         return sum(size_bytes + -size_bytes % ALIGNMENT_BYTES for size_bytes in self.used_bytes.values())
 
 
 def slab_size_bytes(needed_bytes: int) -> int:
-    """A little more than is needed, so that a slab also serves batches that are slightly larger."""
+    """Round a size up a little, so that the buffer can also hold slightly larger batches."""
     step_bytes = max(64 * KIB, 1 << (needed_bytes // 8).bit_length() >> 1)
     return -(-needed_bytes // step_bytes) * step_bytes
 
 
 class Packer:
-    """A worker's end. It keeps the slabs that it has seen mapped until it is told to forget them."""
+    """Packs batches, one after each `begin`. It keeps every shared buffer mapped until it is told to `forget` it."""
 
     def __init__(self) -> None:
         self.slabs: dict[str, Segment] = {}
@@ -104,7 +109,7 @@ class Packer:
     def pack(self, batch: Any) -> Packed:
         try:
             data = self._pickle_outline(batch) or self._pickle(batch, _Pickler)
-        except (pickle.PicklingError, AttributeError):  # Such as a class that came here by value.
+        except (pickle.PicklingError, AttributeError):  # For example, a class that this worker received by value.
             data = self._pickle(batch, _ByValuePickler)
         self._add_tensors()
         self._stacked.clear()
@@ -156,7 +161,7 @@ class Packer:
         offset = self._used_bytes.get(slab.name, 0) if slab else 0
         offset += -offset % ALIGNMENT_BYTES
         if slab is None or offset + size_bytes > slab.size_bytes:
-            # Each further slab at least doubles the room, so that a batch of many parts takes few of them.
+            # Each new buffer at least doubles the space, so that a batch of many parts needs few buffers.
             slab = self._slab = Segment.create(slab_size_bytes(max(size_bytes, sum(self._used_bytes.values()))))
             self.slabs[slab.name], offset = slab, 0
             self.created.append(slab)
@@ -187,7 +192,7 @@ class Packer:
         return fits
 
     def _add_tensors(self) -> None:
-        """Give each storage a part. This waits for the end of the pickle, when all of a storage's views are known."""
+        """Give each storage a part. This runs after pickling, when all views of each storage are known."""
         by_storage: dict[torch.UntypedStorage, dict[int, torch.Tensor]] = {}
         for number, tensor in self._tensors.items():
             if stacked := self._stacked.get(id(tensor)):
@@ -217,7 +222,7 @@ class Packer:
         self._add_view(number, tensor, 0)
 
     def _add_together(self, address: int, tensors: dict[int, torch.Tensor]) -> None:
-        """Put the spans of one storage side by side in one part."""
+        """Copy the spans of one storage side by side into one part."""
         placed, size_bytes = [], 0
         for span in spans.merged(tensors):
             if span.is_worth_sending:
@@ -232,7 +237,7 @@ class Packer:
         memory = self.view(place) if place else memoryview(bytearray(size_bytes))
         target, filled_bytes = batch_memory.address_of(memory), 0
         for offset, span in placed:
-            memory[filled_bytes:offset] = bytes(offset - filled_bytes)  # `torch.save` writes the padding too.
+            memory[filled_bytes:offset] = bytes(offset - filled_bytes)  # Zero the padding, which `torch.save` writes.
             ctypes.memmove(target + offset, address + span.start, span.end - span.start)
             filled_bytes = offset + span.end - span.start
         self._parts.append(place or bytes(memory))
@@ -254,7 +259,7 @@ class Packer:
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         if tensor.is_quantized:
             return tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-        stock_reducer = self._stock_reducers[torch.Tensor]  # Its storages come back to `_reduce_storage`.
+        stock_reducer = self._stock_reducers[torch.Tensor]  # It passes the storages back to `_reduce_storage`.
         if tensor.requires_grad and not tensor.is_leaf:
             return stock_reducer(tensor)
         if not collation.is_plain(tensor):
@@ -281,12 +286,14 @@ class Packer:
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles a batch with the packer's reducers."""
+
     def __init__(self, file: io.BytesIO, reducers: dict[type, Any]) -> None:
         self.dispatch_table = reducers
         super().__init__(file, pickle.DEFAULT_PROTOCOL)
 
     def reducer_override(self, value: Any) -> Any:
-        """A tensor subclass reduces itself, as in stock, but its data then crosses as a plain tensor's does."""
+        """Let a tensor subclass reduce itself, as in stock, but send its data in the same way as a plain tensor's."""
         kind = type(value)
         if kind in self.dispatch_table or not issubclass(kind, torch.Tensor):
             return NotImplemented
@@ -294,6 +301,8 @@ class _Pickler(pickle.Pickler):
 
 
 class _ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """The fallback for a batch whose classes or functions cannot be pickled by name."""
+
     def __init__(self, file: io.BytesIO, reducers: dict[type, Any]) -> None:
         self.dispatch_table = {**cloudpickle.Pickler.dispatch_table, **reducers}
         super().__init__(file, pickle.DEFAULT_PROTOCOL)
@@ -309,7 +318,10 @@ def unpack(
     read: Callable[[Place], memoryview],
     shared: Sequence[torch.UntypedStorage] = (),
 ) -> Any:
-    """Rebuild a batch. `borrow` may lend a part's memory for good; otherwise it is copied from what `read` shows."""
+    """Rebuild a batch.
+
+    `borrow` returns a part's memory if the batch may keep it. If it returns None, the part is copied from `read`.
+    """
     largest_bytes = max([0] + [part[2] for part in packed.parts if isinstance(part, tuple)])
     storages: dict[int, torch.UntypedStorage] = {}
     tensors = []
@@ -345,7 +357,7 @@ def _copy_of(data: bytes | memoryview) -> memoryview:
     memory = batch_memory.allocate(len(data))
     if isinstance(data, bytes):
         memory[:] = data
-    else:  # This lets go of the GIL.
+    else:  # Unlike slice assignment, this releases the GIL.
         ctypes.memmove(batch_memory.address_of(memory), batch_memory.address_of(data), len(data))
     return memory
 
@@ -357,14 +369,14 @@ def _view_of(
 
 
 class _NotPlain(Exception):
-    pass
+    """Signals that a batch cannot be outlined and needs the full pickler."""
 
 
 def _outline(value: Any, tensors: list[torch.Tensor], seen: set[int]) -> Any:
     kind = type(value)
     if kind in _ATOMS:
         return value
-    if id(value) in seen or len(seen) > _MAX_OUTLINED_OBJECTS:  # Only a pickler keeps two references to one object.
+    if id(value) in seen or len(seen) > _MAX_OUTLINED_OBJECTS:  # Only the pickler preserves shared references.
         raise _NotPlain
     seen.add(id(value))
     if kind is torch.Tensor and collation.is_plain(value) and not value.requires_grad:
@@ -389,6 +401,8 @@ def _filled_in(outline: Any, tensors: Iterator[torch.Tensor]) -> Any:
 
 
 class _Unpickler(pickle.Unpickler):
+    """Unpickles a batch, taking each tensor by its number from `tensors`."""
+
     tensors: list[torch.Tensor]
 
     def find_class(self, module: str, name: str) -> Any:
@@ -403,7 +417,7 @@ class _TensorNumber(int):
 
 
 def _tensor(number: int) -> torch.Tensor:
-    """A name for pickles to refer to. `_Unpickler` answers in its place."""
+    """Stand in for a tensor in a pickle. `_Unpickler` replaces this function with a lookup."""
     raise pickle.UnpicklingError("a packed batch can be opened only by `unpack`")
 
 

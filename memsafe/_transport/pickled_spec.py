@@ -1,8 +1,8 @@
-"""The dataset for workers that are not forked, pickled once so that a late worker sees it as the first ones did.
+"""Pickles the dataset for workers that are not forked. It does so once, so that late workers get the same dataset.
 
-`Process.start` would write the pickle down a pipe, and wait for a child that reads only after its slow imports. Here it
-lies in shared memory, so workers start side by side. Locks, queues and shared tensors can be pickled only for one
-process as it starts, so they are left out, and travel as `handles` among its arguments.
+`Process.start` would write the pickle to a pipe and wait for the child, which reads it only after its slow imports.
+Here the pickle is in shared memory, so workers start in parallel. Locks, queues and shared tensors can be pickled only
+for one process as it starts, so they are left out and passed among its arguments as `handles`.
 """
 
 import ctypes
@@ -25,6 +25,8 @@ from memsafe._transport import lazy_views, pickling
 
 
 class PickledSpec:
+    """A pickled `WorkerSpec` in shared memory, with the `handles` that it refers to."""
+
     def __init__(self, spec: WorkerSpec, *, by_value: bool) -> None:
         self.handles: list[Any] = []
         self._numbers: dict[int, tuple[int, object]] = {}
@@ -59,7 +61,7 @@ def load(segment: Segment, handles: list[Any]) -> WorkerSpec:
 
 
 def _handle(number: int) -> Any:
-    """A name for pickles to refer to. `load` answers in its place."""
+    """Stand in for a handle in a pickle. `load` replaces this function with a lookup."""
 
 
 def _itself(value: Any) -> Any:
@@ -67,7 +69,10 @@ def _itself(value: Any) -> Any:
 
 
 def _would_lose_its_values(value: Any) -> bool:
-    """Other subclasses pickle their flags, and a tensor that autograd made is left for torch to refuse."""
+    """Return whether this is a lazy tensor that torch's reducer would send with the wrong values.
+
+    Other subclasses pickle their own flags, and a non-leaf tensor is left for torch to refuse.
+    """
     if type(value) not in (torch.Tensor, torch.nn.Parameter) or not value.is_leaf:
         return False
     if collation.is_plain(value):
@@ -89,12 +94,12 @@ def _lacks_room_in_shm(value: object) -> bool:
         return False
     if (free_bytes := host.shm().free_bytes) is not None and 2 * value.nbytes() > free_bytes:
         return True
-    value.share_memory_()  # As stock would. Doing it now shows the next storage how much room is left.
+    value.share_memory_()  # As stock would. Doing it now makes the next storage's check of free space accurate.
     return False
 
 
 class _SharedCopy:
-    """Stock moves a dataset's tensors to /dev/shm. Those that do not fit there get one shared copy elsewhere."""
+    """One shared copy of a storage that does not fit in /dev/shm, where stock would move it."""
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
         self._segment = Segment.holding(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy().data)

@@ -17,7 +17,7 @@ _MAX_PATH_STEPS = 32
 
 
 class CannotPickle(Exception):
-    """For the caller to put into its own words."""
+    """Reports the path of the member that could not be pickled, so that the calling code can word the error."""
 
     def __init__(self, path: str, error: Exception) -> None:
         super().__init__(path, error)
@@ -34,17 +34,17 @@ def dump(
     reducer_override: Reducer | None = None,
     protocol: int = pickle.DEFAULT_PROTOCOL,
 ) -> bool:
-    """Pickle as `multiprocessing` does, or else with classes and functions by value. Returns whether it was by value.
+    """Pickle as `multiprocessing` does, or failing that with classes and functions by value. Return True if by value.
 
     Locks, queues and shared tensors can be pickled only while a process starts, so call this from the `__reduce__` of
     an argument for `Process`.
 
     Args:
-        members: The user's objects within `value`, by the names that `CannotPickle.path` may start with.
-        by_value: Skip the attempt by name.
-        reducers: By exact type, ahead of those of `multiprocessing`.
-        reducer_override: As `Pickler.reducer_override`, which sees instances of subclasses too.
-        protocol: With 5 an array is written with no copy, but a read-only one stays so, unlike in a stock worker.
+        members: The user's objects within `value`, keyed by the names that start `CannotPickle.path`.
+        by_value: Skip the attempt to pickle by name.
+        reducers: Reducers by exact type. They take priority over those of `multiprocessing`.
+        reducer_override: Used as `Pickler.reducer_override`, which also sees instances of subclasses.
+        protocol: Protocol 5 writes arrays without a copy, but keeps them read-only if they were, unlike a stock worker.
     """
     pickler = functools.partial(_pickler_class, reducers or {}, reducer_override)
     start = file.tell()
@@ -59,7 +59,7 @@ def dump(
 
 
 def passed_descriptors() -> list[int]:
-    """Those that pickling has asked to be passed to the process that is being started."""
+    """Return the list of file descriptors that pickling has queued for the process that is being started."""
     return getattr(context.get_spawning_popen(), "_fds", [])
 
 
@@ -70,7 +70,7 @@ def _attempt(
     try:
         pickler_class(file, protocol).dump(value)
     except Exception as error:
-        del passed_descriptors()[passed_before:]  # A process cannot be given one twice.
+        del passed_descriptors()[passed_before:]  # A process cannot be passed the same descriptor twice.
         if isinstance(error, MemoryError):
             raise
         return error
@@ -79,7 +79,7 @@ def _attempt(
 
 def _pickler_class(reducers: Mapping[type, Reducer], override: Reducer | None, base: Any) -> Any:
     by_value = base is cloudpickle.Pickler
-    # A notebook's classes pickle by name without complaint, and then cannot be found.
+    # A notebook's classes can be pickled by name, but a new process cannot import them.
     refuses_main = not by_value and not hasattr(sys.modules["__main__"], "__file__")
 
     def reducer_override(self: Any, value: Any) -> Any:
@@ -99,7 +99,7 @@ def _path_to_blame(members: Mapping[str, object], pickler_class: Any) -> str:
 
     class Pickler(pickler_class):  # type: ignore[misc]
         def persistent_id(self, member: object) -> int | None:
-            # A member that points back at its owner is not to blame for the owner's other members.
+            # Skip references to an owner, or this member would be blamed for the owner's other members.
             return 0 if id(member) in ancestors else None
 
     children: Iterator[tuple[str, object]] = iter(members.items())

@@ -1,6 +1,6 @@
-"""A page that a pool shares with its workers, in which each says where it is.
+"""Shares each worker's progress with the pool through shared memory.
 
-So the pool knows the sample with no message and no thread in the worker, even if that holds the GIL or has crashed.
+The pool can then see which sample a worker is on without a message, even if the worker holds the GIL or has crashed.
 """
 
 import errno
@@ -13,11 +13,13 @@ _CELL_BYTES = 8
 
 
 class ProgressPage:
+    """A block of shared memory with one slot of `Progress` cells for each worker."""
+
     def __init__(self, slots: int) -> None:
         try:
             self._segment = Segment.create(slots * CELLS * _CELL_BYTES)
         except OSError as error:
-            if error.errno == errno.EMFILE:  # This is a pool's first file, so there is nothing yet to give way with.
+            if error.errno == errno.EMFILE:  # This is the pool's first file, so lowering its settings cannot help.
                 error.strerror = f"{error.strerror}. Raise `ulimit -n`, or use fewer workers or fewer loaders at once"
             raise
         self._free = list(reversed(range(slots)))

@@ -1,4 +1,4 @@
-"""What a pool and its workers say to each other. On the wire each is a plain tuple, which pickles much faster."""
+"""Defines the messages between a pool and its workers. Each is sent as a plain tuple, which pickles much faster."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ Encoded = tuple[int, tuple[Any, ...]]
 
 
 class FetchRequest(NamedTuple):
-    """Make one batch."""
+    """Asks a worker to make one batch."""
 
     lane_request: tuple[Any, ...]
     """The fields of a `LaneRequest`."""
@@ -22,40 +22,48 @@ class FetchRequest(NamedTuple):
 
 
 class Init(NamedTuple):
-    """Seed this lane and run its `worker_init_fn` now."""
+    """Asks a worker to seed this lane and run its `worker_init_fn` now."""
 
     lane: int
 
 
 class Load(NamedTuple):
-    """The pickled spec, for a worker that was not forked."""
+    """Gives the pickled `WorkerSpec` to a worker that was not forked."""
 
     segment: SegmentRef
 
 
 class Forget(NamedTuple):
+    """Asks a worker to unmap these shared buffers."""
+
     slab_names: list[str]
 
 
 class Trim(NamedTuple):
-    """Hand freed heap back, and report."""
+    """Asks a worker to return its free heap to the OS and reply with `Measured`."""
 
 
 class Resume(NamedTuple):
-    """Ends a pause. The requests before this are void."""
+    """Ends a worker's pause. The worker has dropped all unanswered requests that were sent before this."""
 
 
 class Ready(NamedTuple):
+    """Tells the pool that a worker has the dataset and can take requests."""
+
     report: Any
     stack_path: str
 
 
 class CannotLoad(NamedTuple):
+    """Tells the pool that a worker could not unpickle the dataset."""
+
     error: bytes
     out_of_memory: bool
 
 
 class EarlyEstimate(NamedTuple):
+    """Gives the pool an estimate of a batch's cost, based on its first samples."""
+
     working_bytes: int
     batch_bytes: int
     seconds: float
@@ -63,24 +71,32 @@ class EarlyEstimate(NamedTuple):
 
 
 class Ok(NamedTuple):
+    """The outcome of a request that produced a batch. `packed` holds the fields of a `Packed`."""
+
     packed: tuple[Any, ...]
     bad_samples: Any
 
 
 class Raised(NamedTuple):
+    """The outcome of a request that raised an error other than running out of memory."""
+
     error: bytes
 
 
 class OutOfMemory(NamedTuple):
+    """The outcome of a request that ran out of memory, with the sample's offset if it is known."""
+
     error: bytes
     sample: int | None
 
 
 class Exhausted(NamedTuple):
-    pass
+    """The outcome of a request that found the lane's stream exhausted."""
 
 
 class Reply(NamedTuple):
+    """A worker's answer to one `FetchRequest`."""
+
     task: int
     outcome: Encoded
     """`Ok`, `Raised`, `OutOfMemory` or `Exhausted`."""
@@ -94,30 +110,36 @@ class Reply(NamedTuple):
 
 
 class SharedStorages(NamedTuple):
-    """Handles of storages that the next reply's batch refers to."""
+    """Carries the handles of the already shared storages that the next reply's batch uses."""
 
     handles: list[Any]
 
 
 class Advanced(NamedTuple):
+    """Reports changes to a lane's state in the middle of a batch, when a stream has given its first row."""
+
     state_changes: Any
 
 
 class Measured(NamedTuple):
+    """A worker's memory report, in answer to `Trim`."""
+
     report: Any
 
 
 class OwnCpus(NamedTuple):
-    """`worker_init_fn` has changed the CPUs that this worker may run on."""
+    """Tells the pool that `worker_init_fn` has changed the CPUs that this worker may run on."""
 
 
 class Stack(NamedTuple):
-    """Where a batch that is taking long has got to."""
+    """Carries the stack of a batch that is taking a long time."""
 
     text: str
 
 
 class Notice(NamedTuple):
+    """Carries a warning for the user."""
+
     topic: str
     text: str
 

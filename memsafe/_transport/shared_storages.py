@@ -1,7 +1,7 @@
-"""Storages that are in shared memory already. They cross as handles, so that the loop's writes reach their owner.
+"""Passes storages that are already in shared memory as handles, so that the loop's writes reach their owner.
 
-torch has the receiver fetch a descriptor from the sender, which must then be alive. Here the descriptor travels in the
-worker's socket ahead of the batch, and is mapped on arrival, so a batch that has arrived needs nothing of its worker.
+In torch, the receiver fetches a descriptor from the sender, which must still be alive. Here the descriptor is sent on
+the worker's socket before the batch and mapped on arrival, so a received batch no longer depends on its worker.
 """
 
 import os
@@ -19,15 +19,17 @@ _HANDLES_PER_MESSAGE = 16  # Both ends need this many spare descriptors, however
 
 
 class Handle(NamedTuple):
+    """Identifies one shared storage to another process."""
+
     size_bytes: int
     descriptor: int | None
-    """The sender's number for it."""
+    """The descriptor's number in the sending process."""
     name: tuple[Any, ...]
-    """Under torch's `file_system` strategy, in place of a descriptor."""
+    """The storage's name, which replaces the descriptor under torch's `file_system` sharing strategy."""
 
 
 def can_be_passed(storage: torch.UntypedStorage) -> bool:
-    """A file that `torch.from_file` mapped counts as shared, but has no handle. Stock cannot pass it on either."""
+    """Return whether a storage is shared and has a handle. One from `torch.from_file` has none, in stock too."""
     return storage.is_shared() and torch_private.shared_descriptor(storage) != -1
 
 
@@ -38,7 +40,7 @@ def handles(storages: Sequence[torch.UntypedStorage]) -> Iterator[list[Handle]]:
 
 
 def attach(handle: Handle, channel: Channel) -> torch.UntypedStorage:
-    """Map a storage that the peer sent. Raises `FileNotFoundError` if its name has gone with the peer."""
+    """Map a storage that a worker sent. Raise `FileNotFoundError` if its name disappeared when the worker ended."""
     if handle.descriptor is None:
         try:
             return torch_private.storage_from_name(handle.name)
@@ -47,7 +49,7 @@ def attach(handle: Handle, channel: Channel) -> torch.UntypedStorage:
     descriptor = channel.take_descriptor()
     if not shared_mappings.descriptors_are_scarce(descriptor):
         return torch_private.storage_from_descriptor(descriptor, handle.size_bytes)
-    try:  # torch's storage would keep a descriptor, with which it can be passed on again.
+    try:  # Map it ourselves, since torch's storage would keep a descriptor open in order to be passed on again.
         memory = shared_mappings.map_shared(descriptor, handle.size_bytes)
     finally:
         os.close(descriptor)

@@ -1,7 +1,7 @@
-"""The shared memory that a pool's batches travel in, used again and again.
+"""Manages the reusable shared buffers in which a pool's batches travel.
 
-A slab is idle, lent to a worker, full of a batch that waits, or on lease to the loop. It is written to again only
-when every storage on it has gone, and never if a forked child or a device could still be reading it.
+A buffer is idle, lent to a worker, holding a batch that is waiting, or leased to the loop. It is reused only after
+every storage on it has been freed, and never if a forked child or a device could still be reading it.
 """
 
 import weakref
@@ -17,10 +17,10 @@ from memsafe._system import forks
 from memsafe._system.segments import Segment
 from memsafe._transport.packing import Packed, Place, slab_size_bytes, unpack
 
-# Each mapping holds descriptors. Past these, batches are copied out, so the loop may keep as many as it likes.
+# Each mapping holds descriptors. Beyond these limits batches are copied out, so the loop can keep any number of them.
 _MAX_LEASED_IN_POOL = 16
 _MAX_LEASED_IN_PROCESS = 48
-# A tensor this much smaller than its slab's largest is copied, so that keeping it does not keep the slab.
+# A tensor this much smaller than its batch's largest is copied, so that keeping it does not hold a whole buffer.
 _COPY_BELOW_SHARE = 1 / 8
 
 _leased_in_process: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -28,6 +28,8 @@ _leased_in_process: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 @dataclass(eq=False)
 class Slab:
+    """One shared buffer. `leases` counts the loop's storages on it, and `generation` detects a fork during a lease."""
+
     segment: Segment
     touched_bytes: int = 0
     leases: int = 0
@@ -35,10 +37,12 @@ class Slab:
 
 
 class Slabs:
+    """All of one pool's shared buffers, as the loop's process sees them."""
+
     def __init__(self) -> None:
         self._slabs: dict[str, Slab] = {}
         self._idle: list[Slab] = []
-        self._returned: deque[Slab] = deque()  # Finalizers may run in any thread, at any point.
+        self._returned: deque[Slab] = deque()  # A deque, since finalizers may append from any thread at any point.
         self._closed_names: list[str] = []
         forks.abandon_in_children(self)
 
@@ -54,12 +58,15 @@ class Slabs:
         return len(self._slabs)
 
     def take_closed_names(self) -> list[str]:
-        """Slabs that workers have yet to be told to forget."""
+        """Return and clear the names of the closed buffers that workers have not yet been told to unmap."""
         names, self._closed_names = self._closed_names, []
         return names
 
     def lend(self, needed_bytes: int, mapped_names: Container[str]) -> Segment | None:
-        """A slab to fill, by choice one that the worker has mapped. With none, the worker makes its own."""
+        """Return a buffer for a worker to fill, preferably one that it has mapped.
+
+        On None, the worker makes its own.
+        """
         self._collect()
         for slab in [slab for slab in self._idle if slab.segment.size_bytes < needed_bytes]:
             self._idle.remove(slab)
@@ -86,7 +93,7 @@ class Slabs:
         self._idle.append(self._slabs[name])
 
     def open(self, packed: Packed, shared: Sequence[torch.UntypedStorage] = ()) -> Any:
-        """The batch. Its slabs come back by themselves."""
+        """Unpack a batch. Its buffers become idle automatically once its tensors have been freed."""
         self._collect()
         leased = len(_leased_in_process)
         may_lease = leased < _MAX_LEASED_IN_POOL or (
@@ -113,11 +120,11 @@ class Slabs:
             self.release(packed)
 
     def release(self, packed: Packed) -> None:
-        """Those of a batch's slabs that the loop has no view of are idle again."""
+        """Mark a batch's buffers as idle, except those that the loop has a view of."""
         self._idle += (slab for name in packed.used_bytes if not (slab := self._slabs[name]).leases)
 
     def shed(self, keep: int) -> None:
-        """Close idle slabs until at most `keep` are held, not counting those on lease."""
+        """Close idle buffers until at most `keep` remain, not counting those leased to the loop."""
         self._collect()
         most = keep + self.leased
         while self._idle and len(self._slabs) > most:

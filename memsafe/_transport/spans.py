@@ -1,7 +1,7 @@
-"""Which bytes of a storage must be sent for the tensors that view it.
+"""Works out which bytes of a storage must be sent for the tensors that view it.
 
-A tensor's span runs from its first byte to its last. Spans that meet are sent as one, so their tensors still share
-memory on arrival. The bytes between spans are left out, so a few rows of a table cost no more than those rows.
+A tensor's span runs from its first byte to its last. Spans that touch or overlap are sent as one, so their tensors
+still share memory on arrival. Bytes between spans are left out, so a few rows of a table cost only those rows.
 """
 
 import itertools
@@ -16,15 +16,15 @@ from numpy.typing import NDArray
 
 from memsafe._base.text import KIB, MIB
 
-# A view with gaps keeps its strides while the gaps cost little.
+# A view with gaps keeps its strides as long as sending the gaps costs little.
 _MAX_SPAN_RATIO, _FREE_SPAN_BYTES = 4, 64 * KIB
-_MAX_OVERLAPPED_BYTES = 64 * MIB  # Two crops of a huge image must not bring the image with every batch.
+_MAX_OVERLAPPED_BYTES = 64 * MIB  # Two overlapping crops of a huge image must not send all of it with every batch.
 _MAX_OVERLAP_WORK = 1000  # NumPy says "they may overlap" once it has tried this many solutions.
 
 
 @dataclass
 class Span:
-    """A range of a storage's bytes, and the tensors within it by their numbers."""
+    """A range of a storage's bytes, and the tensors within it, keyed by their numbers in the batch."""
 
     start: int
     end: int
@@ -32,7 +32,7 @@ class Span:
 
     @property
     def is_worth_sending(self) -> bool:
-        """If it is not, each of its tensors is better sent as a compact copy."""
+        """Return whether to send the span whole. If not, each of its tensors is sent as a compact copy."""
         size_bytes, tensors = self.end - self.start, self.tensors.values()
         if not has_wide_gaps(size_bytes, sum(tensor.nbytes for tensor in tensors)):
             return True
