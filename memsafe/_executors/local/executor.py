@@ -1,4 +1,4 @@
-"""Makes batches in worker processes: carries the core's commands to them, and turns what they say into events."""
+"""Runs lanes in local worker processes. It sends them the core's commands and turns their messages into events."""
 
 import contextlib
 import functools
@@ -37,20 +37,22 @@ _LIVENESS_SECONDS = 0.5
 
 @dataclass(eq=False)
 class _Connection:
+    """The executor's record of one worker: its socket, its process and the shared buffers that it holds."""
+
     id: int
     slot: int
     init_lane: int | None
     channel: Channel
     their_end: socket.socket | None
-    """Until the process has been started."""
+    """The worker's end of the socket, until the process has been started."""
     started_at: float = field(default_factory=time.monotonic)
     launched: Launched | None = None
     unsent: list[commands.Submit] = field(default_factory=list)
     lent: dict[int, str] = field(default_factory=dict)
-    """The slab for each task that it has not answered."""
+    """The name of the shared buffer lent for each unanswered task."""
     mapped: set[str] = field(default_factory=set)
     shared: list[Any] = field(default_factory=list)
-    """The shared storages that have come ahead of its next reply."""
+    """The shared storages that have arrived ahead of the worker's next reply."""
     is_leaving: bool = False
     was_terminated: bool = False
     stack: str = ""
@@ -64,11 +66,13 @@ class _Connection:
     def send(self, message: tuple[Any, ...], segments: Sequence[Segment] = ()) -> None:
         try:  # noqa: SIM105 (this runs for every batch)
             self.channel.send(protocol.encode(message), segments)
-        except ConnectionError:  # Its death is dealt with when its socket is read.
+        except ConnectionError:  # The worker's death is handled when its socket is next read.
             pass
 
 
 class _InSlabs(Result):
+    """A result whose batch is still packed, in the message or in shared buffers."""
+
     __slots__ = ("_shared", "_slabs")
     _shared: list[Any]
     _slabs: Slabs
@@ -82,11 +86,14 @@ class _InSlabs(Result):
 
 
 class LocalExecutor:
-    """Each worker has a socket of its own and no lock is shared, so one can be killed at any point."""
+    """The `Executor` for local processes.
+
+    Each worker has its own socket and no lock is shared, so a worker can be killed at any point.
+    """
 
     def __init__(self, spec: WorkerSpec, context: Any, config: PoolConfig) -> None:
         self._config = config
-        self._page = ProgressPage(3 * config.lanes + 8)  # With room for workers that are leaving.
+        self._page = ProgressPage(3 * config.lanes + 8)  # The extra slots are for workers that are exiting.
         self._launcher, self._slabs = Launcher(spec, context, config, self._page), Slabs()
         self._connections: dict[int, _Connection] = {}
         self._selector = Selector()
@@ -110,7 +117,7 @@ class LocalExecutor:
 
     def keep_dataset_copy(self, keep: bool) -> None:
         self._keeps_template = keep
-        if keep or not self._template_workers:  # They would die with it.
+        if keep or not self._template_workers:  # Workers forked from the template would die with it.
             self._launcher.keep_template(keep)
 
     def start(self, command: commands.Start) -> None:
@@ -131,14 +138,14 @@ class LocalExecutor:
 
     def submit(self, request: commands.Submit) -> None:
         connection = self._connections.get(request.worker)
-        if connection is None:  # It could not start, as the core is about to hear.
+        if connection is None:  # The worker could not start, and the core will hear so next.
             return
         if connection.their_end:
             connection.unsent.append(request)
             return
         job: Job = request.job  # type: ignore[assignment]
         slab = self._slabs.lend(request.slab_bytes, connection.mapped) if request.slab_bytes else None
-        self._forget_closed_slabs()  # Where slabs are not used again, one is closed for each batch.
+        self._forget_closed_slabs()  # Where buffers cannot be reused, one is closed for each batch.
         is_new = slab is not None and slab.name not in connection.mapped
         if slab:
             connection.lent[request.task] = slab.name
@@ -182,7 +189,10 @@ class LocalExecutor:
                     connection.send(protocol.Forget(slab_names=list(known)))
 
     def probe(self, command: commands.Probe) -> events.Probed:
-        """Reading many large workers can outlast the core's pause, and probes would then leave no time to poll."""
+        """Report on the workers' activity, using at most half of the time.
+
+        Probing many large workers can take longer than the core's interval, which would leave no time to poll.
+        """
         if (started_at := time.perf_counter()) < self._next_probe_at:
             return events.Probed({})
         connections = (self._connections.get(worker) for worker in command.workers)
@@ -207,7 +217,7 @@ class LocalExecutor:
             0 if self._events else min(timeout_seconds, _EXIT_POLL_SECONDS) if is_leaving else timeout_seconds
         )
         checks_liveness = time.monotonic() - self._liveness_checked_at > _LIVENESS_SECONDS
-        # Another process may be holding a dead worker's socket open. Its last words are read first.
+        # A dead worker's socket may stay open if another process has a copy. Its last messages are read first.
         dead = (
             [c for c in self._connections.values() if c.process and not c.process.is_alive()] if checks_liveness else ()
         )
@@ -233,7 +243,7 @@ class LocalExecutor:
         connections = list(self._connections.values())
         for connection in connections:
             self._hang_up(connection)
-            # One that has not loaded the dataset would first finish importing torch.
+            # A worker that has not loaded the dataset yet would finish importing torch before it exited.
             if connection.launched and connection.launched.pickled and connection.init_lane is None:
                 connection.process.kill()
         if not self._template_workers:
@@ -241,7 +251,8 @@ class LocalExecutor:
         deadline = time.monotonic() + grace_seconds
         try:
             for connection in connections:
-                if self._reap(connection, deadline)[0] is not None:  # The next may have been waiting for its lock.
+                # The next worker may have been waiting for its lock.
+                if self._reap(connection, deadline)[0] is not None:
                     deadline = time.monotonic() + grace_seconds
         except KeyboardInterrupt:
             self.close(0)
@@ -256,7 +267,10 @@ class LocalExecutor:
         self._connections = {}
 
     def _obey_sigterm(self) -> None:
-        """A handler counts once it has been seen, since many put the default back as they run."""
+        """Kill the workers that received SIGTERM, unless the program handles that signal.
+
+        A handler counts from the first time it is seen, since many handlers restore the default when they run.
+        """
         self._handles_sigterm = self._handles_sigterm or sigterm.is_handled()
         for connection in () if self._handles_sigterm else self._connections.values():
             if connection.process and self._page.progress(connection.slot).got_sigterm:
@@ -290,7 +304,7 @@ class LocalExecutor:
                     self._events.append(self._finished(connection, message))
                 else:
                     self._handle(connection, message)
-        except (EOFError, FileNotFoundError):  # On Windows, a slab goes with the worker that made it.
+        except (EOFError, FileNotFoundError):  # On Windows, a shared buffer disappears with the worker that made it.
             if connection.id in self._connections:
                 self._report_death(connection)
 
@@ -335,7 +349,7 @@ class LocalExecutor:
         assert launched
         match message:
             case protocol.Ready():
-                # A fork costs about as much again in page faults, and when it ends.
+                # Double a fork's time, since its page faults and its exit cost about as much again.
                 seconds = (
                     time.monotonic() - connection.started_at if launched.pickled else 2 * self._launcher.fork_seconds
                 )
@@ -371,9 +385,9 @@ class LocalExecutor:
         activity = events.Activity(pid=pid, progress=progress.counter, sample=progress.sample, samples=progress.samples)
         if not pid:
             return activity
-        # A stalled worker that has sent no stack has a watchdog that cannot get the GIL.
+        # If a stalled worker has sent no stack, its watchdog cannot get the GIL, so ask for a dump.
         if connection.id in command.stacks_of and connection.stack_path and not connection.stack:
-            if connection.was_asked_for_dump:  # Until then, the file may hold the dump of an earlier stall.
+            if connection.was_asked_for_dump:  # Before we ask, the file may hold the dump of an earlier stall.
                 connection.stack = stack_dumps.as_traceback(stack_dumps.read(connection.stack_path), PACKAGE_FOLDER)
             if not connection.stack:
                 connection.was_asked_for_dump = True
@@ -406,7 +420,7 @@ class LocalExecutor:
         if not connection.is_leaving:
             connection.is_leaving = True
             self._selector.unregister(connection.channel.socket)
-            with contextlib.suppress(OSError):  # Closing would not be enough if another process had a copy.
+            with contextlib.suppress(OSError):  # Closing is not enough if another process has a copy of the socket.
                 connection.channel.socket.shutdown(socket.SHUT_RDWR)
             connection.channel.close()
             if their_end := connection.their_end:
@@ -414,17 +428,20 @@ class LocalExecutor:
                 their_end.close()
 
     def _reap(self, connection: _Connection, deadline: float) -> tuple[int | None, str]:
-        """Its exit code, and why it died before it had its socket if it could say."""
+        """Wait for a worker until `deadline`, kill it if need be, and free its resources.
+
+        Return its exit code, and the note that it left if it died of a missing `__main__` guard.
+        """
         self._hang_up(connection)
         exit_code, note = None, ""
         if process := connection.process:
             process.join(max(0.0, deadline - time.monotonic()))
             if (exit_code := process.exitcode) is None:
                 process.kill()
-                process.join(GRACE_SECONDS)  # A process that is stuck in the kernel cannot be waited for.
+                process.join(GRACE_SECONDS)  # Bounded, since a process stuck in the kernel may never exit.
             note = main_guard.collect_note(process)
         stack_dumps.remove(connection.stack_path)
-        self._take_back_slabs(connection)  # Only now: until it had gone, it might have written to them.
+        self._take_back_slabs(connection)  # Not sooner, since the worker could write to them until it exited.
         self._page.free_slot(connection.slot)
         del self._connections[connection.id]
         connection.launched = None

@@ -1,4 +1,4 @@
-"""Starts worker processes so that each, however late, has the dataset as it was at `iter()`."""
+"""Starts worker processes so that even a late one gets the dataset as it was at `iter()`."""
 
 import contextlib
 import multiprocessing
@@ -24,20 +24,28 @@ _URGENT_PAUSE_IN_READINGS = 10
 
 
 def start_method(context: Any) -> str:
-    """Asking the default context directly would fix its choice, and a later `set_start_method` would fail."""
+    """Return the start method's name without fixing the default, which would break a later `set_start_method`."""
     if context is not None:
         return str(context.get_start_method())
     return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
 
 
 class Launched(NamedTuple):
+    """A worker process that has just been started."""
+
     process: Any
     pickled: PickledSpec | None
-    """What the worker is to be sent, unless it was forked."""
+    """The pickled spec to send to the worker, or None if it was forked."""
     from_template: bool = False
 
 
 class Launcher:
+    """Starts workers by forking or spawning.
+
+    For late workers it can keep a copy of the dataset: a pickle, or a template, which is an idle fork of the loop's
+    process that forks them in turn.
+    """
+
     def __init__(self, spec: WorkerSpec, context: Any, config: PoolConfig, page: ProgressPage) -> None:
         self._spec, self._context, self._config = spec, context or multiprocessing, config
         stall_seconds = min(config.stall_seconds, config.sample_timeout_seconds or config.stall_seconds)
@@ -49,7 +57,10 @@ class Launcher:
         self.fork_seconds = 0.0
 
     def can_launch_from_any_thread(self) -> bool:
-        """Otherwise only the loop's own may: from another, a fork would catch the loop at any point."""
+        """Return whether a live template exists.
+
+        Without one, only the loop's thread may start workers: a fork from another could copy the loop in mid-operation.
+        """
         if self._template and not self._template.is_alive():
             self.close()
         return bool(self._template)
@@ -77,7 +88,7 @@ class Launcher:
         return Launched(sigterm.adopt(process), pickled)
 
     def send_by_value(self) -> None:
-        """For when a worker cannot find the dataset's classes by name."""
+        """Pickle classes and functions by value from now on, because a worker could not import them by name."""
         if self._pickled and not self._pickled.by_value:
             self._pickled = None
         self._by_value = True
@@ -99,7 +110,8 @@ class Launcher:
         if self._pickled:
             return ProcessUsage(self._pickled.segment.size_bytes, self._pickled.segment.size_bytes)
         now = time.monotonic()
-        # A reading walks the page tables of a copy of the loop's process, so even urgent ones leave the loop its time.
+        # A reading walks the page tables of a copy of the loop's process, which is slow, so even urgent ones are spaced
+        # out.
         pause_seconds = _URGENT_PAUSE_IN_READINGS * self._reading_seconds if is_urgent else _TEMPLATE_READING_SECONDS
         if self._template and now - self._template_read_at > pause_seconds:
             self._template_usage = process_usage(self._template.pid) or NOTHING
@@ -117,6 +129,6 @@ class Launcher:
             template.close()
 
     def _forked(self) -> main.Setup:
-        # A stream or a single worker may mean to read on from where the last epoch stopped, as it does in stock.
+        # A stream or a single worker may rely on continuing from the last epoch's file offset, as it can in stock.
         shares_offsets = self._spec.iterable or self._spec.lanes < 2
         return replace(self._setup, spec=self._spec, open_files=() if shares_offsets else file_offsets.record())

@@ -1,6 +1,7 @@
-"""Lets workers outlive a SIGTERM that is sent to the whole job, so that a program that handles it can go on and save.
+"""Lets workers survive a SIGTERM sent to the whole job, so that a program that handles it can continue and save.
 
-A worker only notes the signal. If the program has no handler and is still alive, the signal was meant for that worker.
+A worker only records the signal. If the program has no handler and is still alive, the signal was meant for that worker
+alone, and the executor kills it.
 """
 
 import functools
@@ -18,7 +19,7 @@ def is_handled() -> bool:
 
 
 def adopt(process: Any) -> Any:
-    """For a worker that `multiprocessing` has just started."""
+    """Adapt a newly started `multiprocessing` process to a worker that survives SIGTERM, and return it."""
     process._popen.__class__ = _outliving(process._popen.__class__)
     return process
 
@@ -26,12 +27,14 @@ def adopt(process: Any) -> Any:
 @functools.cache
 def _outliving(base: Any) -> type:
     class Popen(base):  # type: ignore[misc]
+        """A process handle whose `terminate` sends SIGKILL."""
+
         def terminate(self) -> None:
-            """At exit, `multiprocessing` terminates its children and waits for them."""
+            """Kill the worker. At exit `multiprocessing` terminates its children and waits, which would hang."""
             base.kill(self)
 
     class ForkServerPopen(Popen):
-        """The signal ends the server, which `multiprocessing` takes for the end of all its children."""
+        """Keeps a worker alive in `multiprocessing`'s view after SIGTERM has ended the fork server."""
 
         returncode: int | None
 
