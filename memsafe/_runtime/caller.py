@@ -1,7 +1,7 @@
-"""Runs lanes in the caller's process as a worker would, and leaves the caller's state as it was.
+"""Runs lanes in the caller's process as a worker would, and restores the caller's state afterwards.
 
-This serves `"auto"` when batches are too cheap to hand over, and any map-style loader that cannot start a worker. It
-has no pool, thread or socket.
+This serves `"auto"` when batches are too cheap to be worth a worker, and any map-style loader that cannot start a
+worker. It uses no pool, thread or socket.
 """
 
 import contextlib
@@ -37,9 +37,9 @@ from memsafe._torch import torch_private
 from memsafe._transport.errors import unwrap_error, wrap_error
 from memsafe._transport.packing import Packer, unpack
 
-# Their threads only log, draw progress bars or move bytes, and take nothing from the global generators.
+# These packages' threads only log, draw progress bars or move bytes. They never use the global generators.
 _QUIET_PACKAGES = frozenset({"memsafe", "tqdm", "ipykernel", "IPython", "zmq", "tensorboard", "rich", "pytest_timeout"})
-# Small batches are made several at a time, which spreads the cost of putting the caller's state aside.
+# Small batches are made several at a time, to spread the cost of saving and restoring the caller's state.
 _RUN_BATCHES, _RUN_BYTES = 16, 384 * KIB
 _MEASURING_SECONDS = 0.02
 _MAX_GROWTH_BYTES = 256 * MIB
@@ -47,7 +47,7 @@ _MADE, _NO_STATE = Result(), LaneState()
 
 
 class CallerLane:
-    """Makes batches when the loop asks for them. With a `tuner`, it times them and stops when that wants a worker."""
+    """Makes batches in the caller on demand. With a `tuner`, it times them and stops when the tuner wants a worker."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class CallerLane:
         batches_to_come: int | None,
         budget_bytes: int | None,
     ) -> None:
-        if tuner is None:  # No worker has shown that reading leaves the dataset alone.
+        if tuner is None:  # No worker has checked that reading leaves the dataset unchanged.
             spec = replace(spec, dataset=_shallow_copy(spec.dataset))
         self._spec, self._stages, self._tuner = replace(spec, fetch_concurrency=None), stages, tuner
         self._runner = LaneRunner(self._spec, collation.Stacker(buffers.empty))
@@ -71,7 +71,7 @@ class CallerLane:
         self._measured_at = self._confirmed_at = 0.0
 
     def take(self, jobs: Iterable[Job], lanes: list[Lane]) -> Delivery | None:
-        """Return the first job's batch, which is the same until `confirm`, or None if workers should take over."""
+        """Return the first job's batch, or None if workers should take over. It is returned again until `confirm`."""
         if not self._made:
             tuner = self._tuner
             if tuner and not self._is_gathered and has_threads_that_may_draw():
@@ -116,7 +116,10 @@ class CallerLane:
         self._unmeasured_runs, self._measured_at = 0, time.perf_counter()
 
     def _watch_growth(self, tuner: Tuner, before_bytes: int) -> None:
-        """Only a worker can be cured of a leak. The runs that were not measured are taken to have grown as this one."""
+        """Switch to a worker if the caller's memory keeps growing, since only a worker can be restarted to end a leak.
+
+        The runs that were not measured are assumed to have grown as much as this one.
+        """
         after_bytes = processes.rough_own_usage().private_bytes
         grown_bytes = tuner.record_caller_growth(
             after_bytes - self._unmeasured_runs * (after_bytes - before_bytes), after_bytes
@@ -160,7 +163,7 @@ class CallerLane:
     @contextlib.contextmanager
     def _as_worker(self) -> Iterator[None]:
         threads, info = torch.get_num_threads(), torch_private.swap_worker_info(None)
-        if threads > 1:  # The thread count can change a float sum.
+        if threads > 1:  # A worker has one thread, and the thread count can change a floating-point sum.
             torch.set_num_threads(1)
         try:
             with randomness.preserved(), self._runner.held_preserved(), self._spec.modes.applied():
@@ -184,7 +187,7 @@ class CallerLane:
 
 
 def has_threads_that_may_draw() -> bool:
-    """The generators and the worker info are the whole process's, so no other thread may be using them."""
+    """Return whether another thread may use the global generators or the worker info, which a lane overwrites."""
     return threading.active_count() > 1 and any(map(_may_draw, threading.enumerate()))
 
 

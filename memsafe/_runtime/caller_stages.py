@@ -1,4 +1,4 @@
-"""Pins and moves the batches that are made in the caller. Nothing is done ahead, and only pinning is planned."""
+"""Pins batches that are made in the caller, and copies them to the device."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,6 +15,8 @@ from memsafe._runtime.stages import Stages
 
 
 class CallerStages:
+    """Pins and copies each batch on demand, with no prefetching. The plan decides only whether to pin."""
+
     def __init__(
         self, config: PoolConfig, estimate: UsageEstimate, reporter: Reporter, device: torch.device | None
     ) -> None:

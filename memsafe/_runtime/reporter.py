@@ -1,4 +1,4 @@
-"""A loader's record of itself: its plan, its figures, and what it has to tell the user."""
+"""Keeps a loader's current plan, its statistics and the warnings that it has yet to show."""
 
 import time
 from collections import Counter, deque
@@ -24,8 +24,10 @@ _ENDINGS = {
 
 @dataclass(frozen=True)
 class PlanChange:
+    """One entry in a loader's log of plan changes and worker restarts."""
+
     batch: int
-    """How many batches had been handed over by then."""
+    """How many batches had been delivered when the change happened."""
     plan: Plan
     reason: str
     is_restart: bool = False
@@ -34,21 +36,21 @@ class PlanChange:
 
 @dataclass(frozen=True)
 class Stats(Tabular):
-    """A loader's figures since it was built."""
+    """A loader's statistics since it was built."""
 
     batches: int
     wait_seconds: float
     """Time that the loop spent waiting for data."""
     peak_bytes: int
-    """The most that workers and waiting batches held together, by the loader's own measurements."""
+    """The most memory that the workers and waiting batches held together, as the loader measured it."""
     restarts: int
-    """Workers that were replaced because they had grown, died or failed to allocate."""
+    """How many workers were replaced because they had grown, died or failed to allocate."""
     plan_changes: tuple[PlanChange, ...]
-    """The latest 1,000."""
+    """The latest 1,000 changes."""
     bad_samples: tuple[BadSample, ...] = ()
-    """Those that `on_error="replace"` has gone on without, each with its `index`, `kind` and `message`."""
+    """The samples that `on_error="replace"` has replaced, each with its `index`, `kind` and `message`."""
     loop_seconds: float = 0.0
-    """Time from each epoch's start to its latest batch, of which `wait_seconds` is a part."""
+    """The total time from each epoch's start to its latest batch. It includes `wait_seconds`."""
 
     def _rows(self) -> list[tuple[str, str]]:
         return [
@@ -64,7 +66,7 @@ class Stats(Tabular):
 
 
 def add_up(parts: Sequence[Stats]) -> Stats:
-    """The figures of loaders that ran one after another."""
+    """Combine the statistics of loaders that ran one after another."""
     bad_samples = {sample.index: sample for part in parts for sample in part.bad_samples}
     return Stats(
         batches=sum(part.batches for part in parts),
@@ -78,16 +80,18 @@ def add_up(parts: Sequence[Stats]) -> Stats:
 
 
 class Reporter:
+    """Collects one loader's plan, statistics and warnings. It lasts from one iterator to the next."""
+
     def __init__(self) -> None:
         self.plan = Plan(0, None, False, False)
         self._processes = self.batches = self.peak_bytes = self.restarts = 0
         self.wait_seconds = self.loop_seconds = 0.0
         self.bad_samples: dict[Any, BadSample] = {}
         self.fatal_samples: dict[Any, BadSample] = {}
-        """Those of them that cost a worker its life."""
+        """The bad samples that crashed, hung or ran a worker out of memory, and so must not be read again."""
         self._first_bad_at: float | None = None
         self.pending_warnings: deque[str] = deque()
-        """Warnings wait here for the loop's own thread, where they can point at the user's line."""
+        """Warnings wait here until the loop's thread shows them, so that they can point at the user's line."""
         self._topics: set[str] = set()
         self._changes: deque[PlanChange] = deque(maxlen=_MAX_CHANGES)
 
@@ -99,7 +103,7 @@ class Reporter:
         self.plan, self._processes = plan, processes
 
     def adopt(self, plan: Plan, processes: int, warning: str = "") -> None:
-        """The same plan with new figures in its reasons is no change."""
+        """Make `plan` the current plan and log the change. A plan that differs only in its reasons is ignored."""
         if plan is self.plan or (processes == self._processes and plan._settings() == self.plan._settings()):
             return
         self.start(plan, processes)
@@ -115,7 +119,7 @@ class Reporter:
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._topics:
-            # Once a lane has lost its own process, no lower plan is worth a warning.
+            # After the warning that a lane has moved to a new process, one about a lower plan would add nothing.
             self._topics |= {topic, "lower plan"} if topic == "new process" else {topic}
             self.pending_warnings.append(message + _ENDINGS.get(topic, ""))
 
@@ -124,7 +128,7 @@ class Reporter:
         self.pending_warnings = deque(text for text in self.pending_warnings if not text.endswith(_ENDINGS[topic]))
 
     def record_bad_samples(self, samples: Iterable[BadSample], *, is_news: bool = True) -> list[BadSample]:
-        """Returns those that were not known."""
+        """Record bad samples, and return those that were not already known."""
         new = [sample for sample in samples if sample.index not in self.bad_samples]
         for sample in new:
             self.bad_samples[sample.index] = sample
@@ -136,7 +140,7 @@ class Reporter:
         return new
 
     def sum_up_bad_samples(self, *, only_if_overdue: bool = False) -> None:
-        """At the end of the first epoch that had any, or a minute after the first if the epoch is long."""
+        """Queue the one warning about bad samples: at the end of an epoch, or a minute after the first bad sample."""
         since = self._first_bad_at
         if since is None or (only_if_overdue and time.monotonic() - since < _SUMMARY_PATIENCE_SECONDS):
             return
