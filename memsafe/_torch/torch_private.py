@@ -1,4 +1,4 @@
-"""The engine's only module that touches torch's private names. If one has moved, `what_moved` says so."""
+"""Wraps every private torch name that the engine uses. `what_moved` reports whether this torch still has them."""
 
 import functools
 import operator
@@ -41,13 +41,13 @@ sparse_values = _find("torch:Tensor._values")
 is_profiling = _find("torch:_C._autograd._profiler_enabled")
 world_size_and_rank = _find("torch.utils.data.dataloader:_get_distributed_settings")
 uncompiled = _find("torch:_disable_dynamo") or (lambda function: function)
-"""As `torch.compiler.disable`, but it imports Dynamo, which takes seconds, only when the function is first called."""
+"""Like `torch.compiler.disable`, but it delays the slow import of Dynamo until the function is first called."""
 may_be_compiled = getattr(_find("torch:_C._dynamo.eval_frame"), "get_eval_frame_callback", None) or functools.partial(
     sys.modules.get, "torch._dynamo"
 )
-"""Returns something true if Dynamo would compile the functions that are called now. Older torch can only say maybe."""
+"""Returns a true value if Dynamo would compile a function called now. On older torch: if Dynamo has been imported."""
 set_worker_signal_handlers = _find("torch:_C._set_worker_signal_handlers")
-"""Crashes say what they were, and the parent's SIGTERM ends the worker whatever handler it inherited."""
+"""Makes a crash print its signal, and makes the parent's SIGTERM end the worker whatever handler it inherited."""
 
 _worker = _find("torch.utils.data._utils:worker")
 _WorkerInfo = _find("torch.utils.data._utils.worker:WorkerInfo")
@@ -58,7 +58,7 @@ _share_seed = _find("torch.utils.data.dataloader:_share_dist_seed")
 
 @functools.cache
 def what_moved() -> str:
-    """Empty if this torch's private names are where the engine expects them, and act as it expects."""
+    """Describe a private torch name that is missing or behaves differently. Return an empty string if there is none."""
     if _missing:
         return f"{_missing[0]} is gone"
     try:
@@ -97,7 +97,7 @@ def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:
 
 
 def length_promised(loader: DataLoader[Any]) -> int | None:
-    """What an iterable dataset answered when the loader was asked for its length."""
+    """Return the length that an iterable dataset reported to `len(loader)`, or None if it was never asked."""
     length: int | None = loader._IterableDataset_len_called
     return length
 
@@ -125,10 +125,11 @@ def swap_worker_info(info: Any) -> Any:
 
 
 def keep_new_storages_private() -> None:
-    """For a worker. Collate functions that were copied from stock's, as PyG's was, would allocate in /dev/shm."""
+    """Stop this worker's collate functions from allocating in /dev/shm, as those copied from stock's (PyG's) do."""
 
     def zeroed(size_bytes: int, *, device: Any = "cpu") -> torch.UntypedStorage:
-        return torch.zeros(size_bytes, dtype=torch.uint8, device=device).untyped_storage()  # As new shared pages are.
+        # New shared memory is zeroed too.
+        return torch.zeros(size_bytes, dtype=torch.uint8, device=device).untyped_storage()
 
     torch.UntypedStorage._new_shared = staticmethod(zeroed)  # type: ignore[method-assign]
 
@@ -138,7 +139,7 @@ def is_datapipe(dataset: object) -> bool:
 
 
 def datapipe_group(dataset: object) -> Any:
-    """The process group through which ranks agree on a datapipe's shuffle."""
+    """Return a new process group in which ranks agree on a datapipe's shuffle seed, or None if none is needed."""
     needed = isinstance(dataset, IterDataPipe) and dist.is_available() and dist.is_initialized()
     return dist.new_group(backend="gloo") if needed else None
 
@@ -161,7 +162,7 @@ def shard_datapipe(dataset: Any, shards: int, shard: int) -> None:
 
 
 def default_store() -> Any:
-    """The key-value store through which the default process group's ranks met."""
+    """Return the default process group's key-value store."""
     return dist.distributed_c10d._get_default_store()
 
 
