@@ -1,4 +1,4 @@
-"""Whether the engine can give another library's loader exactly its own batches."""
+"""Decides whether memsafe can reproduce exactly the batches of another library's loader."""
 
 import multiprocessing.process
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _OUR_ATTRIBUTES = ("memory_budget", "exact", "plan", "_memory", "_options")
 
 
 def why_engine_cannot_serve(loader: DataLoader[Any]) -> str:
-    """For a loader that asks stock's class for an iterator. Empty if the engine can stand in for that."""
+    """Return why our iterator cannot replace stock's for this loader, or an empty string if it can."""
     process_class = getattr(loader.multiprocessing_context, "Process", multiprocessing.Process)
     if not (isinstance(process_class, type) and issubclass(process_class, multiprocessing.process.BaseProcess)):
         return "its multiprocessing_context does not start processes"
@@ -27,7 +27,7 @@ def why_engine_cannot_serve(loader: DataLoader[Any]) -> str:
 
 
 def why_it_cannot_be_wrapped(loader: DataLoader[Any]) -> str:
-    """Empty if a copy whose class has `SafeDataLoader` under this loader's own would make its batches."""
+    """Return why a copy that also subclasses `SafeDataLoader` would not give the same batches, or an empty string."""
     if not issubclass(type(loader), DataLoader) or "batch_sampler" not in vars(loader):
         return "it only passes for a loader. Wrap the one that it holds, or call memsafe.install()"
     if not service.is_available():
@@ -39,7 +39,7 @@ def why_it_cannot_be_wrapped(loader: DataLoader[Any]) -> str:
 
 
 def option_names_taken(loader: DataLoader[Any]) -> tuple[str, ...]:
-    """Those that mean something else to this loader, so that its twin must leave the attributes alone."""
+    """Return the option names that this loader uses for something else, which its wrapped copy must not overwrite."""
     if isinstance(loader, SafeDataLoader):
         return tuple(rebuild_detection.shadowed_options(loader))
     _, defined, used = _own_classes_and_names(loader)
@@ -47,7 +47,7 @@ def option_names_taken(loader: DataLoader[Any]) -> tuple[str, ...]:
 
 
 def _own_classes_and_names(loader: DataLoader[Any]) -> tuple[list[type], set[str], set[str]]:
-    """The classes that it adds to stock's, the names that they define, and those that their methods use."""
+    """Return the classes that the loader adds to stock's, the names they define, and the names their methods use."""
     own_classes = [kind for kind in type(loader).__mro__ if kind not in DataLoader.__mro__]
     defined = {name for kind in own_classes for name in vars(kind)}
     used = {name for kind in own_classes for member in vars(kind).values() for name in _names_used_by(member)}

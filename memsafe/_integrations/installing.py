@@ -1,8 +1,8 @@
-"""`install`: has stock's class ask the engine for its iterators.
+"""Implements `install`, which patches torch's `DataLoader` to get its iterators from memsafe.
 
-The class itself is changed, not the name that it goes by, so this reaches subclasses and modules that were imported
-earlier, and `type(loader) is DataLoader` still holds. Loaders gain no `state_dict`: a framework would put it in
-checkpoints that then fail to load without memsafe.
+It changes the class itself and does not rebind its name. So it also affects subclasses and modules that were imported
+earlier, and `type(loader) is DataLoader` still holds. Loaders gain no `state_dict`, because a framework would put that
+in checkpoints, which would then fail to load without memsafe.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ _options = Options()
 _auto = False
 _unprotected: set[type] = set()
 _noticed: set[str] = set()
-"""Kept here and not in each loader, since a framework may build one for each epoch."""
+"""The warnings already shown. This is global because a framework may build a new loader for each epoch."""
 
 
 def install(
@@ -46,13 +46,14 @@ def install(
     fetch_concurrency: int | Literal["auto"] | None = None,
     num_workers: Literal["auto"] | None = None,
 ) -> contextlib.AbstractContextManager[Any]:
-    """From now on, memsafe makes the batches of every `torch.utils.data.DataLoader` in this process.
+    """Have memsafe make the batches of every `torch.utils.data.DataLoader` in this process from now on.
 
-    Calling it again changes only the options that are given. `uninstall()` undoes it, and so does leaving
-    `with install():`.
+    Calling it again changes only the options that are given. `uninstall()` undoes it, and so does leaving a `with
+    install():` block.
 
-    The options are those of `SafeDataLoader`, for each loader that has not set its own. One that does not fit a
-    loader is left out there, with one warning. `num_workers="auto"` is for torch's loaders of map-style datasets.
+    The options are those of `SafeDataLoader`, and apply to each loader that has not set its own. An option that a
+    loader does not support is left out for that loader, with one warning. `num_workers="auto"` applies only to torch's
+    own loaders of map-style datasets.
     """
     global _options, _auto
     check_option("num_workers", num_workers)
@@ -71,7 +72,7 @@ def install(
 
 
 def uninstall() -> None:
-    """Undo `install()`. Iterators that are running, and persistent workers, go on as they are."""
+    """Undo `install()`. Running iterators and persistent workers are not affected."""
     global _options, _auto
     _options, _auto = Options(), False
     _noticed.clear()
@@ -85,7 +86,7 @@ def uninstall() -> None:
 
 
 class _Undo(contextlib.AbstractContextManager[None]):
-    """Leaving the block puts back what held before it."""
+    """The context manager that `install` returns. Leaving it restores what was installed before."""
 
     def __init__(self, was_installed: bool, options: Options, auto: bool) -> None:
         self._was_installed, self._options, self._auto = was_installed, options, auto
@@ -99,11 +100,11 @@ class _Undo(contextlib.AbstractContextManager[None]):
         _options, _auto = self._options, self._auto
 
     def __repr__(self) -> str:
-        return "<memsafe is installed>"  # What a notebook shows under the call.
+        return "<memsafe is installed>"  # A notebook displays this under the call.
 
 
 class _Computed:
-    """A property that yields to a loader's own attribute of the same name."""
+    """A read-only property that an instance attribute of the same name overrides."""
 
     def __init__(self, compute: Callable[[Any], object]) -> None:
         self._compute = compute
@@ -113,7 +114,7 @@ class _Computed:
 
 
 class _Attachment:
-    """Holds the engine's memory in a stock loader. Neither a copy nor a pickle of the loader inherits it."""
+    """Holds a stock loader's `LoaderState`. A copy or a pickle of the loader does not inherit it."""
 
     def __init__(self, loader: object) -> None:
         self.owner_id, self.memory = id(loader), LoaderState()
@@ -126,11 +127,11 @@ def _patch() -> None:
     if _originals or not service.is_available():
         return
     _replace(DataLoader, "_get_iterator", _get_iterator)
-    _replace(DataLoader, "check_worker_number_rationality", lambda loader: None)  # The plan takes its place.
+    _replace(DataLoader, "check_worker_number_rationality", lambda loader: None)  # The plan replaces this warning.
     _replace(DataLoader, "plan", _Computed(lambda loader: _memory_of(loader).reporter.plan))
     _replace(DataLoader, "stats", lambda loader: _memory_of(loader).reporter.stats())
     _replace(SafeDataLoader, "_options", property(lambda loader: _as_installed(loader)[1]))
-    # The engine's iterators never run stock's methods, so one that does has gone round the engine.
+    # Our iterators never run stock's methods, so an iterator that does has bypassed memsafe.
     _warn_on_call("__init__", "it has an iterator of its own", _USE_OURS)
     _warn_on_call("_reset", "its persistent workers started before install()", "call install() before its first epoch")
 
@@ -141,7 +142,7 @@ def _replace(owner: type, name: str, value: object) -> None:
 
 
 def _as_installed(loader: DataLoader[Any]) -> tuple[DataLoader[Any], Options]:
-    """What the engine is shown of a loader, and the options that fit it."""
+    """Return the loader or its `AutoView`, and the options that it supports. Warn once about any others."""
     shown: Any = loader
     found = []
     if _auto and not isinstance(loader.num_workers, AutoWorkers) and get_worker_info() is None:

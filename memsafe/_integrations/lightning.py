@@ -1,7 +1,7 @@
-"""What a saved position must know about Lightning, which saves and restores a loader's state unasked.
+"""Makes saving and resuming exact under Lightning, which calls a loader's `state_dict` hooks by itself.
 
-Lightning tells a loader nothing, so the facts are read from its objects on the stack. If they are not there, the state
-is taken as it stands.
+Lightning tells a loader nothing, so this module reads Lightning's objects from the call stack. If they are not there, a
+state is saved and loaded as it is.
 """
 
 import weakref
@@ -22,31 +22,35 @@ from memsafe._loader.read_ahead import frames_of
 from memsafe._sampling.epoch import Epoch, samplers
 
 _WAIT_SECONDS = 60.0
-# These save on one rank, or on each at a moment of its own, and the job may be about to be killed.
+# These functions save on one rank, or on each rank at a different time, and the job may be about to be killed.
 _HURRIED_SAVERS, _HURRIED_WAIT_SECONDS = {"on_exception", "_slurm_sigusr_handler_fn"}, 3.0
 _random_states: "weakref.WeakKeyDictionary[Any, list[randomness.RandomState]]" = weakref.WeakKeyDictionary()
-"""By fetcher: what to set as a resumed run asks for its first batches, since `on_train_start` may draw again."""
+"""For each Lightning fetcher: the global random states to set as a resumed run requests its first batches.
+
+They are set that late because `on_train_start` may draw numbers after the checkpoint is loaded.
+"""
 
 
 class ReadAhead(BaseReadAhead):
-    """Lightning holds back one batch of a loader that has no length."""
+    """Tracks the one batch that Lightning prefetches from a loader with no length, and restores the random state."""
 
     def __init__(self, loader: Any, fetcher: Any, saved: Checkpoint | None) -> None:
         super().__init__(loader)
         self._fetcher = weakref.ref(fetcher)
-        if saved and saved.random_at_save:  # Only the first loader's has it.
+        if saved and saved.random_at_save:  # Only the first loader's checkpoint has this.
             states = () if saved.finished else (saved.random_before_read_ahead, saved.random_at_save)
             _random_states[fetcher] = [each for each in states if each]
         self._is_first = bool(saved and saved.random_at_save)
         last = training_loaders(calling_fit_loop())[-1:]
         is_last = any(getattr(each, "sampler", None) is loader.sampler for each in last)
-        if saved and saved.finished and is_last and fetcher in _random_states:  # Each loader has now drawn its seed.
+        # Every loader has drawn its seed by now.
+        if saved and saved.finished and is_last and fetcher in _random_states:
             reads_at_once = loader.num_workers and checkpoint.length_of(loader) is None
             _random_states[fetcher] = [randomness.capture()] * (2 if reads_at_once else 1)
 
     @classmethod
     def of(cls, reference: Callable[[], Any]) -> "ReadAhead | None":
-        """For a memsafe loader, as an epoch starts. The reference is weak, since the loader holds this call."""
+        """Return `for_caller` for a memsafe loader. The reference is weak because the loader holds this callback."""
         return None if (loader := reference()) is None else cls.for_caller(loader, loader._memory.checkpoint)
 
     @classmethod
@@ -72,12 +76,15 @@ def to_state(saved: Checkpoint, loader: Any) -> dict[str, Any]:
 
 
 def for_checkpoint(saved: Checkpoint, fit_loop: Any, loader: Any) -> dict[str, Any]:
-    """Lightning writes only what rank 0 has, and no global random state. Both are added."""
+    """Return the state for a Lightning checkpoint, adding the global random state and the other ranks' states.
+
+    Lightning itself writes only rank 0's loader state, and no random state.
+    """
     number = [id(each) for each in training_loaders(fit_loop) if isinstance(each, DataLoader)].index(id(loader))
     if not (number or saved.random_at_save):
         saved = replace(saved, random_at_save=randomness.capture())
     state, callers = checkpoint.to_state(saved), _calling_functions()
-    if "save_checkpoint" not in callers:  # Only that is meant for all ranks, and ends with a barrier.
+    if "save_checkpoint" not in callers:  # Only that function is meant to run on all ranks.
         return state
     wait_seconds = _HURRIED_WAIT_SECONDS if callers & _HURRIED_SAVERS else _WAIT_SECONDS
     others = rank_exchange.gather(state, f"{fit_loop.trainer.global_step}/{number}", wait_seconds)
@@ -91,7 +98,7 @@ def for_checkpoint(saved: Checkpoint, fit_loop: Any, loader: Any) -> dict[str, A
 
 
 def load_what_was_left_out() -> None:
-    """Call this in `iter()`. Lightning restores no loader from a checkpoint that it wrote at an epoch's end."""
+    """Load the states that Lightning skips when its checkpoint is from the end of an epoch. Call this in `iter()`."""
     fit_loop = calling_fit_loop()
     loaders = [each for each in training_loaders(fit_loop) if hasattr(each, "load_state_dict")]
     states = getattr(fit_loop, "_combined_loader_states_to_load", ())
@@ -103,14 +110,14 @@ def load_what_was_left_out() -> None:
 
 
 def load(state: Mapping[str, Any], loader: Any) -> Checkpoint | None:
-    """Return the checkpoint to go on from, or None if the epoch starts afresh."""
+    """Return the checkpoint to continue from, or None if the epoch starts afresh. This also serves plain loops."""
     saved = resume.load(state, loader)
     going_on = saved and _adapt(saved, loader, saved.shape["number of batches"])
     return going_on and resume.adapt(going_on, loader)
 
 
 def _adapt(saved: Checkpoint, loader: Any, all_batches: int | None) -> Checkpoint | None:
-    """A state as Lightning will go on from it, with the samplers and the global generators made ready for that."""
+    """Adapt a checkpoint to the point where Lightning will continue, and set the samplers and generators to match."""
     if not any(_frames()):
         return replace(saved, random_at_save=None, random_before_read_ahead=None)
     fit_loop = calling_fit_loop()
@@ -136,7 +143,10 @@ def training_loaders(fit_loop: Any) -> list[Any]:
 
 
 def _is_epoch_over(fit_loop: Any, saved: Checkpoint, all_batches: int | None) -> bool:
-    """Lightning never asks for the batch after its last, and goes on from such a state with the next epoch."""
+    """Return whether Lightning will go on with the next epoch.
+
+    It never asks for the batch after an epoch's last, so the state alone may not show that the epoch has finished.
+    """
     if fit_loop is None:
         return saved.finished or saved.batches == all_batches
     return bool(fit_loop.epoch_loop.batch_progress.is_last_batch or (saved.batches and not fit_loop.restarting))

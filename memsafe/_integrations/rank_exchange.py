@@ -1,6 +1,7 @@
-"""Brings each rank's state to rank 0, through the process group's key-value store.
+"""Sends each rank's loader state to rank 0 through the process group's key-value store.
 
-That is no collective: a rank that does not come, as when only one saves after an error, costs a wait and nothing else.
+This is not a collective operation. If a rank does not take part, as when only one saves after an error, rank 0 only
+waits until a timeout.
 """
 
 import contextlib
@@ -18,12 +19,12 @@ _POLL_SECONDS = 0.005
 
 
 def gather(state: dict[str, Any], name: str, timeout_seconds: float) -> list[dict[str, Any] | None]:
-    """On rank 0, the states of ranks 1 and up, with None for each that did not arrive. Empty on the others."""
+    """On rank 0, return the states of ranks 1 and up, with None for any that did not arrive. Elsewhere, return `[]`."""
     world_size, rank = torch_private.world_size_and_rank()
     if world_size == 1:
         return []
     if rank:
-        with contextlib.suppress(RuntimeError):  # The store has gone with the rank that kept it.
+        with contextlib.suppress(RuntimeError):  # The rank that hosted the store may have exited.
             _send(state, f"memsafe/{name}/{rank}")
         return []
     deadline = time.monotonic() + timeout_seconds

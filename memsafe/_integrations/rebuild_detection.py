@@ -1,10 +1,11 @@
-"""Follows a loader's settings into the loader that another library builds from them.
+"""Carries memsafe's options over when another library rebuilds a loader.
 
-Accelerate and its like copy a loader's attributes to a new stock one. Nothing may be patched to see that, so such a
-library is handed a `pin_memory` that stands for the usual `bool`, and notices when stock's iterator tests it.
+Accelerate and similar libraries copy a loader's attributes into a new stock loader. Importing memsafe must patch
+nothing, so such a library is given a `pin_memory` value that acts as the usual `bool` but also carries the options.
+That value warns if stock's iterator tests it, since the loader has then lost its protection.
 
-Lightning builds the same class again, from a record of the arguments and assignments that it saw in its hooks, or else
-from the attributes.
+Lightning builds the same class again. It uses its record of the arguments and assignments that it saw during its hooks,
+or else the loader's attributes.
 """
 
 import dis
@@ -21,14 +22,14 @@ from memsafe._loader.options import Options
 
 LIGHTNINGS_ASSIGNMENTS, _LIGHTNINGS_ARGUMENTS = "__pl_attrs_record", "__pl_saved_args"
 SHADOWED_OPTIONS = "_shadowed_options"
-"""Where a wrapped loader has those of our options whose names it uses for attributes of its own."""
+"""The attribute that holds any of our options whose names the loader already uses for its own attributes."""
 _REBUILDERS = {"accelerate": "Accelerate", "opacus": "Opacus", "ray": "Ray"}
 NEWER_OPTIONS = tuple(name for name in Options._fields if name not in ("memory_budget", "exact"))
-"""Those whose names a subclass that was written before they existed may use for attributes of its own."""
+"""The options whose names an older subclass may already use for its own attributes."""
 
 
 class OptionsCarrier(int):
-    """It carries the options that stock has no attribute for, so that `install` and `wrap` can pick them up."""
+    """A `pin_memory` value that also carries memsafe's options, so that `install` and `wrap` can recover them."""
 
     library: str = ""
     options: Options = Options()
@@ -54,7 +55,10 @@ class OptionsCarrier(int):
 
 
 class PinMemory:
-    """The `pin_memory` attribute. Its value stays in the loader's `__dict__`, where Lightning looks for it."""
+    """The descriptor for `pin_memory`, which gives an `OptionsCarrier` to libraries that rebuild loaders.
+
+    The value itself stays in the loader's `__dict__`, where Lightning looks for it.
+    """
 
     def __get__(self, loader: Any, owner: object = None) -> Any:
         if loader is None:
@@ -91,7 +95,7 @@ def shadowed_options(loader: Any) -> dict[str, Any]:
 
 @functools.lru_cache(64)
 def _names_taken_by(kind: type) -> frozenset[str]:
-    """A subclass that was written before an option existed may have an attribute of that name for its own use."""
+    """Return the option names that a subclass defines or assigns for its own use, as one older than them may."""
     names: set[str] = set()
     for base in kind.__mro__:
         if module_of(base).partition(".")[0] not in ("memsafe", "torch", "typing", "builtins"):
@@ -110,9 +114,9 @@ def as_attributes(options: Options, shadowed: Collection[str]) -> dict[str, Any]
 
 
 class OptionAssignments:
-    """The start of Lightning's record of assignments, which it repeats on the loader that it builds.
+    """Supplies the first entries in Lightning's record of assignments, which Lightning repeats on a rebuilt loader.
 
-    It passes no option to a subclass that takes them as `**kwargs`.
+    This is needed because Lightning passes no options to a subclass that takes them as `**kwargs`.
     """
 
     def __get__(self, loader: Any, owner: object = None) -> Any:
@@ -124,17 +128,18 @@ def _assignments(attributes: dict[str, Any]) -> list[Any]:
 
 
 def set_attributes(loader: Any, attributes: dict[str, Any]) -> None:
-    """For a copy of a loader. Lightning would build it with the original's."""
+    """Set attributes on a copy of a loader, and add them to Lightning's record so that a rebuild keeps them."""
     vars(loader).update(attributes)
     if LIGHTNINGS_ASSIGNMENTS in vars(loader) or _LIGHTNINGS_ARGUMENTS in vars(loader):
         vars(loader)[LIGHTNINGS_ASSIGNMENTS] = vars(loader).get(LIGHTNINGS_ASSIGNMENTS, []) + _assignments(attributes)
 
 
 def correct_lightnings_record(loader: Any) -> None:
-    """Call this after stock's constructor.
+    """Remove Lightning's record of the constructor's arguments if it is wrong. Call this after stock's constructor.
 
-    Lightning watches only the classes that exist when a hook starts, and ours may be imported inside one. It then takes
-    the arguments that we gave to stock for the user's. Without that record, it goes by the attributes.
+    Lightning watches only the classes that exist when a hook starts, and memsafe may be imported inside a hook.
+    Lightning then mistakes the arguments that we passed to stock for the user's. Without the record, it uses the
+    attributes.
     """
     if vars(loader).get("__pl_inside_init") is False:
         vars(loader).pop(_LIGHTNINGS_ARGUMENTS, None)

@@ -1,6 +1,7 @@
-"""Finds the framework that is asking a stock loader for batches, so that its checkpoints hold the loader's state.
+"""Saves and resumes a stock loader's position in Lightning and Trainer checkpoints, under `install()`.
 
-Such a loader has no `state_dict`, and its state goes where a run without memsafe does not look.
+A stock loader has no `state_dict`, so the framework is found on the call stack. The state is stored where a run without
+memsafe will ignore it.
 """
 
 import functools
@@ -25,7 +26,7 @@ _LIGHTNING_KEY = "memsafe_loaders"
 
 
 class Served(NamedTuple):
-    """A stock loader as the engine has it."""
+    """What the engine needs to run a stock loader: the loader or its `AutoView`, its options and its state."""
 
     shown: Any
     options: Options
@@ -47,7 +48,7 @@ def _join_trainer(loader: DataLoader[Any], serve: Serve) -> Any:
     if "transformers.trainer" not in sys.modules:
         return None
     frames = {frame.f_code.co_name: frame for frame in frames_of("transformers")}
-    if "_inner_training_loop" not in frames or "call_event" in frames:  # The latter is a callback's look at the data.
+    if "_inner_training_loop" not in frames or "call_event" in frames:  # `call_event` means a callback is reading.
         return None
     from memsafe._integrations import trainer_resume
 
@@ -56,7 +57,11 @@ def _join_trainer(loader: DataLoader[Any], serve: Serve) -> Any:
 
 
 def _join_lightning(loader: DataLoader[Any], serve: Serve) -> None:
-    """Lightning has dropped a checkpoint by the time a loader starts, but keeps any key of its progress counters."""
+    """Make Lightning's checkpoints include the stock loaders' states, and load any that were restored.
+
+    The states are stored in its progress counters. Lightning has discarded the checkpoint by the time a loader starts,
+    but it keeps every key of those counters.
+    """
     fit_loop = lightning.calling_fit_loop()
     loaders = _stock_loaders(fit_loop)
     if not any(each is loader for each in loaders):
@@ -84,9 +89,9 @@ def _progress_and_loaders(fit_loop: Any, serve: Serve) -> dict[str, Any]:
             for loader in _stock_loaders(fit_loop)
             for shown, _, state in [serve(loader)]
         ]
-        torch.save(states, file := io.BytesIO())  # A dataset's own state may hold anything.
+        torch.save(states, file := io.BytesIO())  # Check that it loads, since a dataset's state may hold anything.
         progress["total"][_LIGHTNING_KEY] = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    except Exception as error:  # The model's checkpoint matters more.
+    except Exception as error:  # Saving the model matters more than the loader's state.
         problem = "`weights_only=True` refuses a dataset's own state" if type(error) is UnpicklingError else error
         notices.warn(f"this checkpoint lacks the loader's state, so it will resume as on stock: {problem}")
     return progress

@@ -1,4 +1,4 @@
-"""`wrap`: a safe twin of a loader that another library built."""
+"""Implements `wrap`, which makes a memsafe copy of a loader that another library built."""
 
 import functools
 from types import MethodType
@@ -18,9 +18,9 @@ _T = TypeVar("_T")
 
 
 class PreparedLoader(SafeDataLoader[Any]):
-    """What Accelerate's loader holds once it is wrapped. Accelerate pickles this class by its name."""
+    """The loader inside Accelerate's adapter after `wrap`. Accelerate pickles this class by name."""
 
-    # Accelerate reads one batch ahead, and would treat any state as torchdata's.
+    # Hide these, since Accelerate prefetches one batch and would treat any state as torchdata's.
     state_dict = load_state_dict = property()
 
 
@@ -35,15 +35,15 @@ def wrap(
     fetch_concurrency: int | Literal["auto"] | None = None,
     num_workers: Literal["auto"] | None = None,
 ) -> SafeDataLoader[_T]:
-    """Give a loader with the same batches, class and attributes, whose batches memsafe makes.
+    """Return a loader with the same batches, class and attributes, whose batches memsafe makes.
 
-    The loader that is passed is left as it is, unless Accelerate prepared it: Accelerate keeps hold of that one, so it
-    is made safe in place. A loader that is safe already is returned, unless options are given.
+    The loader that you pass is left unchanged, unless Accelerate prepared it. Accelerate keeps a reference to such a
+    loader, so it is changed in place. A memsafe loader is returned as it is, unless options are given.
 
-    The options are those of `SafeDataLoader`. One that does not fit this loader is left out, with a warning.
+    The options are those of `SafeDataLoader`. One that this loader does not support is left out, with a warning.
 
     Raises:
-        TypeError: It is no `DataLoader`, or memsafe could not give its very batches. The message says why.
+        TypeError: The argument is not a `DataLoader`, or memsafe could not reproduce its batches. The message says why.
     """
     check_option("exact", exact)
     check_option("num_workers", num_workers)
@@ -68,14 +68,14 @@ def wrap(
 
 
 def own_options(loader: DataLoader[Any]) -> Options:
-    """A safe loader's, or those of the safe loader that a stock one was built from."""
+    """Return a memsafe loader's options, or those of the memsafe loader from which a stock one was rebuilt."""
     if isinstance(loader, SafeDataLoader):
         return rebuild_detection.options_of(loader)
     return rebuild_detection.options_handed_to(loader)
 
 
 def _is_accelerates_adapter(loader: object) -> bool:
-    """It is no `DataLoader`, but passes for the one that it holds."""
+    """Return whether this is Accelerate's adapter, which passes `isinstance` for the loader that it holds."""
     return not issubclass(type(loader), DataLoader) and "base_dataloader" in vars(loader)
 
 
@@ -97,7 +97,7 @@ def _twin(loader: DataLoader[_T], given: dict[str, Any], auto: bool, *, prepared
     shadowed = fitness.option_names_taken(loader)
     twin = object.__new__(PreparedLoader) if prepared else _blank(theirs, options._asdict(), shadowed)
     for name, value in vars(loader).items():
-        # With `collate_fn=self.collate`, the twin's batches must follow the twin's attributes.
+        # Rebind methods such as `collate_fn=self.collate`, so that they use the copy's attributes.
         is_own_method = isinstance(value, MethodType) and value.__self__ is loader
         vars(twin)[name] = MethodType(value.__func__, twin) if is_own_method else value
     vars(twin)["_iterator"] = None
@@ -105,7 +105,7 @@ def _twin(loader: DataLoader[_T], given: dict[str, Any], auto: bool, *, prepared
     rebuild_detection.set_attributes(twin, rebuild_detection.as_attributes(options, shadowed) | settings)
     if memory := vars(twin).pop("_memory", None):
         twin._memory.checkpoint = memory.checkpoint
-    twin.pin_memory = twin.pin_memory  # A carrier has done its job.
+    twin.pin_memory = twin.pin_memory  # Turn an `OptionsCarrier` back into a plain bool.
     service.make_first_plan(twin, twin._memory, twin._options)
     return twin
 
@@ -121,12 +121,15 @@ def _blank(theirs: type, options: dict[str, Any], shadowed: tuple[str, ...]) -> 
 
 @functools.cache
 def _safe_class(theirs: type, options: Options, shadowed: tuple[str, ...]) -> type:
-    """The options are in the class, since a framework that rebuilds the loader passes only the arguments it knows."""
+    """Return a subclass of both `theirs` and `SafeDataLoader`, with the options as class attributes.
+
+    They are on the class because a framework that rebuilds the loader passes only the arguments that it knows.
+    """
     if theirs is DataLoader and options == Options() and not shadowed:
         return SafeDataLoader
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        # The class has no name to be found by.
+        # Pickle cannot find this class by name, so it is created again.
         return _blank, (theirs, options._asdict(), shadowed), self.__getstate__()
 
     members = rebuild_detection.as_attributes(options, shadowed) | {"__reduce_ex__": reduce, "_wrapped_class": theirs}
@@ -139,7 +142,7 @@ def _safe_class(theirs: type, options: Options, shadowed: tuple[str, ...]) -> ty
         raise _refusal(theirs, "its class cannot be subclassed. Call memsafe.install() instead") from error
 
 
-# Pickles name public paths only, so that modules can move.
+# Pickles refer only to public paths, so that private modules can move.
 for _member, _name in ((_blank, "blank"), (PreparedLoader, "PreparedLoader")):
     _member.__module__, _member.__qualname__ = "memsafe", f"wrap.{_name}"
     setattr(wrap, _name, _member)
