@@ -111,7 +111,9 @@ def rank_of(loader: DataLoader[Any]) -> int:
     return int(named) if world_size == 1 and named.isdecimal() else rank
 
 
-def take(loader: DataLoader[Any], epoch: Epoch | None, held: HeldGenerators | None = None) -> Checkpoint:
+def take(
+    loader: DataLoader[Any], epoch: Epoch | None, held: HeldGenerators | None = None, *, is_routine: bool = False
+) -> Checkpoint:
     """Return the loader's current position. A signal handler may call this at any point during `next()`."""
     members, own = capture_members(loader), epoch.without_workers if epoch else _NEW_LANE
     schedule = epoch.schedule.committed() if epoch and epoch.schedule else None
@@ -120,8 +122,8 @@ def take(loader: DataLoader[Any], epoch: Epoch | None, held: HeldGenerators | No
     known = known_shape(loader, None), workers_of(loader), rank_of(loader), str(torch.initial_seed()), members
     if epoch is None:
         return Checkpoint(*known)
-    # Between batches it is safe to call the dataset's `state_dict`.
-    if epoch.positions and own.replay and not epoch.is_drawing:
+    # Between batches it is safe to call the dataset's `state_dict`, though too dear to do before every one.
+    if epoch.positions and not (epoch.is_drawing or is_routine):
         own = own._replace(own_state=epoch.positions.read_dataset() or own.own_state, replay=None)
     if not (schedule or own.stream):
         own = own._replace(held=(held or HeldGenerators(loader.dataset, loader.collate_fn)).state() or None)

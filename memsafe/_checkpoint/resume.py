@@ -18,7 +18,7 @@ from memsafe._checkpoint import checkpoint
 from memsafe._checkpoint.checkpoint import Checkpoint, SavedLane
 from memsafe._inspection import randomness
 from memsafe._inspection.dataset_contents import DatasetSnapshot
-from memsafe._lanes import state_hooks
+from memsafe._lanes import positions, state_hooks
 from memsafe._lanes.runner import LaneRunner
 from memsafe._lanes.state import LaneState
 from memsafe._lanes.state_hooks import OwnState
@@ -45,6 +45,14 @@ _UNCHECKED_WARNING = (
 )
 
 
+class SamplerEndedEarly(Exception):
+    """The state is for a longer epoch. No length could be compared when it was loaded, so this shows only later."""
+
+
+def warn_of_misfit(changes: object) -> None:
+    notices.warn(f"ignoring a loader state that no longer fits: {changes}. The epoch starts afresh.")
+
+
 def load(state: Mapping[str, Any], loader: DataLoader[Any]) -> Checkpoint | None:
     """Decode a state for `adapt`. If it does not fit this loader, warn and return None."""
     if isinstance(state, Mapping) and not state:  # `state_dict()` returns this on an unsupported torch.
@@ -52,8 +60,9 @@ def load(state: Mapping[str, Any], loader: DataLoader[Any]) -> Checkpoint | None
         return None
     saved, shape = checkpoint.from_state(state), checkpoint.shape_of(loader)
     if changes := differences(saved.shape, shape):
-        notices.warn(f"ignoring a loader state that no longer fits: {changes}. The epoch starts afresh.")
+        warn_of_misfit(changes)
         return None
+    _warn_of_lost_dataset_state(saved, loader)
     if saved.rank != checkpoint.rank_of(loader):
         saved = replace(saved, random_at_save=None, random_before_read_ahead=None)
     return saved
@@ -150,6 +159,16 @@ def resumed(state: LaneState, loader: DataLoader[Any]) -> LaneState:
     return state.afresh(tolerant=not getattr(loader, "exact", False))
 
 
+def _warn_of_lost_dataset_state(saved: Checkpoint, loader: DataLoader[Any]) -> None:
+    states = [state.own_state for state in (saved.without_workers, *(lane.state for lane in saved.lanes))]
+    if lost := next((each for each in states if each and not positions.may_load(loader.dataset, each)), None):
+        why = lost.error or "loading it could write over the dataset's files or shared memory"
+        notices.warn(
+            f"the dataset's own `state_dict` is not restored: {why}. The indices are right, but whatever the dataset "
+            "counts or draws by itself starts afresh. Have `state_dict` return only that, as plain values."
+        )
+
+
 def _seeks(loader: DataLoader[Any]) -> bool:
     return getattr(loader, "stream_resume", "auto") != "replay"
 
@@ -166,12 +185,14 @@ def _warn_of_replay(states: list[LaneState], saved: Checkpoint, loader: DataLoad
 
 
 def _run_sampler(epoch: Epoch, index_batches: Iterator[Any], count: int, wanted: Mapping[int, Any]) -> dict[int, Any]:
-    found = {}
+    found, position = {}, -1
     for position, index in enumerate(islice(index_batches, count)):
         if position == 0:
             epoch.first_index = indices.detached(index)
         if position in wanted:
             found[position] = indices.detached(index)
+    if position + 1 < count:
+        raise SamplerEndedEarly(f"{count} batches had been drawn, and the sampler now gives only {position + 1}")
     return found
 
 
@@ -211,7 +232,11 @@ def _rerun(loader: DataLoader[Any], saved: Checkpoint, iterate: Iterate) -> Iter
             saved.base_seed, saved.start, saved.datapipe_seed, first_pull=saved.first_pull, batches=saved.batches
         )
         epoch.round = saved.round
-        yield epoch, iterate()
+        try:
+            yield epoch, iterate()
+        except SamplerEndedEarly:
+            restore_members(loader, members)
+            raise
     is_whole = saved.members.keys() >= saved.start.members.keys()  # False if it was saved during a draw.
     restore_members(loader, {**members, **saved.members} if is_whole else saved.members)
 

@@ -22,6 +22,7 @@ import torch
 from memsafe._inspection import passive, randomness, reachable
 from memsafe._inspection.digests import digest
 from memsafe._inspection.generators import KINDS, access
+from memsafe._inspection.leaves import data_bytes
 from memsafe._inspection.passive import MISSING, is_a
 from memsafe._system.mappings import Mapping, writable_mappings
 from memsafe._torch import torch_private
@@ -45,13 +46,13 @@ def holds_live_source(dataset: object) -> bool:
     return any(_is_live_source(found.value) for found in reachable.walk({"dataset": dataset}, _MAX_OBJECTS))
 
 
-def holds_writable_shared_memory(root: object) -> bool:
+def holds_writable_shared_memory(root: object, least_bytes: int = 0) -> bool:
     """Return whether the walk finds a tensor or an array through which a write would reach a file or another process.
 
     Only Linux can tell for a tensor on memory that torch did not allocate. Elsewhere, such a tensor counts.
     """
     values = (found.value for found in reachable.walk({"root": root}, records=True))
-    buffers = [value for value in values if is_a(value, (torch.Tensor, np.ndarray))]
+    buffers = [each for each in values if is_a(each, (torch.Tensor, np.ndarray)) and data_bytes(each) >= least_bytes]
     if not buffers:
         return False
     mappings = writable_mappings()

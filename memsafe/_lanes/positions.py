@@ -5,6 +5,7 @@ Some datasets return their data from `state_dict`, and loading that would overwr
 
 import contextlib
 import pickle
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils.data import get_worker_info
 
 from memsafe._base.text import KIB, MIB
-from memsafe._inspection import dataset_contents, leaves
+from memsafe._inspection import dataset_contents, leaves, randomness
 from memsafe._inspection.digests import digest
 from memsafe._lanes.state_hooks import OwnState
 
@@ -23,6 +25,8 @@ _MAX_SKIPPED_BATCHES = 4096  # Bounds the replay, since every skipped batch is r
 _MAX_SMALL_BYTES, _MAX_SMALL_ELEMENTS = 64 * KIB, 8
 _MAX_COPIED_BYTES = 16 * MIB
 _GENERATOR_SHAPES = ((624,), tuple(torch.get_rng_state().shape))
+_NOTHING = contextlib.nullcontext()
+_LEFT_OUT = OwnState(None, "it holds arrays that may be the data itself")
 WHOLE = 1 << 30  # A byte budget for `digest` that is large enough to cover the whole value.
 
 
@@ -54,13 +58,13 @@ class PositionReader:
         A map-style dataset's state that is large or holds arrays counts as a position only after it has changed.
         """
         if self.holds_data:
-            return None
+            return None if self._is_stream else _LEFT_OUT
         started_at, self._skipped = time.perf_counter(), 0
         try:
             return self._position(ask)
         except _IsData:
             self.holds_data = True
-            return None
+            return self.read(ask)
         except Exception as error:  # Stock never calls `state_dict`, so an error in it must not fail a batch.
             return OwnState(None, repr(error))
         finally:
@@ -80,9 +84,11 @@ class PositionReader:
 
     def _position(self, ask: Callable[[], Any]) -> OwnState | None:
         if is_first := self._is_shared is None:
-            self._is_shared = dataset_contents.holds_writable_shared_memory(self.dataset)
+            self._is_shared = _holds_shared_data(self.dataset)
         may_copy_data = is_first and (self._is_shared or not self._is_stream)
-        with _RefuseLargeTensors() if may_copy_data else contextlib.nullcontext():
+        # The hook may draw numbers. Putting them back would also undo another thread's draws, if there is one.
+        is_alone = get_worker_info() is not None or threading.active_count() == 1
+        with _RefuseLargeTensors() if may_copy_data else _NOTHING, randomness.preserved() if is_alone else _NOTHING:
             value = ask()
         if self._is_stream and not self._is_shared:  # A stream's state is checked by comparing the rows after it.
             return OwnState(pickle.dumps(value))
@@ -90,7 +96,8 @@ class PositionReader:
         if has_arrays and (self._is_shared or leaves.data_bytes(value) > _MAX_COPIED_BYTES):
             raise _IsData
         state = OwnState(pickled := pickle.dumps(value))
-        is_bulky = not self._is_stream and (has_arrays or len(pickled) > _MAX_SMALL_BYTES)
+        could_be_rows = self._is_shared and len(leaves.leaves(value)) > _MAX_SMALL_ELEMENTS
+        is_bulky = not self._is_stream and (has_arrays or could_be_rows or len(pickled) > _MAX_SMALL_BYTES)
         checksum = (digest(value, WHOLE) if has_arrays else hash(pickled)) if is_bulky and not self._has_moved else 0
         if self._first is None:
             self._first, self._first_digest = state, checksum
@@ -102,7 +109,12 @@ def may_load(dataset: Any, state: OwnState) -> bool:
     """Return whether loading a state cannot overwrite files or shared memory. Older checkpoints may hold data."""
     if not state.pickled:
         return False
-    return not (_has_arrays(state.value()) and dataset_contents.holds_writable_shared_memory(dataset))
+    return not (_has_arrays(state.value()) and _holds_shared_data(dataset))
+
+
+def _holds_shared_data(dataset: Any) -> bool:
+    """A few shared numbers, such as an epoch counter, are not data."""
+    return dataset_contents.holds_writable_shared_memory(dataset, least_bytes=8 * _MAX_SMALL_ELEMENTS + 1)
 
 
 def _has_arrays(value: Any) -> bool:

@@ -1,13 +1,19 @@
 """Unwraps torch's own `Subset`, but never a subclass or a look-alike."""
 
+import sys
 from typing import Any
 
 from torch.utils.data import Subset
 
+_TORCH_GLOBALS = vars(sys.modules[Subset.__module__])
 
-def is_exactly(dataset: object, stock: type) -> bool:
-    """Return whether the dataset has exactly this class, and has no `__getitems__` set on the instance."""
-    return type(dataset) is stock and "__getitems__" not in vars(dataset)
+
+def is_exactly(dataset: object, stock: Any) -> bool:
+    """Return whether the dataset has exactly this class of torch's, and nobody has patched how it is read."""
+    if type(dataset) is not stock or "__getitems__" in vars(dataset):
+        return False
+    methods = stock.__getitem__, getattr(stock, "__getitems__", stock.__getitem__)
+    return all(getattr(each, "__globals__", None) is _TORCH_GLOBALS for each in methods)
 
 
 def unwrap_subsets(dataset: Any) -> tuple[list[Any], Any]:

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from memsafe._base import notices
 from memsafe._base.errors import MemoryLimitError, SampleTimeoutError
+from memsafe._checkpoint import resume
 from memsafe._core.model import BadSample
 from memsafe._lanes.collation import Buffers
 from memsafe._lanes.gather import is_gathered
@@ -70,9 +71,9 @@ class BaseIterator(torch_private.BaseIterator):
         try:
             if torch_private.is_profiling():
                 with torch.autograd.profiler.record_function(f"enumerate(DataLoader)#{type(self).__name__}.__next__"):
-                    batch, error = self._next_data()
+                    batch, error = self._next_batch()
             else:
-                batch, error = self._next_data()
+                batch, error = self._next_batch()
             if self._replacer:
                 reporter.sum_up_bad_samples(only_if_overdue=True)
             if error:
@@ -117,7 +118,10 @@ class BaseIterator(torch_private.BaseIterator):
             except Exception:  # The user's filters may turn a warning into an error.
                 pass
 
-    def _next_data(self) -> tuple[Any, Exception | None]:  # type: ignore[override]
+    def _next_data(self) -> Any:
+        return next(self)
+
+    def _next_batch(self) -> tuple[Any, Exception | None]:
         """Return the next batch and None, or None and the error that replaces that batch.
 
         An error that is raised instead of returned does not count as a batch.
@@ -157,7 +161,13 @@ class BaseIterator(torch_private.BaseIterator):
             self._reporter.sum_up_bad_samples()
             if self._checkpoint:
                 self._reporter.record_bad_samples(map(BadSample._make, self._checkpoint.bad_samples), is_news=False)
-            self._epoch = epoch = self._start_epoch(loader, first_iter)
+            try:
+                epoch = self._start_epoch(loader, first_iter)
+            except resume.SamplerEndedEarly as misfit:
+                resume.warn_of_misfit(misfit)
+                self._checkpoint = state.checkpoint = None
+                epoch = self._start_epoch(loader, first_iter)
+            self._epoch = epoch
             if self._pass:
                 self._pass.is_live = False
             self._pass = Pass(epoch)

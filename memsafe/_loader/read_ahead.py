@@ -32,7 +32,7 @@ class ReadAhead:
         if self._held is None and not (epoch.schedule or epoch.without_workers.stream):
             self._held = HeldGenerators(loader.dataset, loader.collate_fn)
         self._before_last = None
-        saved = checkpoint.take(loader, epoch, self._held)
+        saved = checkpoint.take(loader, epoch, self._held, is_routine=True)
         self._before_last = replace(saved, random_before_read_ahead=randomness.capture())
 
     def position(self) -> Checkpoint | None:

@@ -76,7 +76,10 @@ class IteratorWithWorkers(BaseIterator):
 
     def _start_epoch(self, loader: DataLoader[Any], first_iter: bool) -> Epoch:
         saved, config = self._checkpoint if first_iter else None, self._config
-        self._shutdown, self._broken_by, self._on_its_way = False, "", None
+        self._shutdown, self._on_its_way = False, None
+        if self._broken_by and not self._tuner:
+            self._warn_of_new_workers()
+        self._broken_by = ""
         lanes = [Lane(number) for number in range(1 if config.by_position else config.lanes)]
         base_seed, round_number = None, 0
         if not first_iter:
@@ -159,7 +162,7 @@ class IteratorWithWorkers(BaseIterator):
         if self._pool is None:
             self._spec.datapipe_seed = self._facts.datapipe_seed
             self._pool = Pool(
-                executor=LocalExecutor(self._spec, self._context, config),
+                executor=LocalExecutor(weakref.ref(self._spec), self._context, config),
                 machine=this_machine,
                 config=config,
                 estimate=self._state.estimate,
@@ -223,7 +226,7 @@ class IteratorWithWorkers(BaseIterator):
                     self._pool.confirm(None, sampler_ended=False)
         return schedule.lanes
 
-    def _next_data(self) -> tuple[Any, Exception | None]:  # type: ignore[override]
+    def _next_batch(self) -> tuple[Any, Exception | None]:
         epoch, schedule = self._epoch, self._epoch.schedule
         assert schedule
         if self._on_its_way:  # An exception interrupted the last call just before it could return this batch.
@@ -267,6 +270,8 @@ class IteratorWithWorkers(BaseIterator):
             if self._iterable:
                 resume.report(answer.state_after, self._reporter)
             self._while_waiting()
+            if self._pool is None:  # A signal handler has shut the workers down.
+                return
             self._is_handing_over = True
             draw = self._hand_over(schedule, answer)
             self._pool.confirm(draw and self._job(epoch, draw), schedule.exhausted)
@@ -282,6 +287,8 @@ class IteratorWithWorkers(BaseIterator):
             return False
         self._close_pool()
         self._close_caller()
+        if not self._tuner:
+            self._reporter.warn_once("new process", "restarting the workers, to look further for a substitute.")
         return True
 
     def _hand_over(self, schedule: Schedule, delivery: Delivery) -> Draw | None:
@@ -327,9 +334,10 @@ class IteratorWithWorkers(BaseIterator):
         if self._broken_by and not self._config.may_replace:
             raise RuntimeError(f"this epoch cannot go on after {self._broken_by}. {wording.EXACT}")
         if self._broken_by and not self._tuner:
-            self._reporter.warn_once(
-                "new process", f"the workers ended with {self._broken_by:.100}, so new ones go on."
-            )
+            self._warn_of_new_workers()
+
+    def _warn_of_new_workers(self) -> None:
+        self._reporter.warn_once("new process", f"the workers ended with {self._broken_by:.100}, so new ones go on.")
 
     def _warn_if_stale(self) -> None:
         is_in_use = self._fingerprint and self._reporter.plan.num_workers

@@ -17,6 +17,7 @@ from memsafe._loader.iterator import BaseIterator, draw_base_seed
 from memsafe._loader.options import Options
 from memsafe._loader.state import LoaderState
 from memsafe._runtime.caller_stages import CallerStages
+from memsafe._sampling import indices
 from memsafe._sampling.epoch import Epoch, SamplerSnapshot
 from memsafe._torch import torch_private
 
@@ -85,14 +86,14 @@ class IteratorWithoutWorkers(BaseIterator):
         else:
             self._own_fetcher = fetcher
 
-    def _next_data(self) -> tuple[Any, Exception | None]:  # type: ignore[override]
+    def _next_batch(self) -> tuple[Any, Exception | None]:
         epoch, runner = self._epoch, self._runner
         if self._reporter.pending_warnings:
             self._reporter.flush_warnings()
         epoch.is_drawing = True
         if epoch.first_pull is None:
             epoch.first_pull = SamplerSnapshot.capture(self._loader)
-            epoch.first_index = index = next(self._indices)
+            epoch.first_index = indices.detached(index := next(self._indices))
         else:
             index = next(self._indices)
         if not self._is_recorded:  # Wait until now, when a stock sampler has read the dataset's length.

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from memsafe._system import forks
 
@@ -32,7 +32,7 @@ class DeferredHandlers:
     def __init__(self) -> None:
         self._last_seen: list[Any] = []
         self._handled: list[int] = []
-        self._replaced: dict[int, tuple[Any, Any]] = {}
+        self._replaced: dict[int, _Deferring] = {}
         self._pending: dict[int, FrameType | None] = {}
         self._pending_since = 0.0
         self._is_deferring = False
@@ -49,13 +49,14 @@ class DeferredHandlers:
             ]
         if self._handled and threading.current_thread() is threading.main_thread():
             for number in self._handled:
-                if (handler := _signal.getsignal(number)) != self._on_signal:
-                    self._replaced[number] = handler, (action := _native_action(number))
-                    _set_handler(number, self._on_signal, action)
+                if (handler := _signal.getsignal(number)) is not self._replaced.get(number):
+                    wrapper = self._replaced[number] = _Deferring(self, handler, _native_action(number))
+                    _set_handler(number, wrapper, wrapper.action)
             self._is_deferring = True
 
     def end(self) -> None:
         """Put the handlers back, and run those whose signals have come."""
+        self._is_deferring = False
         if self._replaced:
             self._put_back()
         while self._pending:
@@ -86,22 +87,33 @@ class DeferredHandlers:
 
     def abandon(self) -> None:
         self._pending.clear()
-        self._put_back()
+        self.end()
 
     def _put_back(self) -> None:
-        self._is_deferring = False  # First, since a handler that is back may raise before the others are.
-        for number, (handler, action) in list(self._replaced.items()):
-            if _signal.getsignal(number) == self._on_signal:  # Otherwise the program has just set another.
-                _set_handler(number, handler, action)
+        for number, wrapper in list(self._replaced.items()):
+            if _signal.getsignal(number) is wrapper:  # Otherwise the program has just set another.
+                _set_handler(number, wrapper.handler, wrapper.action)
         self._replaced.clear()
 
-    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+    def defers(self, number: int, frame: FrameType | None) -> bool:
+        """Return whether a signal that has just come is kept for later."""
         if not self._pending:
             self._pending_since = time.monotonic()
-        if self._is_deferring and time.monotonic() - self._pending_since < _MAX_DELAY_SECONDS:
+        if is_kept := self._is_deferring and time.monotonic() - self._pending_since < _MAX_DELAY_SECONDS:
             self._pending[number] = frame
-        else:
-            self._replaced[number][0](number, frame)
+        return is_kept
+
+
+class _Deferring(NamedTuple):
+    """Stands in for one handler. It still works later, if a sampler has chained a handler of its own onto it."""
+
+    owner: DeferredHandlers
+    handler: Any
+    action: Any
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if not self.owner.defers(number, frame):
+            self.handler(number, frame)
 
 
 def _native_action(number: int) -> Any:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import warnings
 
 import pytest
 import torch
@@ -175,3 +176,32 @@ def test_every_sound_state_is_accepted_and_checked_without_the_global_generators
     for state in states:
         loader.load_state_dict(state)
         assert loader.state_dict() == state
+
+
+class Refilling:
+    """A batch sampler with no length, which gives the same list again and again."""
+
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        batch = []
+        for number in range(self.batches):
+            batch[:] = [number]
+            yield batch
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_state_from_a_longer_epoch_is_ignored_though_no_length_is_known(workers):
+    def resumed(batches):
+        again = SafeDataLoader(range(12), batch_sampler=Refilling(batches), num_workers=workers)
+        again.load_state_dict(loader.state_dict())
+        return torch.cat(list(again)).tolist()
+
+    loader = SafeDataLoader(range(12), batch_sampler=Refilling(12), num_workers=workers)
+    list(itertools.islice(loader, 8))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert resumed(12) == [8, 9, 10, 11]
+    with pytest.warns(UserWarning, match="no longer fits.*gives only 6"):
+        assert resumed(6) == list(range(6))

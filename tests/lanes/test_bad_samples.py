@@ -3,6 +3,7 @@
 import functools
 import os
 import random
+import re
 import traceback
 from itertools import chain
 
@@ -55,7 +56,9 @@ def assert_only_replaced(got, expected, bad):
 def test_an_exception_keeps_its_type_and_text_and_its_traceback_has_the_index(wrapping, workers):
     with pytest.raises(OSError, match="image file is truncated") as caught:
         list(DataLoader(WRAPPINGS[wrapping](fail), 8, sampler=LAST, num_workers=workers))
-    assert type(caught.value) is OSError and "index 517" in "".join(traceback.format_exception(caught.value))
+    # Only by reading samples again could one index of a `__getitems__` call be blamed.
+    place = r"indices \[[\d, ]*517" if "getitems" in wrapping else "index 517"
+    assert type(caught.value) is OSError and re.search(place, "".join(traceback.format_exception(caught.value)))
 
 
 @needs_fork

@@ -6,6 +6,7 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 from memsafe import SafeDataLoader
+from memsafe._lanes.fetch import Fetcher
 from tests.loader.test_same_batches import DTYPES
 from tests.oracle import Stock, assert_same, assert_same_epochs, freeze, needs_fork
 
@@ -99,5 +100,10 @@ def test_an_index_that_is_no_plain_integer_takes_stocks_path(index, through_subs
 @pytest.mark.parametrize("workers", [0, 2, "auto"])
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_no_row_is_read_singly(workers, shuffle, monkeypatch):
-    monkeypatch.setattr(TensorDataset, "__getitem__", lambda *_: pytest.fail("a row was read"))
+    monkeypatch.setattr(Fetcher, "fetch_samples", lambda *_: pytest.fail("a row was read"))
     assert len(list(SafeDataLoader(PLAIN, 5, shuffle, num_workers=workers))) == 3
+
+
+def test_a_patched_tensor_dataset_is_read_through_the_patch(monkeypatch):
+    monkeypatch.setattr(TensorDataset, "__getitem__", lambda _, index: -index)
+    assert_same_epochs(PLAIN, 5)

@@ -1,5 +1,6 @@
 """A dataset's `state_dict` is used where it is a position, seldom if it is slow, and never where it is the data."""
 
+import functools
 import io
 import itertools
 import time
@@ -15,7 +16,7 @@ from memsafe._inspection import randomness
 from memsafe._lanes import positions
 from tests.datasets import die
 from tests.mishaps import Faults, assert_undisturbed, said
-from tests.oracle import freeze, needs_fork, noise, seed_all
+from tests.oracle import assert_same_epochs, freeze, needs_fork, noise, seed_all
 
 
 def stored(state):
@@ -100,7 +101,8 @@ def test_data_that_an_earlier_release_stored_is_not_loaded_into_a_file(tmp_path)
     saved = checkpoint.from_state(state_after(loader, 3))
     old = saved.without_workers._replace(own_state=positions.OwnState.of(lambda: {"labels": np.zeros(40, np.int64)}))
     labels[:] = 1
-    loader.load_state_dict(checkpoint.to_state(type(saved)(**vars(saved) | {"without_workers": old})))
+    with pytest.warns(UserWarning, match="could write over"):
+        loader.load_state_dict(checkpoint.to_state(type(saved)(**vars(saved) | {"without_workers": old})))
     assert torch.cat(list(loader)).tolist() == [1] * 28
 
 
@@ -173,3 +175,52 @@ def test_a_slow_state_dict_is_called_only_at_the_ends_of_a_quick_epoch(kind):
             return super().state_dict()
 
     assert len(list(DataLoader(dataset := Slow(), None))) == 60 and dataset.calls <= 3
+
+
+class Counter(Visits):
+    """It also holds a shared epoch number, which is not data."""
+
+    def __init__(self):
+        super().__init__()
+        self.epoch = torch.zeros(1).share_memory_()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_few_shared_numbers_do_not_keep_a_state_from_being_restored(workers):
+    make = functools.partial(DataLoader, batch_size=3, num_workers=workers, collate_fn=lambda rows: int(rows[0][0]))
+    state = state_after(make(Counter()), 10)
+    (loader := make(Counter())).load_state_dict(state)
+    assert next(iter(loader)) > 30
+
+
+class Failing(Visits):
+    def state_dict(self):
+        raise OSError("no state")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("make", "why"), [(Failing, "no state"), (lambda: Labels(torch.zeros(40).share_memory_()), "the data itself")]
+)
+def test_a_resume_says_when_the_datasets_state_was_left_out(make, why, workers):
+    state = state_after(DataLoader(make(), 4, num_workers=workers), 2)
+    with pytest.warns(UserWarning, match=f"`state_dict` is not restored: .*{why}"):
+        DataLoader(make(), 4, num_workers=workers).load_state_dict(state)
+
+
+class Numbered(Labels):
+    def state_dict(self):
+        torch.rand(())
+        return {"labels": self.labels[:]}
+
+
+def test_a_state_dict_that_draws_changes_no_batch():
+    assert_same_epochs(Numbered([1, 2, 3]), None, num_workers=1, collate_fn=lambda _: noise())
+
+
+def test_with_no_workers_a_save_has_the_state_as_it_is_then():
+    loader = DataLoader(dataset := Numbered([1, 2]))
+    list(loader)
+    dataset.labels[0] = 7
+    (again := DataLoader(Numbered([1, 2]))).load_state_dict(loader.state_dict())
+    assert next(iter(again)) == 7

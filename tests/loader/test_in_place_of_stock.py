@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import inspect
 import multiprocessing
 import pickle
@@ -122,16 +123,16 @@ def test_a_subclass_can_end_its_workers_through_stocks_private_names():
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_private_names_of_the_iterator_have_stocks_values(workers):
-    names = "_base_seed _num_yielded _num_workers _drop_last _timeout _persistent_workers _auto_collation _pin_memory"
+    names = "_base_seed _num_workers _drop_last _timeout _persistent_workers _auto_collation _pin_memory"
 
     def program(loader_class):
         batches = iter(loader := loader_class(range(40), 4, True, num_workers=workers))
+        yield batches._next_data(), batches._next_data()
         yield next(batches), batches._next_index(), next(batches._sampler_iter), len(batches)
         yield [getattr(batches, name) for name in names.split()], hasattr(batches, "_workers")
         yield batches._dataset is loader.dataset, batches._collate_fn is loader.collate_fn
         yield from batches
-        batches._reset(loader) if not workers else None
-        yield from batches
+        yield next(batches := iter(loader)), batches._num_yielded
 
     assert_same(program)
 
@@ -190,3 +191,18 @@ def test_a_worker_that_is_not_forked_finalises_its_dataset(tmp_path):
     method = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
     list(DataLoader(Flushing(tmp_path / "flushed"), num_workers=1, multiprocessing_context=method))
     assert (tmp_path / "flushed").exists()
+
+
+class DataModule:
+    def __init__(self):
+        self.loader = DataLoader(range(8), 2, num_workers=1, persistent_workers=True, collate_fn=self.collate)
+
+    def collate(self, rows):
+        return rows
+
+
+@needs_fork
+def test_persistent_workers_end_with_an_owner_that_their_collate_fn_holds():
+    assert len(list(DataModule().loader)) == 4
+    gc.collect()
+    assert not multiprocessing.active_children()

@@ -6,11 +6,13 @@ import os
 import random
 import signal
 import sys
+import tempfile
 import time
 
 import pytest
 
 from memsafe import DataLoader
+from tests.datasets import Rows, first_time
 from tests.mishaps import said
 from tests.oracle import needs_fork
 
@@ -107,3 +109,33 @@ def test_a_native_handler_in_front_of_pythons_stays(tmp_path):
         finally:
             faulthandler.unregister(signal.SIGUSR1)
     assert calls == [1] and "most recent call first" in (tmp_path / "dump").read_text()
+
+
+def test_a_sampler_may_chain_a_handler_onto_the_one_that_it_finds():
+    def indices():
+        yield from range(3)
+        found = signal.getsignal(signal.SIGUSR1)
+        signal.signal(signal.SIGUSR1, lambda *arguments: (calls.append("new"), found(*arguments)))
+        yield 3
+
+    calls = []
+    with handling(lambda *_: calls.append("old")):
+        assert len(list(DataLoader(range(4), sampler=indices(), num_workers=1))) == 4
+        signal.raise_signal(signal.SIGUSR1)
+    assert calls == ["new", "old"]
+
+
+def test_persistent_workers_that_ctrl_c_ended_are_replaced_with_a_warning():
+    def interrupt(index):
+        if index == 1 and first_time(folder, "interrupt"):
+            time.sleep(0.2)
+            os.kill(owner, signal.SIGINT)
+            time.sleep(5)
+        return index
+
+    with tempfile.TemporaryDirectory() as folder, said() as texts:
+        owner, loader = os.getpid(), DataLoader(Rows(3, interrupt), None, num_workers=1, persistent_workers=True)
+        with pytest.raises(KeyboardInterrupt):
+            list(loader)
+        assert list(loader) == [0, 1, 2]
+    assert len(texts) == 1 and "the workers ended with KeyboardInterrupt" in texts[0]

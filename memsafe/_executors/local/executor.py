@@ -17,9 +17,8 @@ from memsafe._core.model import PoolConfig
 from memsafe._core.state import GRACE_SECONDS
 from memsafe._executors.base import ExecutorUsage, Result
 from memsafe._executors.local import sigterm
-from memsafe._executors.local.launcher import Launched, Launcher
+from memsafe._executors.local.launcher import Launched, Launcher, SpecReference
 from memsafe._lanes.jobs import Job
-from memsafe._lanes.spec import WorkerSpec
 from memsafe._system import forks, memory_limits, probes, process_usage, stack_dumps
 from memsafe._system.channel import Channel, Selector, ref
 from memsafe._system.processes import describe_exit, was_killed
@@ -91,7 +90,7 @@ class LocalExecutor:
     Each worker has its own socket and no lock is shared, so a worker can be killed at any point.
     """
 
-    def __init__(self, spec: WorkerSpec, context: Any, config: PoolConfig) -> None:
+    def __init__(self, spec: SpecReference, context: Any, config: PoolConfig) -> None:
         self._config = config
         self._page = ProgressPage(3 * config.lanes + 8)  # The extra slots are for workers that are exiting.
         self._launcher, self._slabs = Launcher(spec, context, config, self._page), Slabs()

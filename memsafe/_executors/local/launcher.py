@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import socket
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,6 +18,9 @@ from memsafe._system import ProcessUsage, file_offsets, process_usage
 from memsafe._transport.pickled_spec import PickledSpec
 from memsafe._transport.progress_page import ProgressPage
 from memsafe._worker import main, main_guard
+
+SpecReference = Callable[[], WorkerSpec | None]
+"""A weak reference. The dataset or `collate_fn` may hold the loader, which must still be collected with its workers."""
 
 _NEW_TEMPLATE_BYTES = MIB
 _TEMPLATE_READING_SECONDS = 5.0
@@ -46,8 +50,8 @@ class Launcher:
     process that forks them in turn.
     """
 
-    def __init__(self, spec: WorkerSpec, context: Any, config: PoolConfig, page: ProgressPage) -> None:
-        self._spec, self._context, self._config = spec, context or multiprocessing, config
+    def __init__(self, spec: SpecReference, context: Any, config: PoolConfig, page: ProgressPage) -> None:
+        self._find_spec, self._context, self._config = spec, context or multiprocessing, config
         stall_seconds = min(config.stall_seconds, config.sample_timeout_seconds or config.stall_seconds)
         self._setup = main.Setup(page=page, stall_seconds=stall_seconds)
         self._template: Template | None = None
@@ -127,6 +131,12 @@ class Launcher:
         template, self._template, self._template_usage = self._template, None, NOTHING
         if template:
             template.close()
+
+    @property
+    def _spec(self) -> WorkerSpec:
+        if (spec := self._find_spec()) is None:
+            raise ChildProcessError("the loader is being deleted")
+        return spec
 
     def _forked(self) -> main.Setup:
         # A stream or a single worker may rely on continuing from the last epoch's file offset, as it can in stock.
