@@ -194,11 +194,11 @@ class Refilling:
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_state_from_a_longer_epoch_is_ignored_though_no_length_is_known(workers):
     def resumed(batches):
-        again = SafeDataLoader(range(12), batch_sampler=Refilling(batches), num_workers=workers)
+        again = DataLoader(range(12), batch_sampler=Refilling(batches), num_workers=workers)
         again.load_state_dict(loader.state_dict())
         return torch.cat(list(again)).tolist()
 
-    loader = SafeDataLoader(range(12), batch_sampler=Refilling(12), num_workers=workers)
+    loader = DataLoader(range(12), batch_sampler=Refilling(12), num_workers=workers)
     list(itertools.islice(loader, 8))
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
