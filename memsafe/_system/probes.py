@@ -19,6 +19,7 @@ class Reading(NamedTuple):
     cpu_seconds: float = 0.0
     is_runnable: bool = False
     """Only Linux says so. Elsewhere the CPU time must tell."""
+    is_stopped: bool = False
 
 
 def activity_of(pid: int) -> Reading:
@@ -28,10 +29,12 @@ def activity_of(pid: int) -> Reading:
             cpu_seconds = sum(process.cpu_times()[:4])
             if _is_wine():  # It gives the caller's own times for any process, but those of threads are right.
                 cpu_seconds = sum(thread.user_time + thread.system_time for thread in process.threads())
-            is_runnable = sys.platform == "linux" and process.status() == psutil.STATUS_RUNNING
+            status = process.status()
     except (psutil.Error, OSError):
         return Reading()
-    return Reading(cpu_seconds, is_runnable)
+    return Reading(
+        cpu_seconds, sys.platform == "linux" and status == psutil.STATUS_RUNNING, status == psutil.STATUS_STOPPED
+    )
 
 
 def lock_waits(pid: int, watchdog_thread: int) -> tuple[tuple[str, bytes], ...] | None:

@@ -72,7 +72,7 @@ def run_round(kind, seed, folder):
     bad = Faults(zip(rng.sample(sorted({*range(LANES * ROWS)} - {*keys}), 4), [fail, crash] * 2, strict=True))
 
     def program(is_disturbed):
-        options = {"num_workers": LANES, "persistent_workers": True, "memory_budget": "150MiB"}
+        options = {"num_workers": LANES, "persistent_workers": True, "memory_budget": "150MiB", "sample_timeout": 0.7}
         once = faults if is_disturbed else Faults()
         if kind == "indexed":
             dataset = indexed(once, bad if is_disturbed else Faults(dict.fromkeys(bad.by_key, fail)))

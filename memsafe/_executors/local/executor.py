@@ -392,7 +392,9 @@ class LocalExecutor:
                 connection.was_asked_for_dump = True
                 stack_dumps.request(pid)
         activity.stack = connection.stack
-        activity.cpu_seconds, activity.is_runnable = probes.activity_of(pid)
+        activity.cpu_seconds, activity.is_runnable, is_stopped = probes.activity_of(pid)
+        if is_stopped:  # `sample_timeout` then applies between samples too.
+            activity.samples = max(1, activity.samples)
         if command.with_size and not activity.is_runnable and (usage := process_usage(pid)):
             activity.private_bytes = usage.private_bytes
         if connection.id in command.locks_of and not progress.has_alarm:
