@@ -12,9 +12,9 @@ from memsafe._cli import main
 from memsafe._system.current import host
 from memsafe._tools.monitor import views
 from tests.scripts import run_script, start_script
-from tests.tools.monitor_samples import sample
+from tests.tools.monitor.samples import sample
 
-STORED = str(Path(__file__).parents[1] / "tools" / "monitor_logs" / "v1.jsonl")
+STORED = str(Path(__file__).parents[1] / "stored" / "monitor_logs" / "v1.jsonl")
 COMMAND = "import sys; from memsafe._cli import main; sys.exit(main(['monitor', *sys.argv[1:]]))"
 QUICK = ("--interval", "0.02", "--alarm", "100")
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and terminals")

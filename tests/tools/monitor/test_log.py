@@ -9,7 +9,7 @@ import pytest
 from memsafe import MemsafeWarning, Monitor
 from tests.scripts import start_script
 
-STORED = Path(__file__).with_name("monitor_logs") / "v1.jsonl"
+STORED = Path(__file__).parents[2] / "stored" / "monitor_logs" / "v1.jsonl"
 LINES = STORED.read_text().splitlines()
 
 

@@ -46,7 +46,7 @@ def marked_lines(source):
 
 
 def read_table():
-    text = Path(__file__).with_name("guard_scripts.txt").read_text(encoding="utf-8")
+    text = Path(__file__).with_name("scripts.txt").read_text(encoding="utf-8")
     _, *parts = re.split(r"^=== (.*): (fails|runs)\n", text, flags=re.MULTILINE)
     rows = zip(parts[::3], parts[1::3], parts[2::3], strict=True)
     return {name: Script(name, label, PROLOGUE + body + EPILOGUE) for name, label, body in rows}

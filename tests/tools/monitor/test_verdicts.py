@@ -8,7 +8,7 @@ from memsafe._base.text import GIB, MIB
 from memsafe._system import Limit
 from memsafe._tools.monitor import wording
 from memsafe._tools.monitor.trends import Point, find_leak, present_rate
-from tests.tools.monitor_samples import allocator, report_of, sample
+from tests.tools.monitor.samples import allocator, report_of, sample
 
 LEAKS = {
     "steady": lambda t: 500 + 2 * t,

@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from memsafe import check_main_guard
-from tests.tools.guard_table import marked_lines
+from tests.tools.guard.table import marked_lines
 
 IMPORTS = "import os, platform, sys\nfrom torch.utils.data import DataLoader\n"
 UNGUARDED = IMPORTS + "list(DataLoader([], num_workers=2))\n"

@@ -22,7 +22,7 @@ from memsafe._system.trees import ProcessTree
 from memsafe._tools.monitor import session, verdict
 from tests.scripts import eventually, run_script
 from tests.system.helpers import linux_only
-from tests.tools.monitor_samples import report_of
+from tests.tools.monitor.samples import report_of
 
 LOADERS = {"stock": torch.utils.data.DataLoader, "memsafe": memsafe.DataLoader}
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

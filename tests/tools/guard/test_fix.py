@@ -8,7 +8,7 @@ import pytest
 
 from memsafe._tools.guard import fix, sources
 from memsafe._tools.guard.placement import UnsafeError
-from tests.tools.guard_table import run_under_spawn
+from tests.tools.guard.table import run_under_spawn
 
 START = "from torch.utils.data import DataLoader\nloader = DataLoader([1], num_workers=1)\n"
 DATASET = "class Rows:\n    def __getitem__(self, index):\n        return TABLE[index]\n"

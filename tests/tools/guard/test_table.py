@@ -10,7 +10,7 @@ import pytest
 from memsafe import check_main_guard
 from memsafe._tools.guard import fix, sources
 from memsafe._tools.guard.placement import UnsafeError
-from tests.tools.guard_table import SCRIPTS, marked_lines, run_under_spawn
+from tests.tools.guard.table import SCRIPTS, marked_lines, run_under_spawn
 
 RELABEL = bool(os.environ.get("MEMSAFE_RELABEL"))
 FAILING = [name for name, script in SCRIPTS.items() if script.label == "fails"]
