@@ -12,8 +12,14 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.scripts import STARTUP
+
 # Tests run side by side, and OpenMP's idle threads would spin on the cores that the others need.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+# The tests start Python hundreds of times, and each would compile the same modules again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 # A shell starts a background job with Ctrl-C ignored, and the scripts that are tested would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -26,6 +32,14 @@ if sys.platform == "linux" and START_METHODS[0] != "fork":
     multiprocessing.set_start_method("fork", force=True)
 if "forkserver" in START_METHODS:  # For the same reason. Scripts that the tests run have a server without this.
     multiprocessing.set_forkserver_preload(["torch"])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def new_interpreters_import_quickly():
+    """Not set at import, or xdist's processes would get it too, and freeze what a test has made."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(STARTUP), prepend=os.pathsep)
+        yield
 
 
 def templates():

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import psutil
 import pytest
 
-from tests.scripts import ROOT
+from tests.scripts import PYTHONPATH
 
 needs_torchrun = pytest.mark.skipif(sys.platform != "linux", reason="torchrun with gloo is dependable on Linux only")
 
@@ -28,7 +28,7 @@ def launch(folder, *arguments):
 
 
 def launch_for_both_streams(folder, *arguments):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    environment = {**os.environ, "PYTHONPATH": PYTHONPATH, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
     command, pipes = [sys.executable, *map(str, arguments)], {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, cwd=folder, env=environment, text=True, errors="replace", **pipes) as process:
         try:

@@ -10,12 +10,14 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
+STARTUP = ROOT / "tests" / "startup"
+PYTHONPATH = f"{ROOT}{os.pathsep}{STARTUP}"
 
 
 def start_script(folder, source, *arguments, **options):
     path = Path(folder, "script.py")
     path.write_text(textwrap.dedent(source))
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    environment = {**os.environ, "PYTHONPATH": PYTHONPATH}
     command = [sys.executable, str(path), *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(command, env=environment, text=True, **pipes, **options)

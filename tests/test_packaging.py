@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.launching import needs
-from tests.scripts import ROOT, run_script
+from tests.scripts import ROOT, STARTUP, run_script
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
@@ -36,7 +36,7 @@ TYPED = """
 
 
 def output_of(*command, cwd, exit_code=0):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment = {**os.environ, "PYTHONPATH": str(STARTUP)}  # Not the checkout.
     done = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == exit_code, done.stdout + done.stderr
     return done.stdout

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from memsafe._system import supervision
-from tests.scripts import ROOT, eventually, is_running
+from tests.scripts import PYTHONPATH, ROOT, eventually, is_running
 
 RUN = [sys.executable, "-m", "memsafe", "run"]
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
@@ -24,6 +24,12 @@ needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals
 def in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
+
+
+@pytest.fixture
+def quick_torch(in_a_folder_of_its_own, monkeypatch):
+    """Only where torch is imported: most environments have no `sitecustomize`, so most tests should have none."""
+    monkeypatch.setenv("PYTHONPATH", PYTHONPATH)
 
 
 def write(source, name="train.py"):
@@ -79,7 +85,7 @@ def test_the_environments_own_sitecustomize_still_runs(monkeypatch):
     assert finish(*RUN, "train.py") == (0, "theirs\n", "")
 
 
-def test_loaders_are_safe_in_spawned_workers_and_ranks_and_keep_to_the_options():
+def test_loaders_are_safe_in_spawned_workers_and_ranks_and_keep_to_the_options(quick_torch):
     write("""
         import json, multiprocessing, os
         os.environ["OMP_NUM_THREADS"] = "1"
@@ -112,7 +118,7 @@ def test_loaders_are_safe_in_spawned_workers_and_ranks_and_keep_to_the_options()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
-def test_each_process_but_a_worker_sums_up_its_loaders_however_it_ends():
+def test_each_process_but_a_worker_sums_up_its_loaders_however_it_ends(quick_torch):
     write("""
         import sys, torch
         from torch.utils.data import DataLoader
@@ -144,7 +150,7 @@ def test_each_process_but_a_worker_sums_up_its_loaders_however_it_ends():
     assert nested.startswith("memsafe: Nested") and "iB, 0 workers replaced, 0 bad samples" in nested
 
 
-def test_profile_names_the_slow_line_of_a_loader_that_has_gone_and_the_flags_reach_it():
+def test_profile_names_the_slow_line_of_a_loader_that_has_gone_and_the_flags_reach_it(quick_torch):
     write("""
         import os, time, torch
 
@@ -177,7 +183,7 @@ def test_profile_names_the_slow_line_of_a_loader_that_has_gone_and_the_flags_rea
     assert "train.py:9  time.sleep(0.01)" in errors and "it could not be measured: FileNotFoundError" in errors
 
 
-def test_a_profile_that_is_spawned_does_not_run_an_unguarded_script_again():
+def test_a_profile_that_is_spawned_does_not_run_an_unguarded_script_again(quick_torch):
     write("""
         import multiprocessing, torch
         multiprocessing.set_start_method("spawn", force=True)

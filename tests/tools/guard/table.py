@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.scripts import STARTUP
+
 PROLOGUE = """\
 import os
 import sys
@@ -59,7 +61,7 @@ def run_under_spawn(path):
     """Gives "fails" if a worker tried to start workers during its import, or "runs", and the output."""
     site = path.parent / "site"
     site.mkdir(exist_ok=True)
-    (site / "sitecustomize.py").write_text(SPAWN_BY_DEFAULT)
+    (site / "sitecustomize.py").write_text((STARTUP / "sitecustomize.py").read_text() + SPAWN_BY_DEFAULT)
     environment = {**os.environ, "PYTHONPATH": str(site), "OMP_NUM_THREADS": "1"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     output = ""
