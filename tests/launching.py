@@ -1,7 +1,6 @@
 """Starts whole programs as a user would: with a launcher, and in a folder of their own."""
 
 import os
-import socket
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -9,16 +8,14 @@ from importlib.util import find_spec
 import psutil
 import pytest
 
-from tests.scripts import PYTHONPATH
+from tests.scripts import PYTHONPATH, free_port
 
 needs_torchrun = pytest.mark.skipif(sys.platform != "linux", reason="torchrun with gloo is dependable on Linux only")
 
 
 def two_ranks():
     """What follows `python` or `memsafe run` to start two ranks that meet on this machine."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        meeting = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     return ["-m", "torch.distributed.run", "--nproc-per-node=2", *meeting]
 
 

@@ -1,6 +1,7 @@
 """Runs programs in processes of their own, for what cannot be done to the test process."""
 
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -31,6 +32,12 @@ def run_script(folder, source, *arguments, exit_code=0):
             process.kill()
     assert process.returncode == exit_code, errors
     return output, errors
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def is_running(pid):

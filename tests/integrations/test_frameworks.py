@@ -16,13 +16,16 @@ def trials(tmp_path_factory):
     """For each rank, what a program saw in each of its trials."""
 
     @functools.cache
-    def run(program, ranks, *launcher, starts_ranks=False):
+    def run(program, *launcher):
         folder = tmp_path_factory.mktemp(program)
-        torchrun = two_ranks() if ranks == 2 and not starts_ranks else ()
-        launch(folder, *launcher, *torchrun, "-m", f"tests.integrations.programs.{program}")
+        launch(folder, *launcher, "-m", f"tests.integrations.programs.{program}")
+        return folder
+
+    def read(program, ranks, *launcher, runs_once=False):
+        folder = run(program, *launcher) / ("" if runs_once else str(ranks))
         return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(ranks)]
 
-    return run
+    return read
 
 
 def assert_as_stock(safe, stock):
@@ -111,7 +114,7 @@ class TestHuggingFace:
 
 @needs_torchrun
 def test_unedited_ddp_under_memsafe_run_gives_stocks_losses(trials):
-    first, second = trials("on_torchrun", 2, "-m", "memsafe", "run", "torchrun", *two_ranks()[2:], starts_ranks=True)
+    first, second = trials("on_torchrun", 2, "-m", "memsafe", "run", "torchrun", *two_ranks()[2:], runs_once=True)
     assert first["run"]["losses"] != second["run"]["losses"]
     for seen in (first, second):
         assert_as_stock(seen["run"], seen["stock"])
@@ -123,7 +126,7 @@ class TestRayTrain:
     @pytest.fixture
     def ranks(self, trials, monkeypatch):
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        return trials("on_ray", 2, starts_ranks=True)
+        return trials("on_ray", 2, runs_once=True)
 
     def test_the_example_learns_and_counts_its_ranks(self, ranks):
         for seen in ranks:

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from tests.integrations.unedited.faulty import CORRUPT, LENGTH
-from tests.launching import launch_for_both_streams, needs, needs_torchrun, two_ranks
-from tests.scripts import ROOT
+from tests.launching import launch_for_both_streams, needs, needs_torchrun
+from tests.scripts import ROOT, free_port
 
 SCRIPTS = ROOT / "tests/integrations/unedited"
 RUN = ["-m", "memsafe", "run", "--on-error", "replace", "--sample-timeout", "2"]
@@ -39,7 +39,7 @@ def test_lightning_outlasts_a_corrupt_sample_a_hung_read_and_a_killed_worker(tmp
 
 @needs("accelerate", "transformers")
 def test_the_trainer_outlasts_them_under_accelerate_launch(tmp_path):
-    port = two_ranks()[-1].partition("=")[2]
+    port = free_port()
     # With `--cpu` it would need MPI to start a second rank. The script uses no GPU.
     ranks = ["--multi_gpu", "--num_processes=2", "--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
     assert_survives(tmp_path, "accelerate", "launch", *ranks, SCRIPTS / "on_trainer.py")

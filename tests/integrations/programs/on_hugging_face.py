@@ -1,4 +1,4 @@
-"""Accelerate, the Trainer and `datasets`, in one process or in a rank under torchrun."""
+"""Accelerate, the Trainer and `datasets`, in one process and in the ranks under torchrun."""
 
 import os
 import pickle
@@ -13,6 +13,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import memsafe
 from tests.integrations.loaders import Witnessed, engine_is_running, epochs
 from tests.integrations.programs import CONTEXT, WORKERS, trial
+from tests.integrations.programs.ranks import run_on_two_ranks_and_on_one
 
 OPTIONS = {"num_workers": WORKERS, "multiprocessing_context": CONTEXT}
 
@@ -144,8 +145,12 @@ def try_what_needs_no_ranks():
             plain_loop(record, StatefulDataLoader(Witnessed()))
 
 
-if __name__ == "__main__":
+def main():
     try_accelerate()
     try_trainer("trainer", table())
     if "RANK" not in os.environ:
         try_what_needs_no_ranks()
+
+
+if __name__ == "__main__":
+    run_on_two_ranks_and_on_one(main)

@@ -1,4 +1,4 @@
-"""One process, or a rank of DDP under torchrun."""
+"""Lightning in one process, and in the ranks of DDP under torchrun."""
 
 import os
 
@@ -10,9 +10,13 @@ from torch.utils.data import IterableDataset, get_worker_info
 import memsafe
 from tests.integrations.loaders import Graphs, Witnessed
 from tests.integrations.programs import CONTEXT, WORKERS, trial
+from tests.integrations.programs.ranks import run_on_two_ranks_and_on_one
 
-RANKS = int(os.environ.get("WORLD_SIZE", 1))
 STEPS_IN_EPOCH = 4
+
+
+def ranks():
+    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 class Steady(Witnessed):
@@ -51,8 +55,8 @@ def fit(record, make_loader, *, in_hook=True, save_in=None, resume_from=None, **
     saver = lightning.pytorch.callbacks.ModelCheckpoint(save_in, "{step}", save_top_k=-1, every_n_train_steps=1)
     trainer = lightning.Trainer(
         accelerator="cpu",
-        devices=RANKS,
-        strategy="ddp" if RANKS > 1 else "auto",
+        devices=ranks(),
+        strategy="ddp" if ranks() > 1 else "auto",
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -66,7 +70,7 @@ def fit(record, make_loader, *, in_hook=True, save_in=None, resume_from=None, **
 def maker(kind, dataset_class=Witnessed, *, seeded=False, **options):
     """A seeded loader takes its shuffles and its workers' seeds from a generator that its state holds."""
     options = {"num_workers": WORKERS, "multiprocessing_context": CONTEXT, **options}
-    dataset = dataset_class(2 * STEPS_IN_EPOCH * RANKS)
+    dataset = dataset_class(2 * STEPS_IN_EPOCH * ranks())
     return lambda: kind(
         dataset, 2, shuffle=True, generator=torch.Generator().manual_seed(1) if seeded else None, **options
     )
@@ -80,7 +84,7 @@ def resume_everywhere(name, make_loader, steps, **options):
             fit(record, make_loader, resume_from=f"{name}/step={step}.ckpt", **options)
 
 
-if __name__ == "__main__":
+def main():
     for in_hook in (True, False):
         for name, make_loader in {
             "stock": maker(Stock),
@@ -98,3 +102,7 @@ if __name__ == "__main__":
     resume_everywhere("auto", maker(memsafe.DataLoader, seeded=True, num_workers="auto"), (2,))
     options = {"num_workers": WORKERS, "multiprocessing_context": CONTEXT}
     resume_everywhere("stream", lambda: memsafe.DataLoader(Stream(), 2, **options), (2, 3, 4))
+
+
+if __name__ == "__main__":
+    run_on_two_ranks_and_on_one(main)
