@@ -113,6 +113,13 @@ def still_heap():
 
 
 def pytest_collection_modifyitems(items):
-    """Files that measure memory go first, since a worker's size depends on what earlier tests left in the heap."""
+    """Orders the files.
+
+    Those that measure memory go first, since a worker's size depends on what earlier tests left in the heap. Those that
+    import an optional library go last, since a fork takes three times as long once they are loaded. Otherwise slow ones
+    go early, so that xdist's processes end together.
+    """
     measuring = {item.path for item in items if "still_heap" in item.fixturenames}
-    items.sort(key=lambda item: item.path not in measuring)
+    importing = {path for path in {item.path for item in items} if b"importorskip(" in path.read_bytes()}
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (item.path not in measuring, item.path in importing, item.path not in slow))

@@ -55,6 +55,7 @@ def errors(tmp_path_factory):
 @needs("accelerate")
 @pytest.mark.skipif(sys.platform != "linux", reason="the blocks are fragments with no guard, so workers must be forked")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.slow
 def test_the_code_on_a_page_runs(page, errors):
     assert not errors[page], errors[page]
 

@@ -10,6 +10,7 @@ from tests.launching import launch, needs, needs_torchrun, two_ranks
 from tests.scripts import ROOT
 
 EXAMPLES = ROOT / "examples"
+pytestmark = pytest.mark.slow
 
 
 @needs("lightning")

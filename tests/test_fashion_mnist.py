@@ -68,6 +68,7 @@ def example() -> ModuleType:
     return module
 
 
+@pytest.mark.slow
 def test_generated_data_gives_the_stock_losses(tmp_path: Path) -> None:
     _, expected = train(tmp_path / "stock", "--generated", "--epochs", "2", "--stock")
     result, losses = train(tmp_path / "memsafe", "--generated", "--epochs", "2")
@@ -79,6 +80,7 @@ def test_generated_data_gives_the_stock_losses(tmp_path: Path) -> None:
     assert accuracy(result) > 90
 
 
+@pytest.mark.slow
 def test_spawned_workers_give_the_stock_losses(tmp_path: Path) -> None:
     folder = write_data(tmp_path / "data")
     _, expected = train(tmp_path / "stock", folder, "--start-method", "spawn", "--stock")
@@ -90,6 +92,7 @@ def test_spawned_workers_give_the_stock_losses(tmp_path: Path) -> None:
 
 @pytest.mark.skipif(not REAL_DATA.is_dir(), reason="needs Debian's dataset-fashion-mnist")
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_fashion_mnist_reaches_85_percent_with_the_stock_losses(tmp_path: Path) -> None:
     stock, expected = train(tmp_path / "stock", "--workers", "2", "--stock")
     result, losses = train(tmp_path / "memsafe", "--workers", "2")

@@ -73,6 +73,7 @@ def run_example(python, folder):
 
 
 @needs("setuptools", "mypy")
+@pytest.mark.slow
 def test_a_wheel_runs_the_main_job_and_a_type_checker_sees_its_types(sources, tmp_path):
     output_of(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, sources, cwd=tmp_path)
     python = install(*tmp_path.glob("*.whl"), tmp_path)
@@ -86,6 +87,7 @@ def test_a_wheel_runs_the_main_job_and_a_type_checker_sees_its_types(sources, tm
 
 @needs("setuptools")
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+@pytest.mark.slow
 def test_a_git_url_runs_the_main_job(sources, tmp_path):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for arguments in (["init"], ["add", "memsafe", "pyproject.toml", "README.md", "LICENSE"], ["commit", "-m", "All"]):

@@ -85,6 +85,7 @@ def test_the_environments_own_sitecustomize_still_runs(monkeypatch):
     assert finish(*RUN, "train.py") == (0, "theirs\n", "")
 
 
+@pytest.mark.slow
 def test_loaders_are_safe_in_spawned_workers_and_ranks_and_keep_to_the_options(quick_torch):
     write("""
         import json, multiprocessing, os
@@ -118,6 +119,7 @@ def test_loaders_are_safe_in_spawned_workers_and_ranks_and_keep_to_the_options(q
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.slow
 def test_each_process_but_a_worker_sums_up_its_loaders_however_it_ends(quick_torch):
     write("""
         import sys, torch
@@ -150,6 +152,7 @@ def test_each_process_but_a_worker_sums_up_its_loaders_however_it_ends(quick_tor
     assert nested.startswith("memsafe: Nested") and "iB, 0 workers replaced, 0 bad samples" in nested
 
 
+@pytest.mark.slow
 def test_profile_names_the_slow_line_of_a_loader_that_has_gone_and_the_flags_reach_it(quick_torch):
     write("""
         import os, time, torch
@@ -183,6 +186,7 @@ def test_profile_names_the_slow_line_of_a_loader_that_has_gone_and_the_flags_rea
     assert "train.py:9  time.sleep(0.01)" in errors and "it could not be measured: FileNotFoundError" in errors
 
 
+@pytest.mark.slow
 def test_a_profile_that_is_spawned_does_not_run_an_unguarded_script_again(quick_torch):
     write("""
         import multiprocessing, torch

@@ -8,6 +8,7 @@ import pytest
 from tests.launching import launch, needs, needs_torchrun, two_ranks
 from tests.scripts import ROOT
 
+pytestmark = pytest.mark.slow
 ONE_OR_TWO_RANKS = pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=needs_torchrun)])
 
 

@@ -9,7 +9,7 @@ import torch
 
 from tests.launching import launch, needs, needs_torchrun
 
-pytestmark = [needs("lightning", "transformers", "accelerate", "datasets"), needs_torchrun]
+pytestmark = [pytest.mark.slow, needs("lightning", "transformers", "accelerate", "datasets"), needs_torchrun]
 
 MAP_STYLE = {
     "lightning-workers": (4, 6),

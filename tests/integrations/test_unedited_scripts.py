@@ -11,7 +11,7 @@ from tests.scripts import ROOT, free_port
 
 SCRIPTS = ROOT / "tests/integrations/unedited"
 RUN = ["-m", "memsafe", "run", "--on-error", "replace", "--sample-timeout", "2"]
-pytestmark = needs_torchrun
+pytestmark = [pytest.mark.slow, needs_torchrun]
 
 
 @pytest.fixture(autouse=True)

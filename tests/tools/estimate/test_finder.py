@@ -170,6 +170,7 @@ def test_bad_input_is_named(arguments, error, words):
         find_batch_size(mlp(), torch.zeros(7, 32), optimizer=SGD, **arguments)
 
 
+@pytest.mark.slow
 def test_a_script_without_a_guard_works_where_processes_are_spawned(tmp_path):
     script = """
         import multiprocessing, torch, memsafe
@@ -188,6 +189,7 @@ def test_a_script_without_a_guard_works_where_processes_are_spawned(tmp_path):
 
 
 @needs_forked_probes
+@pytest.mark.slow
 def test_under_a_real_limit_the_size_trains_and_ctrl_c_leaves_no_probe(tmp_path):
     script = """
         import os, resource, time, psutil, torch, memsafe

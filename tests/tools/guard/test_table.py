@@ -35,6 +35,7 @@ def test_findings_are_on_the_lines_that_fail_under_spawn(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", SCRIPTS if RELABEL else SAMPLE)
+@pytest.mark.slow
 def test_the_label_is_what_happens_under_spawn(name, tmp_path):
     skip_what_cannot_run_here(SCRIPTS[name])
     label, output = run_under_spawn(SCRIPTS[name].write(tmp_path))
@@ -53,6 +54,7 @@ def test_the_fix_leaves_no_finding_or_declines(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", [name for name in FAILING if name not in UNFIXABLE] if RELABEL else ["a pool"])
+@pytest.mark.slow
 def test_the_fixed_script_runs_under_spawn(name, tmp_path):
     skip_what_cannot_run_here(SCRIPTS[name])
     path = SCRIPTS[name].write(tmp_path)

@@ -19,6 +19,7 @@ from tests.oracle import HAS_FORK
 from tests.scripts import eventually, is_running, run_script, start_script
 from tests.tools.recommend.datasets import Cached, HangInWorkers, Rows, Stream, Touchy
 
+pytestmark = pytest.mark.slow
 forked = pytest.mark.skipif(not HAS_FORK, reason="needs fork, for processes that start at once or inherit memory")
 STARTING_SECONDS = 0 if HAS_FORK else 40
 
