@@ -83,7 +83,8 @@ def test_generated_data_gives_the_stock_losses(tmp_path: Path) -> None:
 @pytest.mark.slow
 def test_spawned_workers_give_the_stock_losses(tmp_path: Path) -> None:
     folder = write_data(tmp_path / "data")
-    _, expected = train(tmp_path / "stock", folder, "--start-method", "spawn", "--stock")
+    # Stock's losses are the same however its workers start, and each spawned one would import torch.
+    _, expected = train(tmp_path / "stock", folder, "--stock")
     result, losses = train(tmp_path / "memsafe", folder, "--start-method", "spawn")
     assert len(losses) == 5
     assert losses == expected
