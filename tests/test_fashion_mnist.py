@@ -94,7 +94,10 @@ def test_spawned_workers_give_the_stock_losses(tmp_path: Path) -> None:
 @pytest.mark.skipif(not REAL_DATA.is_dir(), reason="needs Debian's dataset-fashion-mnist")
 @pytest.mark.timeout(600)
 @pytest.mark.slow
-def test_fashion_mnist_reaches_85_percent_with_the_stock_losses(tmp_path: Path) -> None:
+def test_fashion_mnist_reaches_85_percent_with_the_stock_losses(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # More would only slow so small a model. The other runs have them.
     stock, expected = train(tmp_path / "stock", "--workers", "2", "--stock")
     result, losses = train(tmp_path / "memsafe", "--workers", "2")
     assert str(REAL_DATA) in result.stdout
