@@ -5,10 +5,12 @@ and then once more at exit. So whatever outlives a collection during such an imp
 collector works as ever.
 """
 
+import atexit
 import gc
 import sys
 
 LARGE = {"torch", "torch._dynamo", "accelerate", "datasets", "lightning", "ray", "ray.train", "transformers.trainer"}
+made_since_freezing = []
 
 
 def is_being_imported(name):
@@ -21,8 +23,18 @@ def freeze_survivors(phase, _):
         return
     if any(map(is_being_imported, LARGE)):
         gc.freeze()
+        made_since_freezing[:] = [[]]
     else:
         gc.callbacks.remove(freeze_survivors)  # A Ctrl-C that came during a callback would be lost.
+
+
+@atexit.register
+def thaw():
+    """A frozen cycle is never finalised, and memsafe must meet the usual exit, unless the program itself froze."""
+    if "memsafe" in sys.modules and made_since_freezing:
+        [marker] = made_since_freezing
+        if any(each is marker for each in gc.get_objects()):  # Which lists nothing that is frozen.
+            gc.unfreeze()
 
 
 class NoticesLargeImports:
