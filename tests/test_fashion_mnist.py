@@ -68,6 +68,7 @@ def example() -> ModuleType:
     return module
 
 
+@pytest.mark.slow
 def test_generated_data_gives_the_stock_losses(tmp_path: Path) -> None:
     _, expected = train(tmp_path / "stock", "--generated", "--epochs", "2", "--stock")
     result, losses = train(tmp_path / "memsafe", "--generated", "--epochs", "2")
@@ -79,9 +80,11 @@ def test_generated_data_gives_the_stock_losses(tmp_path: Path) -> None:
     assert accuracy(result) > 90
 
 
+@pytest.mark.slow
 def test_spawned_workers_give_the_stock_losses(tmp_path: Path) -> None:
     folder = write_data(tmp_path / "data")
-    _, expected = train(tmp_path / "stock", folder, "--start-method", "spawn", "--stock")
+    # Stock's losses are the same however its workers start, and each spawned one would import torch.
+    _, expected = train(tmp_path / "stock", folder, "--stock")
     result, losses = train(tmp_path / "memsafe", folder, "--start-method", "spawn")
     assert len(losses) == 5
     assert losses == expected
@@ -90,7 +93,11 @@ def test_spawned_workers_give_the_stock_losses(tmp_path: Path) -> None:
 
 @pytest.mark.skipif(not REAL_DATA.is_dir(), reason="needs Debian's dataset-fashion-mnist")
 @pytest.mark.timeout(600)
-def test_fashion_mnist_reaches_85_percent_with_the_stock_losses(tmp_path: Path) -> None:
+@pytest.mark.slow
+def test_fashion_mnist_reaches_85_percent_with_the_stock_losses(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # More would only slow so small a model. The other runs have them.
     stock, expected = train(tmp_path / "stock", "--workers", "2", "--stock")
     result, losses = train(tmp_path / "memsafe", "--workers", "2")
     assert str(REAL_DATA) in result.stdout

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.launching import needs
-from tests.scripts import ROOT, run_script
+from tests.scripts import ROOT, STARTUP, run_script
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
@@ -36,7 +36,7 @@ TYPED = """
 
 
 def output_of(*command, cwd, exit_code=0):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment = {**os.environ, "PYTHONPATH": str(STARTUP)}  # Not the checkout.
     done = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == exit_code, done.stdout + done.stderr
     return done.stdout
@@ -73,6 +73,7 @@ def run_example(python, folder):
 
 
 @needs("setuptools", "mypy")
+@pytest.mark.slow
 def test_a_wheel_runs_the_main_job_and_a_type_checker_sees_its_types(sources, tmp_path):
     output_of(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, sources, cwd=tmp_path)
     python = install(*tmp_path.glob("*.whl"), tmp_path)
@@ -86,6 +87,7 @@ def test_a_wheel_runs_the_main_job_and_a_type_checker_sees_its_types(sources, tm
 
 @needs("setuptools")
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+@pytest.mark.slow
 def test_a_git_url_runs_the_main_job(sources, tmp_path):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for arguments in (["init"], ["add", "memsafe", "pyproject.toml", "README.md", "LICENSE"], ["commit", "-m", "All"]):

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.scripts import STARTUP
+
 PROLOGUE = """\
 import os
 import sys
@@ -46,7 +48,7 @@ def marked_lines(source):
 
 
 def read_table():
-    text = Path(__file__).with_name("guard_scripts.txt").read_text(encoding="utf-8")
+    text = Path(__file__).with_name("scripts.txt").read_text(encoding="utf-8")
     _, *parts = re.split(r"^=== (.*): (fails|runs)\n", text, flags=re.MULTILINE)
     rows = zip(parts[::3], parts[1::3], parts[2::3], strict=True)
     return {name: Script(name, label, PROLOGUE + body + EPILOGUE) for name, label, body in rows}
@@ -59,7 +61,7 @@ def run_under_spawn(path):
     """Gives "fails" if a worker tried to start workers during its import, or "runs", and the output."""
     site = path.parent / "site"
     site.mkdir(exist_ok=True)
-    (site / "sitecustomize.py").write_text(SPAWN_BY_DEFAULT)
+    (site / "sitecustomize.py").write_text((STARTUP / "sitecustomize.py").read_text() + SPAWN_BY_DEFAULT)
     environment = {**os.environ, "PYTHONPATH": str(site), "OMP_NUM_THREADS": "1"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     output = ""
