@@ -27,7 +27,7 @@ def main():
             failures += 1
         else:
             injected += run.machine.injected
-            steps, peak_share = steps + len(run.machine.trace), max(peak_share, run.train.peak_share)
+            steps, peak_share = steps + len(run.trace), max(peak_share, run.train.peak_share)
     seconds = time.process_time() - started_at
     print(f"{failures} of {arguments.runs:,} runs failed, in {seconds:.0f} s of CPU time and {steps:,} steps")
     print(f"{injected.total():,} faults: {dict(injected.most_common())}")

@@ -10,13 +10,16 @@ SAMPLES_PER_BATCH = 4
 ALWAYS = 10**9
 FORKED_BYTES, SPAWNED_BYTES = 6 * MIB, 170 * MIB
 STALL_SECONDS = 0.25
+REMOTE_CPUS = 64
+AMPLE_BYTES, AMPLE_DESCRIPTORS = 64 * 1024 * MIB, 1000
 
 
 class Fault(NamedTuple):
     """It strikes when a worker comes to one sample of a batch.
 
-    `raise`, `crash`, `allocation` and `hang` are the sample's doing, and `sleep` is a long but sound read. `kill`,
-    `stop` and `pause` (SIGSTOP, then SIGCONT) are sent to any of the loader's workers.
+    `raise`, `crash`, `allocation`, `hang` and `deadlock` are the sample's doing. A `livelock` is a hang in which the
+    threads wait on locks but keep waking, and `sleep` is a long but sound read. `kill`, `stop` and `pause` (SIGSTOP,
+    then SIGCONT) are sent to any of the loader's workers.
     """
 
     kind: str
@@ -46,6 +49,12 @@ class Loader:
     in_order: bool = True
     exact: bool = False
     forks: bool = True
+    is_remote: bool = False
+    """Whether the workers run on other machines, which have `REMOTE_CPUS` together."""
+    worker_init: str = ""
+    """`plain`, or `barrier` for a `worker_init_fn` that waits until every worker has come to it."""
+    suits_caller: bool = True
+    """Whether `"auto"` may read the dataset in the caller's process."""
     pins: bool = False
     budget_bytes: int | None = None
     replaces_samples: bool = False
@@ -78,13 +87,12 @@ class Loader:
     @property
     def worker_bytes(self):
         """At rest, after its first batch."""
-        is_spawned = self.holds_lock_at_fork or not self.forks
-        return (SPAWNED_BYTES if is_spawned else FORKED_BYTES) + self.scratch_bytes + self.cost.leak_bytes
+        return (FORKED_BYTES if self.forks else SPAWNED_BYTES) + self.scratch_bytes + self.cost.leak_bytes
 
     @property
     def least_bytes(self):
-        """One worker and one batch."""
-        return self.worker_bytes + self.cost.working_bytes + self.cost.batch_bytes
+        """What one worker and one batch take on this machine."""
+        return 0 if self.is_remote else self.worker_bytes + self.cost.working_bytes + self.cost.batch_bytes
 
     def cost_at(self, position):
         return Cost(*map(sum, zip(self.cost, self.jump, strict=True))) if position in self.jump_at else self.cost
@@ -100,12 +108,20 @@ class Scenario:
     break_after: int | None = None
     step_seconds: float = 0.002
     cpus: int = 4
-    free_bytes: int = 64 * 1024 * MIB
+    free_bytes: int = AMPLE_BYTES
     neighbour: dict[int, int] = field(default_factory=dict)
     """What another program holds, from the moment that the loop has had so many batches."""
-    descriptors: int = 1000
+    descriptors: int = AMPLE_DESCRIPTORS
     slowness: float = 1.0
     """The machine holds up any process, now and then, by up to this factor."""
+    suspensions: dict[float, float] = field(default_factory=dict)
+    """For how many seconds the whole job is suspended, by the time for which it has run."""
+    interrupts: float = 0.0
+    """The chance that a signal handler raises, each time that the waiting loop lets handlers run."""
+
+    @property
+    def is_ample(self):
+        return self.free_bytes == AMPLE_BYTES and self.descriptors == AMPLE_DESCRIPTORS
 
 
 def generate(seed):
@@ -123,8 +139,14 @@ def generate(seed):
         scenario.validates_at = rng.choice([None, 3])
     if rng.random() < 0.2:
         scenario.break_after = rng.randint(0, 8)
+    if rng.random() < 0.2:
+        scenario.suspensions = {rng.expovariate(10): rng.choice([0.5, 10, 3600]) for _ in range(rng.randint(1, 4))}
+    if rng.random() < 0.2:
+        scenario.interrupts = rng.choice([0.02, 0.3])
+    loaders = [each for each in (train, scenario.validation) if each]
+    if any(loader.worker_init == "barrier" for loader in loaders):  # It needs a process for every worker.
+        return scenario
     if rng.random() < 0.3:
-        loaders = filter(None, [train, scenario.validation])
         least_bytes = sum(loader.least_bytes + sum(loader.jump) for loader in loaders)
         scenario.free_bytes = int(least_bytes * rng.uniform(2, 8)) + 32 * MIB
         if rng.random() < 0.6:
@@ -156,6 +178,9 @@ def _loader(rng, batches):
             leak_bytes=rng.choice([0, 0, 0, MIB, 8 * MIB, 32 * MIB]),
         ),
     )
+    if chance(0.1):
+        loader.is_remote, loader.forks, loader.estimates_early = True, False, False
+    loader.worker_init, loader.suits_caller = "plain" * chance(0.2), chance(0.8)
     if loader.workers != "auto":
         loader.exact, loader.in_order = chance(0.1), chance(0.85)
         if chance(0.25):
@@ -164,19 +189,20 @@ def _loader(rng, batches):
     if chance(0.15):
         loader.jump = Cost()._replace(**{rng.choice(Cost._fields): rng.choice([10, 50, 300]) * MIB})
         loader.jump_at = range(start := rng.randrange(batches), rng.choice([start + 1, batches]))
-    loader.holds_lock_at_fork = loader.forks and not loader.exact and chance(0.04)
+    loader.holds_lock_at_fork = loader.forks and chance(0.03)
     if chance(0.7):
         loader.budget_bytes = int(loader.least_bytes * rng.choice([rng.uniform(0.8, 3), rng.uniform(2, 12)]))
         loader.budget_bytes = max(loader.budget_bytes, 20 * MIB)  # Of less, the template's first MiB is over 5%.
-    if not (loader.exact or loader.shards or loader.holds_lock_at_fork):
-        loader.replaces_samples = chance(0.25)
-        loader.sample_timeout_seconds = 2 * STALL_SECONDS if chance(0.2) else None
+    loader.replaces_samples = loader.may_share and chance(0.25)
+    loader.sample_timeout_seconds = 2 * STALL_SECONDS if chance(0.3) else None
     if chance(0.05) or (loader.exact and chance(0.5)):
         loader.timeout_seconds = 4.0
     if chance(0.5):
         loader.faults = {rng.randrange(batches): _fault(rng, loader) for _ in range(rng.randint(1, 4))}
-    if chance(0.1):
-        kinds = ["refused", "kill"] + ["stop"] * (not loader.exact)
+    if loader.workers != "auto" and chance(0.05):
+        loader.worker_init, loader.budget_bytes = "barrier", None
+    elif chance(0.1):
+        kinds = ["refused", "kill"] * 15 + ["stop"]  # Such a start takes a minute to be reported.
         loader.failed_starts = dict.fromkeys(
             range(start := rng.randrange(5), start + rng.randint(1, 3)), rng.choice(kinds)
         )
@@ -184,10 +210,9 @@ def _loader(rng, batches):
 
 
 def _fault(rng, loader):
-    """Leaves out the hangs that nothing is meant to end."""
-    has_timeout = loader.timeout_seconds or loader.sample_timeout_seconds
     kinds = ["raise", "crash", "allocation", "kill", "kill", "pause", "sleep"]
-    kind = rng.choice(kinds + ["hang", "stop"] * bool(has_timeout or not loader.exact))
-    may_last = kind in ("raise", "crash", "allocation", "sleep") or (kind == "hang" and has_timeout)
-    lasts = may_last and rng.random() < (0.7 if loader.replaces_samples else 0.2)
+    if loader.sample_timeout_seconds or rng.random() < 0.3:  # Without it, these end the epoch.
+        kinds += ["hang", "livelock", "deadlock", "stop"]
+    kind = rng.choice(kinds)
+    lasts = kind not in ("kill", "pause", "stop") and rng.random() < (0.7 if loader.replaces_samples else 0.2)
     return Fault(kind, ALWAYS if lasts else 1, rng.randrange(SAMPLES_PER_BATCH))
