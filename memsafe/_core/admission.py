@@ -95,9 +95,10 @@ def _waits_for_leak_probe(state: PoolState) -> bool:
             return bool(used) and can_go_on and not state.sampler_ended
     if state.leak_probe_until is None:
         seconds = max(_LEAST_PROBE_SECONDS, _PROBE_BATCHES * state.estimate.batch_seconds)
-        state.leak_probe_until = state.now + min(seconds, state.config.stall_seconds)
+        state.leak_probe_until = state.unsuspended_seconds + min(seconds, state.config.stall_seconds)
     # One that has long been blocked may be waiting for the others.
-    return state.now < state.leak_probe_until or not all(each.wait and each.wait.is_blocked for each in probing)
+    is_blocked = all(each.wait and each.wait.is_blocked for each in probing)
+    return state.unsuspended_seconds < state.leak_probe_until or not is_blocked
 
 
 def _send_leak_probe(state: PoolState, used: list[Worker]) -> bool:

@@ -46,14 +46,14 @@ def pause_seconds(state: PoolState) -> float:
         return _TIGHT_REPLAN_SECONDS
     if state.failure or not expects_news(state):
         return REPLAN_SECONDS
-    silent_seconds = state.now - (state.replied_at or state.now)
+    silent_seconds = 0.0 if state.replied_at is None else state.unsuspended_seconds - state.replied_at
     return min(stalls.PROBE_SECONDS, max(_QUICKEST_POLL_SECONDS, max(state.estimate.batch_seconds, silent_seconds) / 8))
 
 
 def _on_tick(state: PoolState, event: events.Tick | events.Taken) -> None:
-    now = state.now = event.now
+    state.set_time(now := event.now)
     if state.replied_at is None:
-        state.replied_at = now
+        state.replied_at = state.unsuspended_seconds
     if state.replan_at is None:  # Only now, since a reading may take longer than the pause.
         state.replan_at = now + _replan_seconds(state)
     if not state.failure:
@@ -81,7 +81,8 @@ def _slabs_to_keep(state: PoolState) -> int:
 
 
 def _on_wanted(state: PoolState, event: events.Wanted) -> None:
-    state.now = state.waiting_since = event.now
+    state.set_time(event.now)
+    state.waiting_since = state.unsuspended_seconds
     if state.is_parked:
         pressure.resume(state)
     if state.memory.holds_one_batch:  # The loop may have let go of a slab, for which there is no room.
@@ -109,10 +110,11 @@ def _deliver(state: PoolState) -> bool:
 
 def _give_up_waiting(state: PoolState, waiting_since: float) -> None:
     timeout_seconds = state.config.timeout_seconds
+    waited_seconds = state.unsuspended_seconds - max(waiting_since, state.replied_at or 0.0)
     if state.failure:
         state.waiting_since = None
         state.emit(commands.Raise(state.failure))
-    elif timeout_seconds and state.now - max(waiting_since, state.replied_at or 0.0) > timeout_seconds:
+    elif timeout_seconds and waited_seconds > timeout_seconds:
         state.waiting_since = state.delivered_at = None
         error = RuntimeError(f"DataLoader timed out after {timeout_seconds} seconds{stalls.stacks(state)}")
         state.emit(commands.Raise(error, is_timeout=True))
@@ -130,7 +132,8 @@ def _prepare_ahead(state: PoolState) -> None:
 
 
 def _on_taken(state: PoolState, event: events.Taken) -> None:
-    state.now, state.sampler_ended = event.now, event.sampler_ended
+    state.set_time(event.now)
+    state.sampler_ended = event.sampler_ended
     if event.next_job:
         state.tasks.add(event.next_job)
     # A worker that was not forked may own CUDA memory that the loop is still using.
@@ -144,7 +147,8 @@ def _on_taken(state: PoolState, event: events.Taken) -> None:
 
 
 def _on_epoch_started(state: PoolState, event: events.EpochStarted) -> None:
-    state.now = state.used_at = event.now
+    state.set_time(event.now)
+    state.used_at = event.now
     state.tasks.start_epoch(event.lane_states, event.exhausted_lanes)
     state.first_task_of_epoch, state.batches_to_come = state.tasks.added, event.batches_to_come
     state.delivered_at, state.longest_step_seconds, state.sampler_ended = None, 0.0, False

@@ -47,7 +47,7 @@ def drain(state: PoolState) -> bool:
     needs_memory = not memory.decision.fits or not (memory.decision.lacks_descriptors or memory.lacks_descriptors)
     needs_others = needs_memory or memory.lacks_descriptors
     if state.drain is Drain.AT_REST and needs_others and any(other.can_release for other in memory.reading.others):
-        state.drain, state.others_deadline = Drain.ASKING_OTHERS, state.now + _OTHERS_PATIENCE_SECONDS
+        state.drain, state.others_deadline = Drain.ASKING_OTHERS, state.unsuspended_seconds + _OTHERS_PATIENCE_SECONDS
         state.emit(commands.AskOthersToRelease(needs_memory))
     if state.drain is Drain.ASKING_OTHERS:
         return False
@@ -65,7 +65,7 @@ def record_reading(state: PoolState) -> None:
         claims = memory.claim, *reading.others
         if any(shares.is_overdrawn(claims, limit, state.config.ranks) for limit in reading.limits):
             _park(state)
-    have_answered = not reading.others_are_releasing or state.now > state.others_deadline
+    have_answered = not reading.others_are_releasing or state.unsuspended_seconds > state.others_deadline
     if state.drain is Drain.WAITING_FOR_WORKERS and is_at_rest(state):
         state.drain = Drain.AT_REST
     elif state.drain is Drain.ASKING_OTHERS and have_answered:

@@ -13,8 +13,6 @@ from memsafe._core.workers import STARTING, STOPPING, TRIMMING, ReplyWait, Worke
 
 PROBE_SECONDS = 0.02
 _RAREST_PROBE_SECONDS = 0.5
-# Ticks come far more often than this. After a longer gap this process was suspended, and its workers probably too.
-_LONGEST_COUNTED_GAP_SECONDS = 0.25
 _DEADLOCK_SECONDS = 1.0
 _STACK_REQUESTS = 3
 _LEAST_START_SECONDS = 60.0  # A spawned worker first imports torch.
@@ -22,7 +20,6 @@ _LEAST_START_SECONDS = 60.0  # A spawned worker first imports torch.
 
 def check(state: PoolState) -> None:
     """Track how long each busy worker has gone without replying, and probe the overdue ones."""
-    state.unsuspended_seconds += min(state.now - state.checked_at, _LONGEST_COUNTED_GAP_SECONDS)
     state.checked_at, clock = state.now, state.unsuspended_seconds
     waited: dict[int, float] = {}
     stacks_of = []
@@ -109,7 +106,8 @@ def _judge(state: PoolState, worker: Worker, wait: ReplyWait, activity: Activity
     has_task = worker.id in state.tasks.attempts  # Otherwise it was only asked to trim its heap.
     timeout_seconds = (config.sample_timeout_seconds or 0) * (activity.samples if has_task else 1)
     # A wait that looks like a deadlock is given the time to prove it, since that error names the cause.
-    if timeout_seconds and clock - wait.sample_since >= timeout_seconds and wait.locked_since is None:
+    proof_seconds = 0 if wait.locked_since is None else 2 * _DEADLOCK_SECONDS
+    if timeout_seconds and clock - wait.sample_since >= timeout_seconds + proof_seconds:
         recovery.handle_sample_timeout(state, worker, activity.sample, activity.stack)
         return
     stall_seconds = max(config.stall_seconds, _LEAST_START_SECONDS if worker.state is STARTING else 0)

@@ -15,6 +15,8 @@ from memsafe._core.workers import STARTING, Worker, WorkerTable
 GRACE_SECONDS = 5.0
 """How long a worker may take to finish its batch before it is killed: it may be writing a file. Stock waits as long."""
 _NEVER = float("-inf")
+# Ticks come far more often than this. After a longer gap this process was suspended, and its workers probably too.
+_LONGEST_GAP_SECONDS, _USUAL_GAP_SECONDS = 0.25, 0.02
 
 
 class Drain(enum.Enum):
@@ -34,6 +36,8 @@ class PoolState:
         self.memory = MemoryController(config, estimate, reading)
         self.commands: list[Any] = []
         self.now = 0.0
+        self.unsuspended_seconds = 0.0
+        """A clock that stands still while the job is suspended. Every deadline is on it."""
         self.failure: Exception | None = None
         """It waits until the loop has had the batches that are ready."""
 
@@ -42,10 +46,11 @@ class PoolState:
 
         # The loop, kept by `machine`.
         self.waiting_since: float | None = None
+        """When the loop began to wait for a batch, on `unsuspended_seconds`, or None if it is not waiting."""
         self.delivered_at: float | None = None
         self.longest_step_seconds = 0.0
         self.replied_at: float | None = None
-        """None from a reply until the next tick."""
+        """When a worker last replied, on `unsuspended_seconds`. It is None from a reply until the next tick."""
         self.first_task_of_epoch = 0
         self.sampler_ended = self.has_read_samples = False
         self.batches_to_come: int | None = None
@@ -54,8 +59,6 @@ class PoolState:
 
         # Kept by `stalls`.
         self.probed_at = self.checked_at = _NEVER
-        self.unsuspended_seconds = 0.0
-        """A clock that stands still while the job is suspended, so that no worker is blamed for that time."""
 
         # Kept by `admission`.
         self.leak_probe_until: float | None = None
@@ -74,6 +77,10 @@ class PoolState:
     @property
     def is_idle(self) -> bool:
         return self.is_parked or (not self.tasks.pending and self.tasks.added > self.first_task_of_epoch)
+
+    def set_time(self, now: float) -> None:
+        gap_seconds, self.now = now - self.now, now
+        self.unsuspended_seconds += gap_seconds if gap_seconds <= _LONGEST_GAP_SECONDS else _USUAL_GAP_SECONDS
 
     def emit(self, command: object) -> None:
         self.commands.append(command)
