@@ -10,7 +10,7 @@ from memsafe._core.memory import MemoryController
 from memsafe._core.model import PoolConfig
 from memsafe._core.tasks import Task, TaskTable
 from memsafe._core.tuner import Tuner
-from memsafe._core.workers import STARTING, Worker, WorkerTable
+from memsafe._core.workers import Worker, WorkerTable
 
 GRACE_SECONDS = 5.0
 """How long a worker may take to finish its batch before it is killed: it may be writing a file. Stock waits as long."""
@@ -91,8 +91,6 @@ class PoolState:
         return worker
 
     def stop_worker(self, worker: Worker, *, kill: bool = False) -> None:
-        # A spawned worker that has done nothing yet would first finish importing torch.
-        kill = kill or (worker.state is STARTING and not self.config.forks)
         self.dismiss(worker, None if kill else self.unsuspended_seconds + GRACE_SECONDS)
         self.emit(commands.Kill(worker.id) if kill else commands.Stop(worker.id))
 
