@@ -77,6 +77,13 @@ class MemoryController:
         return bool(self.config.budget_bytes) and not (self.decision.fits or self.request.may_share)
 
     @property
+    def would_gain_from_others(self) -> bool:
+        """Whether memory that another pool frees would help. Another loader's does not count against the budget."""
+        size = PoolSize(self.processes)
+        is_short = any(room.limit and size.need_bytes(room.footprint) > room.allowance_bytes for room in self.rooms)
+        return is_short or any(other.owner == self.claim.owner for other in self.reading.others)
+
+    @property
     def lacks_descriptors(self) -> bool:
         return self._descriptors_left() < _descriptors(1, 1 + BATCHES_IN_HAND)
 

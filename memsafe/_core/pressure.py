@@ -45,6 +45,7 @@ def drain(state: PoolState) -> bool:
         state.plan_is_stale = True
         return False
     needs_memory = not memory.decision.fits or not (memory.decision.lacks_descriptors or memory.lacks_descriptors)
+    needs_memory = needs_memory and memory.would_gain_from_others
     needs_others = needs_memory or memory.lacks_descriptors
     if state.drain is Drain.AT_REST and needs_others and any(other.can_release for other in memory.reading.others):
         state.drain, state.others_deadline = Drain.ASKING_OTHERS, state.unsuspended_seconds + _OTHERS_PATIENCE_SECONDS
@@ -61,7 +62,7 @@ def drain(state: PoolState) -> bool:
 
 def record_reading(state: PoolState) -> None:
     memory, reading = state.memory, state.memory.reading
-    if state.is_idle and state.workers.active and memory.request.may_share:  # The machine may have filled up.
+    if state.is_idle and _may_park(state):  # The machine may have filled up.
         claims = memory.claim, *reading.others
         if any(shares.is_overdrawn(claims, limit, state.config.ranks) for limit in reading.limits):
             _park(state)
@@ -92,7 +93,7 @@ def release(state: PoolState) -> None:
     """Give up what is not in use, for another pool that has asked."""
     memory, workers = state.memory, state.workers
     needs_memory = state.release_asked_for_memory
-    if needs_memory and workers.active and memory.request.may_share and state.waiting_since is None:
+    if needs_memory and _may_park(state) and state.waiting_since is None:
         pause_seconds = max(_LEAST_PAUSE_SECONDS, _PAUSE_STEPS * state.longest_step_seconds)
         if state.is_idle or state.now - state.used_at >= pause_seconds:
             _park(state)
@@ -159,6 +160,12 @@ def _end_large_template(state: PoolState) -> bool:
     state.emit(commands.KeepTemplate(False))
     state.plan_is_stale = True
     return True
+
+
+def _may_park(state: PoolState) -> bool:
+    """Return whether the pool can do without its workers for a while, and would free memory by stopping them."""
+    memory = state.memory
+    return memory.request.may_share and bool(state.workers.active) and state.estimate.worker.private_bytes > 0
 
 
 def _park(state: PoolState) -> None:

@@ -182,7 +182,9 @@ def load_in_caller(loop, answer):
 def nothing_to_report(loop):
     """If nothing is short and nothing fails, no worker is replaced, whatever signals and suspensions there are."""
     scenario = loop.machine.scenario
-    if _is_undisturbed(loop.loader, scenario) and scenario.slowness < 10:
+    # A batch that fails twice for want of memory makes other loaders stop their idle workers.
+    is_asked = loop.machine.injected["kill"] + loop.machine.injected["allocation"] > 1 and not loop.loader.is_remote
+    if _is_undisturbed(loop.loader, scenario) and scenario.slowness < 10 and not is_asked:
         assert not loop.reporter.restarts, "an undisturbed run lost a worker"
         assert not loop.warnings, f"an undisturbed run gave a warning: {loop.warnings[0]}"
 
