@@ -5,7 +5,7 @@ from memsafe._core.tuner import Tuner
 
 def settled(batch_seconds, step_seconds, *, waiting=0.0, cpus=8, forks=True, batches=10_000, storage_lanes=1000):
     """Where the tuner ends up, on storage that serves so many requests at once."""
-    tuner = Tuner(cpus, forks, may_inline=True)
+    tuner = Tuner(cpus, forks, suits_caller=True)
     for done in range(min(batches, 400)):
         queued_seconds = batch_seconds * max(0, tuner.workers / storage_lanes - 1)
         tuner.record_batch(batch_seconds + queued_seconds, waiting * batch_seconds + queued_seconds)
@@ -38,9 +38,10 @@ def test_it_does_not_pile_workers_on_storage_that_is_at_its_limit():
 
 
 def after_cold_batches(seconds, batches_left):
-    tuner = Tuner(cpus=2, forks=True, may_inline=True)
+    tuner = Tuner(cpus=2, forks=True, suits_caller=None)
+    tuner.record_caller_check(True)
     for done, each in enumerate(seconds):
-        tuner.record_batch(each, 0.0, inline=not tuner.workers)
+        tuner.record_batch(each, 0.0, in_caller=not tuner.workers)
         tuner.record_step(0.0)
         tuner.settle_on(tuner.propose(batches_left - done, tuner.workers))
     return tuner.workers

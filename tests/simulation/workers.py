@@ -128,6 +128,14 @@ class Process:
         return self.kept_bytes + self.heap_bytes + self.made_slab_bytes
 
     @property
+    def pid(self):
+        return self.id
+
+    @property
+    def exitcode(self):
+        return self.exit and -9 * (self.exit is Exit.KILLED)
+
+    @property
     def is_stalled(self):
         is_long = self._busy_since and self.machine.time - self._busy_since >= STALL_SECONDS
         return bool(self.is_stopped or (is_long and self._computes_since is None))
@@ -174,7 +182,7 @@ class Process:
         shows_stack = self._busy_since and now - self._busy_since > STALL_SECONDS / 2 and not self.is_stopped
         shows_locks = self._wakes is not None and self.id in command.locks_of and not self.is_stopped
         return events.Activity(
-            pid=self.id,
+            pid=self.pid,
             progress=self.progress,
             sample=self.sample,
             samples=self.samples,
