@@ -148,8 +148,9 @@ class Tuner:
 
     def settle_on(self, workers: int) -> None:
         if workers != self.workers:
-            if workers > self.workers > 0 and self._before_growth is None:
-                self._before_growth = self.workers, self.batch_seconds
+            readers = max(1, self.workers)  # With no workers, the caller is the one reader.
+            if workers > readers and self._before_growth is None:
+                self._before_growth = readers, self.batch_seconds
             if workers == 0:
                 self._batches.clear()
             self.workers, self._batches_since_change = workers, 0

@@ -56,7 +56,7 @@ class Executor(Protocol):
         """Answered by `Ready`, `CannotStart` or `Died`. Requests may follow at once."""
 
     def submit(self, request: Submit) -> None:
-        """Answered by `Finished`, in order for each worker, or else by `Died`."""
+        """Answered by `Finished`, in order for each worker, or else by `Died`. A ceiling of zero asks for a report."""
 
     def cancel(self, worker: int) -> None:
         """Drop the requests of a worker that has paused, and have it take new ones."""
