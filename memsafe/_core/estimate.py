@@ -61,6 +61,8 @@ class UsageEstimate:
         self._epoch_batch_bytes = self._epoch_slab_bytes = 0
         self._growths: deque[ProcessUsage] = deque(maxlen=4)
         self._young_growth = NOTHING
+        self._failed_growth = NOTHING
+        """What batches that failed have left behind since the last whole one. A whole one may leave as much."""
         self._timings: deque[tuple[float, float]] = deque(maxlen=8)
 
     @property
@@ -69,7 +71,7 @@ class UsageEstimate:
 
     def footprint(self, commit: bool, young: bool = False) -> Footprint:
         """Copy-on-write is fastest while a process is `young`."""
-        growths = self._young_growth if young else NOTHING, *self._growths
+        growths = self._young_growth if young else NOTHING, self._failed_growth, *self._growths
         return Footprint(
             worker_bytes=counted(self.worker, commit),
             growth_bytes=max(counted(each, commit) for each in growths),
@@ -112,11 +114,16 @@ class UsageEstimate:
             self.worker = larger(self.worker, usage)
         else:
             before = previous if previous and previous.batches else Report(self.worker, 0, 1)
-            if (batches := report.whole_batches - before.whole_batches) > 0:
-                rises = (max(0, counted(usage, c) - counted(before.usage, c)) // batches for c in (False, True))
-                self._growths.append(ProcessUsage(*rises))
+            batches = report.whole_batches - before.whole_batches
+            rises = (max(0, counted(usage, c) - counted(before.usage, c)) // max(1, batches) for c in (False, True))
+            growth = ProcessUsage(*rises)
+            if batches > 0:
+                self._growths.append(growth)
+                self._failed_growth = NOTHING
                 if before.whole_batches < YOUNG_BATCHES:
-                    self._young_growth = larger(self._young_growth, self._growths[-1])
+                    self._young_growth = larger(self._young_growth, growth)
+            elif report.batches > before.batches:
+                self._failed_growth = larger(self._failed_growth, growth)
 
     def record_batch(self, size_bytes: int, slab_bytes: int) -> bool:
         """True if it is the largest yet."""

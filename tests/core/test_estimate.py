@@ -35,3 +35,8 @@ def test_a_failed_second_batch_says_nothing_about_growth():
 
 def test_what_a_failed_batch_leaks_is_not_the_size_of_a_fresh_worker():
     assert estimate_after((40, 1, 0), (70, 2, 1)).worker.private_bytes == 40 * MIB
+
+
+def test_what_a_failed_batch_leaks_is_planned_for_until_a_whole_batch_is_seen():
+    assert estimate_after((40, 1, 0), (70, 2, 1)).footprint(commit=False).growth_bytes == 30 * MIB
+    assert estimate_after((40, 1, 0), (70, 2, 1), (70, 3, 1)).footprint(commit=False).growth_bytes == 0
