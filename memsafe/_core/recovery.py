@@ -115,9 +115,8 @@ def retries(state: PoolState, worker: Worker, task: Task, event: Finished) -> bo
 def handle_sample_timeout(state: PoolState, worker: Worker, sample: int | None, stack: str) -> None:
     attempts = state.tasks.attempts.get(worker.id)
     if not attempts:  # It hangs between two batches.
-        if state.config.may_replace:
-            state.stop_worker(worker, kill=True)
-            _announce_replacement(state, "a DataLoader worker was killed after sample_timeout", Fault.TIMEOUT, None)
+        state.stop_worker(worker, kill=True)
+        _announce_replacement(state, "a DataLoader worker was killed after sample_timeout", Fault.TIMEOUT, None)
         return
     task = attempts[0]
     state.stop_worker(worker, kill=True)

@@ -103,8 +103,9 @@ def _judge(state: PoolState, worker: Worker, wait: ReplyWait, activity: Activity
     if is_deadlocked and _is_awaited(state, worker):
         recovery.handle_deadlock(state, worker, activity.sample, _deadlock_error(state, worker, activity))
         return
-    has_task = worker.id in state.tasks.attempts  # Otherwise it was only asked to trim its heap.
-    timeout_seconds = (config.sample_timeout_seconds or 0) * (activity.samples if has_task else 1)
+    # A worker with no task was asked to trim its heap. That counts as one sample if the worker may be replaced.
+    samples = activity.samples if worker.id in state.tasks.attempts else int(config.may_replace)
+    timeout_seconds = (config.sample_timeout_seconds or 0) * samples
     # A wait that looks like a deadlock is given the time to prove it, since that error names the cause.
     proof_seconds = 0 if wait.locked_since is None else 2 * _DEADLOCK_SECONDS
     if timeout_seconds and clock - wait.sample_since >= timeout_seconds + proof_seconds:

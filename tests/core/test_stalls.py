@@ -12,6 +12,7 @@ from memsafe._core.events import Activity
 from memsafe._core.machine import step
 from memsafe._core.model import PoolConfig, Request
 from memsafe._core.state import GRACE_SECONDS, PoolState
+from memsafe._core.workers import TRIMMING
 from memsafe._lanes.jobs import EpochFacts, Job
 from memsafe._lanes.state import LaneState
 from memsafe._system.limits import Limit
@@ -140,6 +141,14 @@ def test_a_deadlock_is_no_error_until_the_loop_waits_for_its_batch():
     pool = Stalled(deadlocked)
     assert not pool.run(5) and not pool.state.failure
     assert [type(command) for _, command in pool.ask().run(1)] == [commands.Raise]
+
+
+@pytest.mark.parametrize(("may_replace", "kind"), [(True, commands.Kill), (False, commands.Warn)])
+def test_a_worker_that_hangs_while_it_trims_its_heap_is_not_waited_for_in_silence(may_replace, kind):
+    pool = Stalled(hung_outside_a_sample, sample_timeout_seconds=2, may_replace=may_replace)
+    pool.tell(events.Finished(worker=1, task=0, outcome=events.Outcome.OK, result=object()))
+    pool.state.workers.all[1].state = TRIMMING
+    assert type(pool.run(11)[0][1]) is kind
 
 
 def test_an_interrupted_loop_is_not_timed_out():
