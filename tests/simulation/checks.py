@@ -7,7 +7,7 @@ from memsafe._base.text import MIB
 from memsafe._core import commands
 from memsafe._core.stalls import PROBE_SECONDS
 from memsafe._core.state import GRACE_SECONDS
-from memsafe._core.tasks import DONE, PREPARED, QUEUED, RUNNING
+from memsafe._core.tasks import QUEUED, RUNNING
 from memsafe._core.workers import STOPPING
 from memsafe._executors.base import Executor
 from tests.simulation.executor import TEMPLATE_BYTES
@@ -102,7 +102,7 @@ class PoolChecks:
     def _results_and_slabs(self):
         """Once the core has heard all that there is to hear, every slab is idle, lent, or holds a result."""
         executor, tasks = self.executor, self.state.tasks
-        kept = {task.result for task in tasks.pending if task.state is DONE and task.result}
+        kept = {task.result for task in tasks.pending if task.result}
         assert kept == executor.results, "a result was neither kept, delivered nor discarded"
         used = len(executor.idle_slabs) + sum([result.slab is not None for result in kept])
         for number, worker in executor.workers.items():
@@ -115,8 +115,7 @@ class PoolChecks:
     def _on_allocation(self):
         loader, loop = self.loader, self.loop
         if loader.budget_bytes:
-            prepared = (task.result for task in self.state.tasks.pending if task.state is PREPARED)
-            held_bytes = self.executor.held_bytes + sum(each.slab.touched_bytes for each in prepared if each.slab)
+            held_bytes = self.executor.held_bytes
             loop.peak_bytes = max(loop.peak_bytes, held_bytes)
             # One worker and one batch must be seen before they can be refused.
             limit_bytes = max(loader.budget_bytes, loader.least_bytes + TEMPLATE_BYTES)

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from concurrent.futures import Executor, Future
 from typing import NamedTuple
 from unittest import mock
 
@@ -15,12 +14,11 @@ from memsafe._core.tuner import MAX_WORKERS, Tuner
 from memsafe._lanes.jobs import EpochFacts, Job
 from memsafe._runtime.driver import Delivery, Pool
 from memsafe._runtime.reporter import Reporter
-from memsafe._runtime.stages import Stages
 from memsafe._sampling.schedule import Lane, Schedule
 from memsafe._system.limits import ProcessUsage
 from tests.simulation import checks
 from tests.simulation.executor import FakeExecutor, RemoteExecutor
-from tests.simulation.machine import MOMENT_SECONDS, FakeMachine
+from tests.simulation.machine import MOMENT_SECONDS, FakeMachine, FakeStages
 from tests.simulation.scenario import REMOTE_CPUS, SAMPLES_PER_BATCH, STALL_SECONDS, generate
 from tests.simulation.workers import Dataset, FakeResult, LaneState
 
@@ -35,22 +33,6 @@ class HandlerError(Exception):
 
 class GaveUpError(Exception):
     """The user has read the warning about a hang, and ends the epoch."""
-
-
-class _NoThread(Executor):
-    def submit(self, function, *arguments):
-        future = Future()
-        future.set_result(function(*arguments))
-        return future
-
-
-class _StagesWithoutAccelerator(Stages):
-    def __init__(self, reporter):
-        super().__init__(reporter, may_pin=False, device=None)
-        self._thread = _NoThread()
-
-    def _pin(self, batch):
-        return batch
 
 
 def read_config(loader, scenario, loader_id=0):
@@ -166,7 +148,7 @@ class Loop:
                 estimate=self.estimate,
                 tuner=self.tuner,
                 reporter=self.reporter,
-                stages=_StagesWithoutAccelerator(self.reporter),
+                stages=FakeStages(),
             )
             self.checks.state = self._pool._state
             self.reporter.start(self.checks.state.memory.decision.plan, self.loader.lanes)

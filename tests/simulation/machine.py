@@ -75,6 +75,28 @@ class FakeMachine:
         return (Limit("cgroup", self.scenario.free_bytes, max(0, self.headroom_bytes)),)
 
 
+class FakeStages:
+    """Stands in for `Stages`, which needs an accelerator. A batch that is prepared ahead stays in its slab."""
+
+    refusal = ""
+
+    def __init__(self):
+        self._prepared = {}
+
+    def start_epoch(self):
+        pass
+
+    def prepare(self, task, result, pins):
+        assert task not in self._prepared, "a batch was prepared twice"
+        self._prepared[task] = result
+
+    def finish(self, task, result, pins):
+        return self._prepared.pop(task, result).open()
+
+    def close(self):
+        self._prepared.clear()
+
+
 class _Background:
     def __init__(self, machine, tick):
         self._machine, self._tick, self._turn = machine, tick, 0
