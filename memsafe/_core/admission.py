@@ -6,10 +6,10 @@ from memsafe._core.tasks import Lane, Task
 from memsafe._core.workers import Worker
 
 _MAX_QUEUED_REQUESTS = 8
-_LEAST_PROBE_SECONDS, _PROBE_BATCHES = 1.0, 3
+_LEAST_PROBE_SECONDS, _LEAK_CHECK_BATCHES = 1.0, 3
 
 
-def has_room(state: PoolState) -> bool:
+def may_submit_more(state: PoolState) -> bool:
     """Whether a task waits for nothing but a worker."""
     tasks = state.tasks
     return bool(tasks.queued) and len(tasks.pending) - len(tasks.queued) < state.memory.max_in_flight
@@ -18,13 +18,13 @@ def has_room(state: PoolState) -> bool:
 def admit(state: PoolState) -> None:
     tasks, memory = state.tasks, state.memory
     is_new_epoch = tasks.added == state.first_task_of_epoch
-    if state.is_parked or not (tasks.queued or is_new_epoch):
+    if state.is_paused_for_memory or not (tasks.queued or is_new_epoch):
         return
     if (memory.must_drain or memory.decision.trims_each_batch or is_new_epoch) and not pressure.drain(state):
         return
     if is_new_epoch or not state.estimate.measured or state.tuner:
         _start_ahead(state)
-    if memory.needs_leak_probe and _waits_for_leak_probe(state):
+    if memory.needs_leak_check and _waits_for_leak_check(state):
         return
     in_order, skipped = state.config.in_order, 0
     blocked: set[Lane] = set()
@@ -33,7 +33,7 @@ def admit(state: PoolState) -> None:
         awaited = state.waiting_since is not None and (task is tasks.pending[0] if in_order else not tasks.in_flight)
         if task.lane.exhausted:
             tasks.skip(task)
-        elif not (awaited or has_room(state)):
+        elif not (awaited or may_submit_more(state)):
             break
         elif task.lane in blocked or not _place(state, task, awaited):
             if in_order:
@@ -42,7 +42,7 @@ def admit(state: PoolState) -> None:
             skipped += 1
 
 
-def let_finished_workers_go(state: PoolState, lane: int) -> None:
+def stop_finished_workers(state: PoolState, lane: int) -> None:
     tasks, workers = state.tasks, state.workers
     if state.config.by_position:
         leaving = [] if tasks.queued else workers.active[:]
@@ -81,36 +81,36 @@ def _start_ahead(state: PoolState) -> None:
             workers.host(state.start_worker(lane.id if runs_init else None), lane.id)
 
 
-def _waits_for_leak_probe(state: PoolState) -> bool:
+def _waits_for_leak_check(state: PoolState) -> bool:
     """Send one second batch ahead of its turn, while the workers that have made nothing yet still leave it room."""
     tasks, used = state.tasks, [worker for worker in state.workers.active if worker.replies]
     if not used and state.sampler_ended and len(tasks.pending) <= state.memory.processes:
         return False  # No worker need make two.
-    probing = [worker for worker in used or state.workers.active if worker.id in tasks.attempts]
-    if not probing:
-        state.leak_probe_until = None
-        if not _send_leak_probe(state, used):
+    checking = [worker for worker in used or state.workers.active if worker.id in tasks.attempts]
+    if not checking:
+        state.leak_check_until = None
+        if not _send_leak_check(state, used):
             # Once the loop has taken the first batch, there is room for the second, and its indices have been drawn.
             can_go_on = state.waiting_since is None or tasks.next_done(state.config.in_order) is not None
             return bool(used) and can_go_on and not state.sampler_ended
-    if state.leak_probe_until is None:
-        seconds = max(_LEAST_PROBE_SECONDS, _PROBE_BATCHES * state.estimate.batch_seconds)
-        state.leak_probe_until = state.unsuspended_seconds + min(seconds, state.config.stall_seconds)
+    if state.leak_check_until is None:
+        seconds = max(_LEAST_PROBE_SECONDS, _LEAK_CHECK_BATCHES * state.estimate.batch_seconds)
+        state.leak_check_until = state.unsuspended_seconds + min(seconds, state.config.stall_seconds)
     # One that has long been blocked may be waiting for the others.
-    is_blocked = all(each.wait and each.wait.is_blocked for each in probing)
-    return state.unsuspended_seconds < state.leak_probe_until or not is_blocked
+    is_blocked = all(each.wait and each.wait.is_blocked for each in checking)
+    return state.unsuspended_seconds < state.leak_check_until or not is_blocked
 
 
-def _send_leak_probe(state: PoolState, used: list[Worker]) -> bool:
+def _send_leak_check(state: PoolState, used: list[Worker]) -> bool:
     tasks, memory, estimate = state.tasks, state.memory, state.estimate
     # With no batches in flight planned, it takes the room of a worker that could be done without, or the slack.
     unused_bytes = (memory.processes - len(used)) * estimate.worker.private_bytes if memory.request.may_share else 0
     is_next = tasks.in_flight == sum(task.has_failed for task in tasks.pending) and state.waiting_since is not None
-    may_borrow_room = is_next and estimate.batch_bytes <= max(unused_bytes, memory.decision.slack_bytes)
+    may_borrow_memory = is_next and estimate.batch_bytes <= max(unused_bytes, memory.decision.slack_bytes)
     is_sharing = memory.processes < state.config.lanes
-    for task in tasks.queued if has_room(state) or may_borrow_room else ():
-        is_homeless = is_sharing and task.lane.id not in state.workers.hosts and not task.lane.running
-        worker = next((w for w in used if state.config.by_position or is_homeless or w.lane == task.lane.id), None)
+    for task in tasks.queued if may_submit_more(state) or may_borrow_memory else ():
+        has_no_process = is_sharing and task.lane.id not in state.workers.hosts and not task.lane.running
+        worker = next((w for w in used if state.config.by_position or has_no_process or w.lane == task.lane.id), None)
         if worker and not task.lane.exhausted and _has_slot(state, worker):
             return _submit(state, task, worker)
     return False
@@ -155,7 +155,7 @@ def _has_slot(state: PoolState, worker: Worker | None) -> bool:
 def _submit(state: PoolState, task: Task, worker: Worker) -> bool:
     memory, decision = state.memory, state.memory.decision
     if queued := state.tasks.attempts.get(worker.id):
-        pipelines = state.estimate.measured and not (decision.trims_each_batch or memory.needs_leak_probe)
+        pipelines = state.estimate.measured and not (decision.trims_each_batch or memory.needs_leak_check)
         if not pipelines or len(queued) >= _MAX_QUEUED_REQUESTS:
             return False
     if not (decision.fits or pressure.check_fit(state, worker)):

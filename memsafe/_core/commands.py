@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from memsafe._core.model import BadSample, Plan
-from memsafe._core.shares import Claim
+from memsafe._core.shares import Reservation
 from memsafe._core.tasks import Job, LaneState
 
 
@@ -98,7 +98,7 @@ class ReadLimits:
 
 @dataclass(slots=True)
 class Publish:
-    claim: Claim
+    reservation: Reservation
     peak_bytes: int
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from memsafe._core.estimate import NOTHING, Report
-from memsafe._core.shares import Claim
+from memsafe._core.shares import Reservation
 from memsafe._core.tasks import Job, LaneState
 from memsafe._system.limits import Limit, ProcessUsage
 
@@ -16,7 +16,7 @@ class Limits:
     """A reading of the machine, of the other pools in this process, and of what this pool holds beside its workers."""
 
     limits: tuple[Limit, ...]
-    others: tuple[Claim, ...] = ()
+    others: tuple[Reservation, ...] = ()
     most_free_bytes: Mapping[str, int] = field(default_factory=dict)
     """For each limit, the most that was ever free or held by this process's pools."""
     descriptors: int

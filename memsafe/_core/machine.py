@@ -24,11 +24,11 @@ def step(state: PoolState, event: object) -> list[Any]:
     return emitted
 
 
-def expects_news(state: PoolState) -> bool:
+def expects_replies(state: PoolState) -> bool:
     """Whether a reply that has come would let more be done before the loop asks again."""
     tasks, memory = state.tasks, state.memory
     return bool(tasks.attempts) and (
-        admission.has_room(state) or memory.decision.plan.pin_memory or state.config.prepares
+        admission.may_submit_more(state) or memory.decision.plan.pin_memory or state.config.prepares
     )
 
 
@@ -44,10 +44,10 @@ def pause_seconds(state: PoolState) -> float:
         return _TIGHT_REPLAN_SECONDS
     if any(worker.state in (STOPPING, TRIMMING) for worker in state.workers.all.values()):
         return _TIGHT_REPLAN_SECONDS
-    if state.failure or not expects_news(state):
+    if state.failure or not expects_replies(state):
         return REPLAN_SECONDS
-    silent_seconds = 0.0 if state.replied_at is None else state.unsuspended_seconds - state.replied_at
-    return min(stalls.PROBE_SECONDS, max(_QUICKEST_POLL_SECONDS, max(state.estimate.batch_seconds, silent_seconds) / 8))
+    waited_seconds = 0.0 if state.replied_at is None else state.unsuspended_seconds - state.replied_at
+    return min(stalls.PROBE_SECONDS, max(_QUICKEST_POLL_SECONDS, max(state.estimate.batch_seconds, waited_seconds) / 8))
 
 
 def _on_tick(state: PoolState, event: events.Tick | events.Taken) -> None:
@@ -75,7 +75,7 @@ def _on_tick(state: PoolState, event: events.Tick | events.Taken) -> None:
 
 
 def _slabs_to_keep(state: PoolState) -> int:
-    is_asked = state.release_asked_for_memory or state.is_parked
+    is_asked = state.release_asked_for_memory or state.is_paused_for_memory
     is_of_no_use = state.memory.outsized_slab_bytes or not state.estimate.slab_bytes
     return 0 if is_asked or is_of_no_use else state.memory.max_in_flight + 1
 
@@ -83,7 +83,7 @@ def _slabs_to_keep(state: PoolState) -> int:
 def _on_wanted(state: PoolState, event: events.Wanted) -> None:
     state.set_time(event.now)
     state.waiting_since = state.unsuspended_seconds
-    if state.is_parked:
+    if state.is_paused_for_memory:
         pressure.resume(state)
     if state.memory.holds_one_batch:  # The loop may have let go of a slab, for which there is no room.
         state.plan_is_stale = True
@@ -123,12 +123,12 @@ def _give_up_waiting(state: PoolState, waiting_since: float) -> None:
 def _prepare_ahead(state: PoolState) -> None:
     pending = state.tasks.pending
     upcoming = pending if state.config.in_order else (task for task in pending if task.state in (DONE, PREPARED))
-    room = PINNED_AHEAD - (0 if state.config.in_order else sum(task.state is PREPARED for task in pending))
+    places = PINNED_AHEAD - (0 if state.config.in_order else sum(task.state is PREPARED for task in pending))
     for task in islice(upcoming, PINNED_AHEAD):
-        if task.state is DONE and task.result is not None and room > 0:
+        if task.state is DONE and task.result is not None and places > 0:
             state.tasks.mark_prepared(task)
             state.emit(commands.Prepare(task.id, task.result, state.memory.decision.plan.pin_memory))
-            room -= 1
+            places -= 1
 
 
 def _on_taken(state: PoolState, event: events.Taken) -> None:
@@ -139,7 +139,7 @@ def _on_taken(state: PoolState, event: events.Taken) -> None:
     # A worker that was not forked may own CUDA memory that the loop is still using.
     is_ending = state.tasks.lanes[event.lane].exhausted or (event.sampler_ended and state.config.forks)
     if is_ending and not state.config.request.persistent_workers:
-        admission.let_finished_workers_go(state, event.lane)
+        admission.stop_finished_workers(state, event.lane)
     if not state.tasks.pending:
         state.estimate.end_epoch()
         pressure.end_epoch(state)
@@ -186,10 +186,12 @@ def _on_limits(state: PoolState, event: events.Limits) -> None:
     state.plan_is_stale, state.replan_at = _slabs_to_keep(state) < min(slabs_kept, event.slabs), None
     pressure.record_reading(state)
     if state.is_idle:
-        memory.drop_claim()
+        memory.drop_reservation()
     elif (estimate.measured or state.tuner) and not memory.must_drain:
         pressure.accept_plan(state)
-    state.emit(commands.Publish(memory.claim, memory.claim.held.private_bytes + running * estimate.working_bytes))
+    state.emit(
+        commands.Publish(memory.reservation, memory.reservation.held.private_bytes + running * estimate.working_bytes)
+    )
 
 
 def _replan_seconds(state: PoolState) -> float:
@@ -227,7 +229,7 @@ def _on_finished(state: PoolState, event: events.Finished) -> None:
         return
     tasks.finish(worker.id, event.result, event.state_changes, has_failed=event.outcome is not Outcome.OK)
     if task.faults:
-        recovery.settle(state, task.faults)
+        recovery.record_batch_made(state, task.faults)
     worker.replies += 1
     worker.wait = None
     if state.tuner and event.suits_caller is not None:

@@ -11,9 +11,9 @@ from memsafe._base.text import KIB, MIB, count
 from memsafe._core import shares, wording
 from memsafe._core.estimate import FORKED_WORKER_BYTES, NOTHING, YOUNG_BATCHES, UsageEstimate, counted, larger, smaller
 from memsafe._core.events import EarlyEstimate, Limits
-from memsafe._core.model import Decision, Footprint, PlannerInput, PoolConfig, Request, Room
+from memsafe._core.model import Allowance, Decision, Footprint, PlannerInput, PoolConfig, Request
 from memsafe._core.planner import BATCHES_IN_HAND, NEGLIGIBLE_SHARE_OF_BUDGET, PoolSize, decide, largest, pinned_bytes
-from memsafe._core.shares import Claim
+from memsafe._core.shares import Reservation
 from memsafe._core.workers import STARTING, STOPPING, Worker
 from memsafe._system.limits import Limit, ProcessUsage
 
@@ -22,7 +22,7 @@ _WIDENING_MARGIN = 1.1
 _BATCH_TOLERANCE = 1.1
 # What a worker that has shown nothing yet is assumed to be about to take.
 _UNKNOWN_WORKER_BYTES = 256 * MIB
-_PATIENCE_SECONDS = 5.0
+_UNKNOWN_WORKER_SECONDS = 5.0
 _TEMPLATE_SHARE_OF_BUDGET = 0.06
 # A socket and `multiprocessing`'s two pipes; a mapping and its file; the template's socket and the progress page.
 _WORKER_DESCRIPTORS, _SLAB_DESCRIPTORS, _POOL_DESCRIPTORS = 3, 2, 3
@@ -43,8 +43,8 @@ class MemoryController:
         """As written, but for what the tuner has chosen and what has turned out to be impossible."""
         self.processes = self.request.num_workers
         """How many processes the accepted plan has."""
-        self.claim = Claim(config.loader_id)
-        self.rooms: list[Room] = []
+        self.reservation = Reservation(config.loader_id)
+        self.allowances: list[Allowance] = []
         self.running = self.max_in_flight = 0
         """Workers and batches at once: as planned, or fewer until a first batch has shown what they cost."""
         self.holds_one_batch = False
@@ -53,10 +53,10 @@ class MemoryController:
         self._reason = ""
         self._new_worker = estimate.started or config.new_worker
         self._early: EarlyEstimate | None = None
-        self._leeway_bytes = self._share_bytes = 0
+        self._margin_bytes = self._share_bytes = 0
         self._trial_running = 1
         self._running_cap: int | None = None
-        self._batches_since_setback = 0
+        self._batches_since_failure = 0
         self._grown_before_short_bytes: int | None = None
         if self.request.num_workers:
             estimate.expect(self._new_worker)
@@ -65,7 +65,7 @@ class MemoryController:
         self.replan(reading, (), ())
 
     @property
-    def needs_leak_probe(self) -> bool:
+    def needs_leak_check(self) -> bool:
         """Whether the plan would break if each second batch left as much behind as the first did."""
         estimate = self.estimate
         is_open = estimate.awaits_second_batch and estimate.measured
@@ -80,8 +80,11 @@ class MemoryController:
     def would_gain_from_others(self) -> bool:
         """Whether memory that another pool frees would help. Another loader's does not count against the budget."""
         size = PoolSize(self.processes)
-        is_short = any(room.limit and size.need_bytes(room.footprint) > room.allowance_bytes for room in self.rooms)
-        return is_short or any(other.owner == self.claim.owner for other in self.reading.others)
+        is_short = any(
+            allowance.limit and size.need_bytes(allowance.footprint) > allowance.size_bytes
+            for allowance in self.allowances
+        )
+        return is_short or any(other.owner == self.reservation.owner for other in self.reading.others)
 
     @property
     def lacks_descriptors(self) -> bool:
@@ -102,9 +105,9 @@ class MemoryController:
         return max(1, (self.config.budget_bytes or 0) - self.estimate.worker.private_bytes)
 
     @property
-    def tree_rooms(self) -> list[Room]:
+    def worker_allowances(self) -> list[Allowance]:
         """Those that the workers' own memory counts against."""
-        return [room for room in self.rooms if not (room.limit and room.limit.per_process)]
+        return [allowance for allowance in self.allowances if not (allowance.limit and allowance.limit.per_process)]
 
     @property
     def grown_while_short_bytes(self) -> int:
@@ -121,19 +124,19 @@ class MemoryController:
             if worker.id in busy or worker.has_worked_since_report:
                 worker.unreported_bytes = max(worker.unreported_bytes, self._share_bytes)
         at_work_bytes = len(busy) * (estimate.working_bytes + estimate.batch_bytes)
-        before = {room.limit.name: room.allowance_bytes for room in self.rooms if room.limit}
-        self.rooms = []
+        before = {allowance.limit.name: allowance.size_bytes for allowance in self.allowances if allowance.limit}
+        self.allowances = []
         for limit in reading.limits:
             # Running workers may or may not be holding their working memory just now.
-            terms = self.claim, reading.others, limit, config.ranks, reading.most_free_bytes.get(limit.name, 0)
+            terms = self.reservation, reading.others, limit, config.ranks, reading.most_free_bytes.get(limit.name, 0)
             least_bytes, most_bytes = shares.allowance_bytes(*terms), shares.allowance_bytes(*terms, at_work_bytes)
             allowance_bytes = min(before.get(limit.name, least_bytes), most_bytes)
             if least_bytes > allowance_bytes * _WIDENING_MARGIN or self.must_drain:
                 allowance_bytes = max(allowance_bytes, least_bytes)
-            self.rooms.append(Room(allowance_bytes, self._footprint(limit, workers, early_batches), limit))
+            self.allowances.append(Allowance(allowance_bytes, self._footprint(limit, workers, early_batches), limit))
         if config.budget_bytes:
-            allowance_bytes = shares.budget_left_bytes(self.claim, reading.others, config.budget_bytes)
-            self.rooms.append(Room(allowance_bytes, self._footprint(None, workers, early_batches)))
+            allowance_bytes = shares.budget_left_bytes(self.reservation, reading.others, config.budget_bytes)
+            self.allowances.append(Allowance(allowance_bytes, self._footprint(None, workers, early_batches)))
         self.decision = self._explained(self._capped(self._decide(self.request, self.processes)))
         is_known = estimate.measured and estimate.has_seen_batch
         self.running = self.decision.plan.num_workers if is_known else self._trial_running
@@ -153,11 +156,11 @@ class MemoryController:
         )
         running = min(request.num_workers, max(self.config.cpus, self.estimate.useful_concurrency))
         wanted = PoolSize(request.num_workers, running, running * (request.prefetch_factor or 1), False, False)
-        self.claim = self.claim._replace(planned=self._need(size), wanted=self._need(wanted))
+        self.reservation = self.reservation._replace(planned=self._need(size), wanted=self._need(wanted))
 
-    def drop_claim(self) -> None:
+    def drop_reservation(self) -> None:
         """For a pool that will start nothing until its loop comes back."""
-        self.claim = self.claim._replace(planned=NOTHING, wanted=NOTHING, wanted_descriptors=0)
+        self.reservation = self.reservation._replace(planned=NOTHING, wanted=NOTHING, wanted_descriptors=0)
 
     def retarget(self, workers: int, prefetch_factor: int) -> bool:
         """Ask for another number of workers, or for as many of them as can all run. True if that is a change."""
@@ -197,14 +200,17 @@ class MemoryController:
 
     def ceiling_bytes(self, worker: Worker) -> int:
         resting_bytes = worker.report.usage.private_bytes if worker.report else 0
-        return self._leeway_bytes and self._leeway_bytes + max(resting_bytes, self.estimate.worker.private_bytes)
+        return self._margin_bytes and self._margin_bytes + max(resting_bytes, self.estimate.worker.private_bytes)
 
     def startable(self) -> int:
         """How many processes to start ahead of need."""
         size = self._new_worker
         if not self.config.forks and not self.estimate.started:
             size = larger(size, self.config.parent)  # It will run the main module too, and whatever that loads.
-        fitting = min(room.allowance_bytes // max(1, counted(size, room.counts_commit)) for room in self.tree_rooms)
+        fitting = min(
+            allowance.size_bytes // max(1, counted(size, allowance.counts_commit))
+            for allowance in self.worker_allowances
+        )
         if self.config.budget_bytes and not (self.estimate.measured or self._early):  # The first batch may need it all.
             fitting = min(
                 fitting, 1 + int(NEGLIGIBLE_SHARE_OF_BUDGET * self.config.budget_bytes) // max(1, size.private_bytes)
@@ -213,8 +219,13 @@ class MemoryController:
 
     def has_commit_for(self, size_bytes: int) -> bool:
         """Beside one process for each worker."""
-        size, rooms = PoolSize(self.processes), [room for room in self.tree_rooms if room.counts_commit]
-        return all(size.need_bytes(room.footprint) + size_bytes <= room.allowance_bytes for room in rooms)
+        size, allowances = (
+            PoolSize(self.processes),
+            [allowance for allowance in self.worker_allowances if allowance.counts_commit],
+        )
+        return all(
+            size.need_bytes(allowance.footprint) + size_bytes <= allowance.size_bytes for allowance in allowances
+        )
 
     def record_start(self, usage: ProcessUsage) -> None:
         self._new_worker = usage
@@ -235,18 +246,18 @@ class MemoryController:
         self._running_cap = self._running_cap and max(self._running_cap, wanted)
         if not self.estimate.measured:
             each_bytes = max(1, private_bytes - self.estimate.worker.private_bytes)
-            each_bytes += _UNKNOWN_WORKER_BYTES if seconds < _PATIENCE_SECONDS else 0
+            each_bytes += _UNKNOWN_WORKER_BYTES if seconds < _UNKNOWN_WORKER_SECONDS else 0
             self._trial_running = max(self._trial_running, min(wanted, self._spare_bytes() // each_bytes))
 
-    def record_setback(self) -> None:
+    def record_worker_failure(self) -> None:
         self._running_cap = self._trial_running = max(1, self.running // 2)
-        self._batches_since_setback = 0
+        self._batches_since_failure = 0
 
     def record_reply(self) -> None:
         if self._running_cap:
-            self._batches_since_setback += 1
-            if self._batches_since_setback >= 2 * self.request.num_workers:
-                self._batches_since_setback = 0
+            self._batches_since_failure += 1
+            if self._batches_since_failure >= 2 * self.request.num_workers:
+                self._batches_since_failure = 0
                 self._running_cap = 2 * self._running_cap if self._running_cap < self.processes else None
 
     def _update_must_drain(self) -> None:
@@ -258,11 +269,11 @@ class MemoryController:
     def _update_usage(self, workers: Collection[Worker]) -> None:
         reading, request = self.reading, self.request
         batches_bytes = reading.slab_bytes
-        if self.rooms and self.decision.plan.pin_memory:
+        if self.allowances and self.decision.plan.pin_memory:
             batches_bytes += pinned_bytes(self.estimate.batch_bytes)
         usages = [reading.template, *map(self.usage, workers)]
         wanted_slabs = min(request.num_workers, self.config.cpus) * (request.prefetch_factor or 0) + BATCHES_IN_HAND
-        self.claim = self.claim._replace(
+        self.reservation = self.reservation._replace(
             held=ProcessUsage(*(batches_bytes + sum(counted(each, c) for each in usages) for c in (False, True))),
             mapped_bytes=reading.slab_bytes,
             descriptors=_descriptors(len(workers), reading.slabs),
@@ -320,7 +331,7 @@ class MemoryController:
         spare = left - _descriptors(min(max_processes, request.num_workers), BATCHES_IN_HAND)
         max_batches = max(1, min(config.max_batches, spare // _SLAB_DESCRIPTORS))
         facts = PlannerInput(
-            rooms=tuple(self.rooms),
+            allowances=tuple(self.allowances),
             cpus=config.cpus,
             useful_concurrency=sys.maxsize if config.by_position else max(config.cpus, estimate.useful_concurrency),
             accelerator=config.accelerator,
@@ -355,17 +366,19 @@ class MemoryController:
         self._share_bytes = share_bytes if estimate.measured else 0
         estimate.record_unreported(self._share_bytes)
         # The growth that the plan allows for is kept for the batch after the last one that stayed below.
-        leeway_bytes = 1 + share_bytes + (0 if decision.trims_each_batch else estimate.epoch_working_bytes)
-        self._leeway_bytes = leeway_bytes if estimate.measured or self._early else 0
+        margin_bytes = 1 + share_bytes + (0 if decision.trims_each_batch else estimate.epoch_working_bytes)
+        self._margin_bytes = margin_bytes if estimate.measured or self._early else 0
         batch_bytes = self._early.batch_bytes if self._early and not estimate.measured else estimate.batch_bytes
         self.batch_ceiling_bytes = _with_tolerance(batch_bytes)
 
     def _all_grown_bytes(self) -> int:
-        return max(room.footprint.grown_bytes for room in self.rooms)
+        return max(allowance.footprint.grown_bytes for allowance in self.allowances)
 
     def _spare_bytes(self) -> int:
         lanes = self.request.num_workers
-        return min(room.allowance_bytes - lanes * room.footprint.worker_bytes for room in self.tree_rooms)
+        return min(
+            allowance.size_bytes - lanes * allowance.footprint.worker_bytes for allowance in self.worker_allowances
+        )
 
     def _need(self, size: PoolSize) -> ProcessUsage:
         return ProcessUsage(*(size.need_bytes(self.estimate.footprint(commit)) for commit in (False, True)))

@@ -89,10 +89,10 @@ class Footprint:
 
 
 @dataclass(frozen=True)
-class Room:
+class Allowance:
     """What a loader may hold under one limit, and its footprint as that limit counts it."""
 
-    allowance_bytes: int
+    size_bytes: int
     footprint: Footprint
     limit: Limit | None = None
     """None stands for the user's `memory_budget`."""
@@ -103,7 +103,7 @@ class Room:
 
     @property
     def description(self) -> str:
-        return describe(self.limit) if self.limit else f"memory_budget is {format_bytes(self.allowance_bytes)}"
+        return describe(self.limit) if self.limit else f"memory_budget is {format_bytes(self.size_bytes)}"
 
     @property
     def remedy(self) -> str:
@@ -112,7 +112,7 @@ class Room:
 
 @dataclass(frozen=True)
 class PlannerInput:
-    rooms: tuple[Room, ...]
+    allowances: tuple[Allowance, ...]
     cpus: int
     useful_concurrency: int
     """How many workers can make progress at once: the CPUs, or more if workers spend their time waiting."""
@@ -148,7 +148,7 @@ class Decision:
     """A plan, with the detail that the engine needs to follow it."""
 
     plan: Plan
-    tightest: Room
+    tightest: Allowance
     processes: int = 0
     max_in_flight: int = 0
     """Batches in flight. With none, a batch is started only when the loop asks for it."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from memsafe._base.text import GIB, MIB, count, format_bytes
-from memsafe._core.model import Decision, Footprint, Plan, PlannerInput, Request, Room
+from memsafe._core.model import Allowance, Decision, Footprint, Plan, PlannerInput, Request
 
 PINNED_AHEAD = 2
 NEGLIGIBLE_SHARE_OF_BUDGET = 0.02
@@ -52,11 +52,11 @@ def pinned_bytes(batch_bytes: int) -> int:
 
 
 def decide(request: Request, facts: PlannerInput) -> Decision:
-    def slack_bytes(size: PoolSize, room: Room) -> int:
-        return room.allowance_bytes - size.need_bytes(room.footprint)
+    def slack_bytes(size: PoolSize, allowance: Allowance) -> int:
+        return allowance.size_bytes - size.need_bytes(allowance.footprint)
 
     def fits(size: PoolSize) -> bool:
-        return all(slack_bytes(size, room) >= 0 for room in facts.rooms)
+        return all(slack_bytes(size, allowance) >= 0 for allowance in facts.allowances)
 
     lanes = request.num_workers
     fitting = _processes(request, facts, fits) if lanes else 0
@@ -70,24 +70,24 @@ def decide(request: Request, facts: PlannerInput) -> Decision:
     size = _narrow(widest, request.prefetch_factor or 1, facts.max_batches, fits) if lanes else widest
 
     asked = replace(asked, pinned=request.pin_memory and not no_pinning)
-    tightest = min(facts.rooms, key=lambda room: slack_bytes(asked, room))
+    tightest = min(facts.allowances, key=lambda allowance: slack_bytes(asked, allowance))
     prefetch_factor = max(1, size.max_in_flight // size.running) if lanes and request.prefetch_factor else None
     plan = Plan(size.running, prefetch_factor, size.pinned, request.persistent_workers and processes == lanes)
-    cuts = _cuts(request, facts, plan, asked, size, tightest)
+    reductions = _reductions(request, facts, plan, asked, size, tightest)
     reasons = [no_pinning] if no_pinning else []
     if asked.running < lanes:
         cpus = count(facts.cpus, "usable CPU")
         reasons.append(f"running {count(asked.running, 'worker')} at once, not {lanes}: this rank has {cpus}")
     return Decision(
-        replace(plan, reasons=(*reasons, *(f"{what}: {why}" for what, why, _ in cuts))),
+        replace(plan, reasons=(*reasons, *(f"{what}: {why}" for what, why, _ in reductions))),
         tightest,
         processes,
         size.max_in_flight,
         size.trims_each_batch,
-        restart=request.may_restart and any(_needs_restart(size, room) for room in facts.rooms),
+        restart=request.may_restart and any(_needs_restart(size, allowance) for allowance in facts.allowances),
         fits=fits(size),
-        slack_bytes=max(0, min(slack_bytes(size, room) for room in facts.rooms)),
-        warning=_warning(cuts),
+        slack_bytes=max(0, min(slack_bytes(size, allowance) for allowance in facts.allowances)),
+        warning=_warning(reductions),
         lacks_descriptors=processes < lanes and processes == facts.max_processes,
     )
 
@@ -107,12 +107,14 @@ def _processes(request: Request, facts: PlannerInput, fits: Callable[[PoolSize],
     return current if current == lanes else max(current, largest(lanes, lambda n: can_work(n) and fits(PoolSize(n))))
 
 
-def _needs_restart(size: PoolSize, room: Room) -> bool:
-    footprint = room.footprint
-    excess_bytes = size.need_bytes(footprint) - room.allowance_bytes
-    if not room.limit:  # A budget is a promise, and a new process is also spared what one more batch leaves behind.
+def _needs_restart(size: PoolSize, allowance: Allowance) -> bool:
+    footprint = allowance.footprint
+    excess_bytes = size.need_bytes(footprint) - allowance.size_bytes
+    if (
+        not allowance.limit
+    ):  # A budget is a promise, and a new process is also spared what one more batch leaves behind.
         spared_bytes = footprint.grown_bytes + footprint.growth_bytes
-        return excess_bytes > 0 and spared_bytes >= min(excess_bytes, NEGLIGIBLE_SHARE_OF_BUDGET * room.allowance_bytes)
+        return excess_bytes > 0 and spared_bytes >= min(excess_bytes, NEGLIGIBLE_SHARE_OF_BUDGET * allowance.size_bytes)
     # Where even new processes would not fit, a restart after every batch would only add to the trouble.
     return excess_bytes > 0 and footprint.grown_bytes >= min(excess_bytes, max(4 * MIB, footprint.worker_bytes // 8))
 
@@ -149,7 +151,7 @@ def _why_not_pin(request: Request, facts: PlannerInput) -> str:
         return ""
     if not facts.accelerator:
         return "not pinning: there is no accelerator that uses pinned memory"
-    needed_bytes = pinned_bytes(facts.rooms[0].footprint.batch_bytes)
+    needed_bytes = pinned_bytes(facts.allowances[0].footprint.batch_bytes)
     allowed_bytes = facts.ram_bytes * _PINNED_SHARE_OF_SMALL_RAM
     if facts.ram_bytes < _SMALL_RAM_BYTES and not 0 < needed_bytes <= allowed_bytes:
         return (
@@ -159,42 +161,44 @@ def _why_not_pin(request: Request, facts: PlannerInput) -> str:
     return ""
 
 
-def _cuts(
-    request: Request, facts: PlannerInput, plan: Plan, asked: PoolSize, size: PoolSize, room: Room
+def _reductions(
+    request: Request, facts: PlannerInput, plan: Plan, asked: PoolSize, size: PoolSize, allowance: Allowance
 ) -> list[tuple[str, str, str]]:
     """What was lowered for want of room, why, and the fix."""
-    cuts = []
-    footprint, lanes = room.footprint, request.num_workers
+    reductions = []
+    footprint, lanes = allowance.footprint, request.num_workers
 
-    def cut(what: str, cost: str, size_bytes: int) -> None:
-        cuts.append((what, f"{cost} {format_bytes(size_bytes)} and {room.description}", room.remedy))
+    def reduce(what: str, cost: str, size_bytes: int) -> None:
+        reductions.append((what, f"{cost} {format_bytes(size_bytes)} and {allowance.description}", allowance.remedy))
 
     worker_bytes = footprint.worker_bytes + footprint.grown_bytes // max(1, size.processes)
     if size.max_in_flight < asked.max_in_flight and size.max_in_flight + size.running > facts.max_batches:
         why = "each takes file descriptors, and few are allowed"
-        cuts.append((f"prefetching {size.max_in_flight} batches, not {asked.max_in_flight}", why, "raise `ulimit -n`"))
+        reductions.append(
+            (f"prefetching {size.max_in_flight} batches, not {asked.max_in_flight}", why, "raise `ulimit -n`")
+        )
     elif plan.prefetch_factor and plan.prefetch_factor < (request.prefetch_factor or 0) and footprint.batch_bytes:
         what = (
             f"prefetching {count(size.max_in_flight, 'batch', 'batches')}, not {lanes * (request.prefetch_factor or 0)}"
         )
-        cut(what, "one batch is", footprint.batch_bytes)
+        reduce(what, "one batch is", footprint.batch_bytes)
     if size.running < min(asked.running, facts.max_batches, facts.max_processes):
         what = f"running {count(size.running, 'worker')} at once, not {lanes}"
-        cut(what, "a running worker needs", worker_bytes + footprint.working_bytes + footprint.batch_bytes)
+        reduce(what, "a running worker needs", worker_bytes + footprint.working_bytes + footprint.batch_bytes)
     if asked.pinned and not size.pinned:
-        cut("not pinning", "pinned batches would take", pinned_bytes(footprint.batch_bytes))
+        reduce("not pinning", "pinned batches would take", pinned_bytes(footprint.batch_bytes))
     if size.processes < lanes:
         what = f"{lanes} workers share {count(size.processes, 'process', 'processes')}"
         what += ", stopped between epochs" * request.persistent_workers
         if size.processes == facts.max_processes:
-            cuts.append((what, "each takes file descriptors, and few are left", "raise `ulimit -n`"))
+            reductions.append((what, "each takes file descriptors, and few are left", "raise `ulimit -n`"))
         else:
-            cut(what, "one process holds", worker_bytes)
-    return cuts
+            reduce(what, "one process holds", worker_bytes)
+    return reductions
 
 
-def _warning(cuts: list[tuple[str, str, str]]) -> str:
-    if not cuts:
+def _warning(reductions: list[tuple[str, str, str]]) -> str:
+    if not reductions:
         return ""
-    _, why, fix = cuts[0]
-    return f"{'; '.join(what for what, _, _ in cuts)}. {why[0].upper()}{why[1:]}. For more, {fix}."
+    _, why, fix = reductions[0]
+    return f"{'; '.join(what for what, _, _ in reductions)}. {why[0].upper()}{why[1:]}. For more, {fix}."

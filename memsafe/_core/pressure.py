@@ -7,7 +7,7 @@ from memsafe._base.errors import MemoryLimitError
 from memsafe._base.text import MIB, format_bytes
 from memsafe._core import commands, shares, wording
 from memsafe._core.estimate import counted
-from memsafe._core.model import Footprint, Room
+from memsafe._core.model import Allowance, Footprint
 from memsafe._core.planner import NEGLIGIBLE_SHARE_OF_BUDGET
 from memsafe._core.state import GRACE_SECONDS, Drain, PoolState
 from memsafe._core.workers import READY, STOPPING, TRIMMING, Worker
@@ -16,7 +16,7 @@ _LEAST_LEAK_BYTES = 2 * MIB
 _RESERVE_BYTES = 8 * MIB
 """Workers that leak are stopped this far short of a limit, since the kernel kills at the limit."""
 _NEGLIGIBLE_TEMPLATE_BYTES = 16 * MIB
-_OTHERS_PATIENCE_SECONDS = 2 * GRACE_SECONDS
+_LONGEST_RELEASE_SECONDS = 2 * GRACE_SECONDS
 # A loop that has not asked for this long, and for several of its longest steps, is taken to have left its epoch.
 _LEAST_PAUSE_SECONDS, _PAUSE_STEPS = 0.25, 4
 
@@ -31,8 +31,8 @@ def drain(state: PoolState) -> bool:
     memory = state.memory
     if memory.decision.trims_each_batch or memory.must_drain:
         for worker in state.workers.active:
-            is_in_doubt = worker.untrimmed or (memory.must_drain and worker.has_worked_since_report)
-            if is_in_doubt and worker.state is READY and worker.id not in state.tasks.attempts:
+            needs_measuring = worker.untrimmed or (memory.must_drain and worker.has_worked_since_report)
+            if needs_measuring and worker.state is READY and worker.id not in state.tasks.attempts:
                 worker.untrimmed, worker.state = False, TRIMMING
                 state.emit(commands.Trim(worker.id))
         if any(worker.state is TRIMMING for worker in state.workers.active):
@@ -48,24 +48,24 @@ def drain(state: PoolState) -> bool:
     needs_memory = needs_memory and memory.would_gain_from_others
     needs_others = needs_memory or memory.lacks_descriptors
     if state.drain is Drain.AT_REST and needs_others and any(other.can_release for other in memory.reading.others):
-        state.drain, state.others_deadline = Drain.ASKING_OTHERS, state.unsuspended_seconds + _OTHERS_PATIENCE_SECONDS
+        state.drain, state.others_deadline = Drain.ASKING_OTHERS, state.unsuspended_seconds + _LONGEST_RELEASE_SECONDS
         state.emit(commands.AskOthersToRelease(needs_memory))
     if state.drain is Drain.ASKING_OTHERS:
         return False
     if not memory.decision.restart and _end_large_template(state):
         return False
     accept_plan(state)
-    victims = _choose_victims(state)
-    _stop_for_memory(state, victims)
-    return not victims
+    to_stop = _choose_workers_to_stop(state)
+    _stop_for_memory(state, to_stop)
+    return not to_stop
 
 
 def record_reading(state: PoolState) -> None:
     memory, reading = state.memory, state.memory.reading
-    if state.is_idle and _may_park(state):  # The machine may have filled up.
-        claims = memory.claim, *reading.others
-        if any(shares.is_overdrawn(claims, limit, state.config.ranks) for limit in reading.limits):
-            _park(state)
+    if state.is_idle and _may_pause(state):  # The machine may have filled up.
+        reservations = memory.reservation, *reading.others
+        if any(shares.is_overdrawn(reservations, limit, state.config.ranks) for limit in reading.limits):
+            _pause_to_free_memory(state)
     have_answered = not reading.others_are_releasing or state.unsuspended_seconds > state.others_deadline
     if state.drain is Drain.WAITING_FOR_WORKERS and is_at_rest(state):
         state.drain = Drain.AT_REST
@@ -93,13 +93,13 @@ def release(state: PoolState) -> None:
     """Give up what is not in use, for another pool that has asked."""
     memory, workers = state.memory, state.workers
     needs_memory = state.release_asked_for_memory
-    if needs_memory and _may_park(state) and state.waiting_since is None:
+    if needs_memory and _may_pause(state) and state.waiting_since is None:
         pause_seconds = max(_LEAST_PAUSE_SECONDS, _PAUSE_STEPS * state.longest_step_seconds)
         if state.is_idle or state.now - state.used_at >= pause_seconds:
-            _park(state)
+            _pause_to_free_memory(state)
         elif pause_seconds == _LEAST_PAUSE_SECONDS:
             return  # It will soon be clear whether the loop has left.
-    if memory.must_drain and not state.is_parked and len(workers.active) > memory.decision.processes:
+    if memory.must_drain and not state.is_paused_for_memory and len(workers.active) > memory.decision.processes:
         drain(state)
     elif len(workers.all) == len(workers.active) and not state.plan_is_stale:
         confirm_release(state)
@@ -112,7 +112,7 @@ def confirm_release(state: PoolState) -> None:
 
 def resume(state: PoolState) -> None:
     """The loop is back, after a pause in which the pool gave its room away, or for a new epoch."""
-    state.is_parked, state.drain, state.plan_is_stale = False, Drain.WAITING_FOR_WORKERS, True
+    state.is_paused_for_memory, state.drain, state.plan_is_stale = False, Drain.WAITING_FOR_WORKERS, True
 
 
 def stop_an_idle_worker(state: PoolState) -> None:
@@ -137,10 +137,10 @@ def check_fit(state: PoolState, worker: Worker | None) -> bool:
     memory = state.memory
     if not state.estimate.measured or memory.decision.fits:
         return True
-    for room in memory.tree_rooms:
-        text = "" if room.limit else _budget_refusal(state.config.budget_bytes or 0, room.footprint)
+    for allowance in memory.worker_allowances:
+        text = "" if allowance.limit else _budget_refusal(state.config.budget_bytes or 0, allowance.footprint)
         if not text and not memory.request.may_share:
-            text = _kept_worker_refusal(state, worker, room)
+            text = _kept_worker_refusal(state, worker, allowance)
         if text:
             state.fail(MemoryLimitError(text))
             state.estimate.forget_sizes()  # The batch that was too large may never come again.
@@ -162,15 +162,15 @@ def _end_large_template(state: PoolState) -> bool:
     return True
 
 
-def _may_park(state: PoolState) -> bool:
+def _may_pause(state: PoolState) -> bool:
     """Return whether the pool can do without its workers for a while, and would free memory by stopping them."""
     memory = state.memory
     return memory.request.may_share and bool(state.workers.active) and state.estimate.worker.private_bytes > 0
 
 
-def _park(state: PoolState) -> None:
+def _pause_to_free_memory(state: PoolState) -> None:
     memory = state.memory
-    state.is_parked = state.plan_is_stale = True
+    state.is_paused_for_memory = state.plan_is_stale = True
     had_worked = any(worker.replies for worker in state.workers.active)
     for worker in [worker for worker in state.workers.all.values() if worker.state is not STOPPING]:
         state.stop_worker(worker)
@@ -182,7 +182,7 @@ def _park(state: PoolState) -> None:
         state.warn_of_new_process(f"{what}.")
 
 
-def _choose_victims(state: PoolState) -> list[Worker]:
+def _choose_workers_to_stop(state: PoolState) -> list[Worker]:
     memory, workers = state.memory, state.workers.active
     if len(workers) > memory.processes:
         # A worker that has made nothing has no state to lose.
@@ -192,16 +192,16 @@ def _choose_victims(state: PoolState) -> list[Worker]:
     return []
 
 
-def _stop_for_memory(state: PoolState, victims: list[Worker]) -> None:
-    for victim in victims:
-        _announce(state, victim)
-        state.stop_worker(victim)
+def _stop_for_memory(state: PoolState, to_stop: list[Worker]) -> None:
+    for worker in to_stop:
+        _announce(state, worker)
+        state.stop_worker(worker)
         state.plan_is_stale = True
 
 
-def _announce(state: PoolState, victim: Worker) -> None:
-    decision, grown_bytes = state.memory.decision, state.memory.grown_bytes(victim)
-    if not victim.replies:
+def _announce(state: PoolState, worker: Worker) -> None:
+    decision, grown_bytes = state.memory.decision, state.memory.grown_bytes(worker)
+    if not worker.replies:
         return
     if decision.restart and not grown_bytes:  # Its one batch has left as much behind as the next would.
         grown_bytes = decision.tightest.footprint.growth_bytes
@@ -210,11 +210,11 @@ def _announce(state: PoolState, victim: Worker) -> None:
             state.warn_of_new_process(decision.warning)
         return
     what = f"restarting a worker that has grown by {format_bytes(grown_bytes)}: {decision.tightest.description}"
-    if state.config.forks and victim.report and victim.report.allocated_bytes < grown_bytes / 2:
+    if state.config.forks and worker.report and worker.report.allocated_bytes < grown_bytes / 2:
         fix = "It is copying the dataset's Python objects as it reads them; keep them in a memsafe.SharedList."
     else:
         fix = (
-            f"{wording.growth(victim.report)}Look for a cache or a leak in the dataset, or {decision.tightest.remedy}."
+            f"{wording.growth(worker.report)}Look for a cache or a leak in the dataset, or {decision.tightest.remedy}."
         )
     state.emit(commands.Log(what, is_restart=True))
     state.warn_of_new_process(f"{what}. {fix}")
@@ -232,16 +232,16 @@ def _budget_refusal(budget_bytes: int, footprint: Footprint) -> str:
     )
 
 
-def _kept_worker_refusal(state: PoolState, worker: Worker | None, room: Room) -> str:
-    memory, footprint, commit = state.memory, room.footprint, room.counts_commit
+def _kept_worker_refusal(state: PoolState, worker: Worker | None, allowance: Allowance) -> str:
+    memory, footprint, commit = state.memory, allowance.footprint, allowance.counts_commit
     kept_bytes = footprint.growth_bytes
     if worker is None or not worker.replies:
         kept_bytes = max(0, footprint.worker_bytes - (counted(memory.usage(worker), commit) if worker else 0))
     batches_bytes = (footprint.early_batches + 1) * footprint.batch_bytes
     more_bytes = kept_bytes + footprint.working_bytes + max(0, batches_bytes - memory.reading.slab_bytes)
-    held_bytes = counted(memory.claim.held, commit)
-    if room.limit:
-        free_bytes = room.limit.headroom_bytes + state.config.swap_free_bytes * (room.limit.name == "ram")
+    held_bytes = counted(memory.reservation.held, commit)
+    if allowance.limit:
+        free_bytes = allowance.limit.headroom_bytes + state.config.swap_free_bytes * (allowance.limit.name == "ram")
         # Workers that have stopped growing are doing what has already been seen to work.
         fits = kept_bytes < MIB or more_bytes <= free_bytes
         if fits and memory.grown_while_short_bytes > _LEAST_LEAK_BYTES:
@@ -256,6 +256,6 @@ def _kept_worker_refusal(state: PoolState, worker: Worker | None, room: Room) ->
     kept = wording.why_kept(state.config, memory.request.may_restart)
     return (
         f"the workers hold {format_bytes(held_bytes)} and need {format_bytes(more_bytes)} more for the next batch, "
-        f"but {room.description}. {grew}{kept} "
-        f"Use fewer workers, stop the dataset from growing in them, or {room.remedy}."
+        f"but {allowance.description}. {grew}{kept} "
+        f"Use fewer workers, stop the dataset from growing in them, or {allowance.remedy}."
     )

@@ -53,7 +53,7 @@ def record_start(state: PoolState) -> None:
     state.failed_starts = 0
 
 
-def settle(state: PoolState, faults: Faults) -> None:
+def record_batch_made(state: PoolState, faults: Faults) -> None:
     """For a batch that has been made at last."""
     if faults.first_kill and not faults.bad_samples:
         state.warn_of_new_process(faults.first_kill)
@@ -100,9 +100,9 @@ def retries(state: PoolState, worker: Worker, task: Task, event: Finished) -> bo
         what = "a DataLoader worker could not allocate memory"
         if _count(state, task, Fault.ALLOCATION, event.sample, what) is Action.RAISE:
             return False
-    elif _overruns_budget(state, event) and not (task.faults and task.faults.weighs_samples):
+    elif _overruns_budget(state, event) and not (task.faults and task.faults.limits_sample_size):
         task.faults = task.faults or Faults()
-        task.faults.weighs_samples = task.faults.isolate = True
+        task.faults.limits_sample_size = task.faults.isolate = True
         what = f"a DataLoader worker needed more than memory_budget for {task.job.describe()}"
     else:
         return False
@@ -167,11 +167,11 @@ def _count(state: PoolState, task: Task, fault: Fault, sample: int | None, what:
     faults.isolate = faults.isolate or (sample is None and (fault is not Fault.KILL or faults.counts[key] > 1))
     if fault in (Fault.KILL, Fault.ALLOCATION) and faults.counts[key] > 1:  # No reading shows what the batch needs.
         state.emit(commands.AskOthersToRelease(needs_memory=True))
-        if binding(state.memory.reading.limits).headroom_bytes < 2 * state.memory.claim.held.private_bytes:
+        if binding(state.memory.reading.limits).headroom_bytes < 2 * state.memory.reservation.held.private_bytes:
             pressure.stop_an_idle_worker(state)
     action = choose_action(fault, faults.counts[key], sample is not None, state.config)
     if action is Action.REPLACE_SAMPLE and sample is not None:
-        if fault is Fault.ALLOCATION and faults.weighs_samples:
+        if fault is Fault.ALLOCATION and faults.limits_sample_size:
             what = f"it alone needs more than memory_budget, {format_bytes(state.config.budget_bytes)}"
         faults.bad_samples[sample] = BadSample(None, _BAD_SAMPLE_KINDS[fault], what)
         if len(faults.bad_samples) > _most_fatal_samples(state, fault):
@@ -226,7 +226,7 @@ def _go_on_with_fewer(state: PoolState, why: str, cause: Exception | None = None
 
 def _announce_replacement(state: PoolState, what: str, fault: Fault, task: Task | None) -> None:
     if fault is not Fault.TIMEOUT:
-        state.memory.record_setback()
+        state.memory.record_worker_failure()
     state.plan_is_stale = True
     state.emit(commands.Log(f"{what}, and is being replaced", is_restart=True))
     text = f"{what}. A new one will redo its batches.{wording.unchecked_row(state.config, task)}"

@@ -9,7 +9,7 @@ from memsafe._system.limits import Limit, ProcessUsage
 SHARE_OF_HEADROOM = 0.8
 
 
-class Claim(NamedTuple):
+class Reservation(NamedTuple):
     """One pool, as the others see it."""
 
     owner: int = 0
@@ -27,7 +27,12 @@ class Claim(NamedTuple):
 
 
 def allowance_bytes(
-    own: Claim, others: Sequence[Claim], limit: Limit, ranks: int, most_free_bytes: int = 0, unseen_bytes: int = 0
+    own: Reservation,
+    others: Sequence[Reservation],
+    limit: Limit,
+    ranks: int,
+    most_free_bytes: int = 0,
+    unseen_bytes: int = 0,
 ) -> int:
     """What a pool may hold in all under a limit, if it holds `unseen_bytes` more than it has claimed."""
     if limit.per_process:
@@ -39,27 +44,27 @@ def allowance_bytes(
     return _memory_left(SHARE_OF_HEADROOM * total_bytes, others, limit.counts_commit)
 
 
-def budget_left_bytes(own: Claim, others: Sequence[Claim], budget_bytes: int) -> int:
+def budget_left_bytes(own: Reservation, others: Sequence[Reservation], budget_bytes: int) -> int:
     """What is left of a loader's budget after its other live iterators."""
     return _memory_left(budget_bytes, [other for other in others if other.owner == own.owner], False)
 
 
-def descriptors_left(others: Sequence[Claim], descriptors: int) -> int:
+def descriptors_left(others: Sequence[Reservation], descriptors: int) -> int:
     return _left(descriptors, [(other.descriptors, other.wanted_descriptors) for other in others])
 
 
-def is_overdrawn(claims: Sequence[Claim], limit: Limit, ranks: int) -> bool:
+def is_overdrawn(reservations: Sequence[Reservation], limit: Limit, ranks: int) -> bool:
     """Whether the pools together already hold more than their share."""
-    held = held_bytes(claims, limit)
+    held = held_bytes(reservations, limit)
     return not limit.per_process and held > SHARE_OF_HEADROOM * (limit.headroom_bytes / ranks + held)
 
 
-def held_bytes(claims: Sequence[Claim], limit: Limit) -> int:
+def held_bytes(reservations: Sequence[Reservation], limit: Limit) -> int:
     commit = limit.counts_commit
-    return sum(counted(claim.held, commit) for claim in claims)
+    return sum(counted(reservation.held, commit) for reservation in reservations)
 
 
-def _memory_left(total_bytes: float, others: Sequence[Claim], commit: bool) -> int:
+def _memory_left(total_bytes: float, others: Sequence[Reservation], commit: bool) -> int:
     needs = [(max(counted(o.held, commit), counted(o.planned, commit)), counted(o.wanted, commit)) for o in others]
     return _left(total_bytes, needs)
 

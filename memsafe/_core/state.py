@@ -61,13 +61,13 @@ class PoolState:
         self.probed_at = self.checked_at = _NEVER
 
         # Kept by `admission`.
-        self.leak_probe_until: float | None = None
+        self.leak_check_until: float | None = None
 
         # Kept by `pressure`.
         self.drain = Drain.WAITING_FOR_WORKERS
         self.others_deadline = _NEVER
         self.release_asked_for_memory: bool | None = None
-        self.is_parked = False
+        self.is_paused_for_memory = False
         """It has given its room away, and starts nothing until the loop asks again."""
 
         # Kept by `recovery`.
@@ -76,7 +76,7 @@ class PoolState:
 
     @property
     def is_idle(self) -> bool:
-        return self.is_parked or (not self.tasks.pending and self.tasks.added > self.first_task_of_epoch)
+        return self.is_paused_for_memory or (not self.tasks.pending and self.tasks.added > self.first_task_of_epoch)
 
     def set_time(self, now: float) -> None:
         gap_seconds, self.now = now - self.now, now
@@ -118,7 +118,7 @@ class PoolState:
         request.checks_caller = self.tuner is not None and self.tuner.needs_caller_check
         if faults:
             request.bad_samples, request.isolate = dict(faults.bad_samples), faults.isolate
-            if faults.weighs_samples:
+            if faults.limits_sample_size:
                 request.sample_limit_bytes = memory.sample_limit_bytes
         self.commands.append(request)
         worker.has_state = True

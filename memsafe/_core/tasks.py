@@ -61,7 +61,7 @@ class Faults:
     isolate: bool = False
     first_kill: str = ""
     """Its warning waits until it is known whether a sample was to blame."""
-    weighs_samples: bool = False
+    limits_sample_size: bool = False
 
 
 @dataclass(eq=False, slots=True)

@@ -143,7 +143,7 @@ class Pool:
             assert isinstance(self._answer, Delivery)
             taken, self._answer = events.Taken(self._answer.job.lane, next_job, sampler_ended, self._now()), None
             self._run(taken)
-            if self._has_just_started or core.expects_news(self._state):
+            if self._has_just_started or core.expects_replies(self._state):
                 self._poll(0)
 
     def abandon_epoch(self) -> None:
@@ -259,7 +259,7 @@ class Pool:
         self._reply(reading)
 
     def _publish(self, command: commands.Publish) -> None:
-        self._account.claim = command.claim
+        self._account.reservation = command.reservation
         self._reporter.peak_bytes = max(self._reporter.peak_bytes, command.peak_bytes)
 
     def _ask_others(self, command: commands.AskOthersToRelease) -> None:

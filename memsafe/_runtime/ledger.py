@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 from memsafe._core import shares
 from memsafe._core.events import Limits
-from memsafe._core.shares import Claim
+from memsafe._core.shares import Reservation
 from memsafe._system import forks
 from memsafe._system.limits import Limit
 
 
 @dataclass(eq=False)
 class Account:
-    claim: Claim = field(default_factory=Claim)
+    reservation: Reservation = field(default_factory=Reservation)
     wake: Callable[[], None] = lambda: None
     """Has the pool's background thread run now."""
     asked_for_memory: bool | None = None
@@ -32,7 +32,7 @@ class Ledger:
     def open(self) -> Account:
         forks.abandon_in_children(self)
         if (free := self._free_descriptors()) is not None:
-            ours = sum(account.claim.descriptors for account in self._accounts[:])
+            ours = sum(account.reservation.descriptors for account in self._accounts[:])
             self._descriptors = int(shares.SHARE_OF_HEADROOM * (free + ours))
         self._accounts.append(account := Account())
         return account
@@ -46,14 +46,14 @@ class Ledger:
 
     def read(self, own: Account | None) -> Limits:
         limits, accounts = self._read_limits(), self._accounts[:]
-        claims = [account.claim for account in accounts]
+        reservations = [account.reservation for account in accounts]
         for limit in limits:
-            free_bytes = limit.headroom_bytes + shares.held_bytes(claims, limit)
+            free_bytes = limit.headroom_bytes + shares.held_bytes(reservations, limit)
             self._most_free_bytes[limit.name] = max(free_bytes, self._most_free_bytes.get(limit.name, 0))
         others = [account for account in accounts if account is not own]
         return Limits(
             limits=limits,
-            others=tuple(account.claim for account in others),
+            others=tuple(account.reservation for account in others),
             most_free_bytes=dict(self._most_free_bytes),
             descriptors=self._descriptors if own else sys.maxsize,
             others_are_releasing=any(account.asked_for_memory is not None for account in others),
@@ -61,6 +61,6 @@ class Ledger:
 
     def ask_others_to_release(self, own: Account, needs_memory: bool) -> None:
         for account in self._accounts[:]:
-            if account is not own and account.claim.can_release:
+            if account is not own and account.reservation.can_release:
                 account.asked_for_memory = bool(account.asked_for_memory or needs_memory)
                 account.wake()

@@ -5,7 +5,7 @@ import pytest
 
 from memsafe._base.text import GIB, MIB
 from memsafe._core.estimate import expected_worker
-from memsafe._core.model import Footprint, PlannerInput, Request, Room
+from memsafe._core.model import Allowance, Footprint, PlannerInput, Request
 from memsafe._core.planner import decide
 from memsafe._system import Limit, ProcessUsage
 
@@ -14,8 +14,8 @@ COSTS = Footprint(worker_bytes=50 * MIB, working_bytes=10 * MIB, batch_bytes=10 
 
 
 def situation(allowance_bytes, footprint=COSTS, **changes):
-    room = Room(allowance_bytes, footprint, Limit("cgroup", 2 * GIB, 410 * MIB))
-    return replace(PlannerInput((room,), 4, 4, True, 64 * GIB, 1000, 4), **changes)
+    allowance = Allowance(allowance_bytes, footprint, Limit("cgroup", 2 * GIB, 410 * MIB))
+    return replace(PlannerInput((allowance,), 4, 4, True, 64 * GIB, 1000, 4), **changes)
 
 
 @pytest.mark.parametrize(
@@ -77,8 +77,8 @@ def test_few_descriptors_lower_the_prefetch():
 def test_a_cuda_build_leaves_commit_for_fewer_spawned_workers():
     def processes(gpu_build):
         footprint = Footprint(expected_worker(False, gpu_build, ProcessUsage(0, 0)).commit_bytes)
-        room = Room(5 * GIB, footprint, Limit("commit", 16 * GIB, 6 * GIB))
-        return decide(ASKED, replace(situation(GIB), rooms=(room,))).processes
+        allowance = Allowance(5 * GIB, footprint, Limit("commit", 16 * GIB, 6 * GIB))
+        return decide(ASKED, replace(situation(GIB), allowances=(allowance,))).processes
 
     assert (processes(False), processes(True)) == (4, 2)
 

@@ -2,12 +2,12 @@ import random
 
 import pytest
 
-from memsafe._core.shares import Claim, allowance_bytes, budget_left_bytes, descriptors_left
+from memsafe._core.shares import Reservation, allowance_bytes, budget_left_bytes, descriptors_left
 from memsafe._system import Limit, ProcessUsage
 
 
-def claim(held=0, planned=0, wanted=0, owner=0):
-    return Claim(owner, *(ProcessUsage(size, size) for size in (held, planned, wanted)))
+def reservation(held=0, planned=0, wanted=0, owner=0):
+    return Reservation(owner, *(ProcessUsage(size, size) for size in (held, planned, wanted)))
 
 
 def ram(headroom_bytes):
@@ -15,23 +15,27 @@ def ram(headroom_bytes):
 
 
 def test_a_loader_gets_four_fifths_of_what_the_rest_of_the_machine_leaves():
-    assert allowance_bytes(claim(held=400), [], ram(600), 1) == 800
+    assert allowance_bytes(reservation(held=400), [], ram(600), 1) == 800
 
 
 def test_what_another_loader_plans_to_hold_is_not_offered_again():
-    assert allowance_bytes(claim(), [claim(held=100, planned=300, wanted=300)], ram(900), 1) == 500
+    assert allowance_bytes(reservation(), [reservation(held=100, planned=300, wanted=300)], ram(900), 1) == 500
 
 
 def test_a_loader_makes_way_for_a_starved_one_up_to_an_equal_share():
-    assert allowance_bytes(claim(held=700, planned=800, wanted=5000), [claim(wanted=5000)], ram(300), 1) == 400
+    assert (
+        allowance_bytes(reservation(held=700, planned=800, wanted=5000), [reservation(wanted=5000)], ram(300), 1) == 400
+    )
 
 
 def test_a_budget_is_shared_only_by_iterators_of_one_loader():
-    assert budget_left_bytes(claim(owner=1), [claim(held=900), claim(held=300, owner=1)], 1000) == 700
+    assert budget_left_bytes(reservation(owner=1), [reservation(held=900), reservation(held=300, owner=1)], 1000) == 700
 
 
 def test_descriptors_are_shared_like_memory():
-    assert descriptors_left([Claim(descriptors=10, wanted_descriptors=500), Claim(descriptors=30)], 400) == 170
+    assert (
+        descriptors_left([Reservation(descriptors=10, wanted_descriptors=500), Reservation(descriptors=30)], 400) == 170
+    )
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -41,6 +45,6 @@ def test_ranks_that_take_all_they_are_offered_stay_within_the_share_together(see
     for _ in range(30):
         limit = ram(10_000 - sum(held))
         for rank in rng.sample(range(len(held)), rng.randint(1, len(held))):
-            held[rank] = allowance_bytes(claim(held=held[rank]), [], limit, len(held), most_free_bytes=10_000)
+            held[rank] = allowance_bytes(reservation(held=held[rank]), [], limit, len(held), most_free_bytes=10_000)
         assert sum(held) <= 8000
     assert sum(held) > 7000
