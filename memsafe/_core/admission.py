@@ -6,7 +6,7 @@ from memsafe._core.tasks import Lane, Task
 from memsafe._core.workers import Worker
 
 _MAX_QUEUED_REQUESTS = 8
-_LEAST_PROBE_SECONDS, _LEAK_CHECK_BATCHES = 1.0, 3
+_LEAST_LEAK_CHECK_SECONDS, _LEAK_CHECK_BATCHES = 1.0, 3
 
 
 def may_submit_more(state: PoolState) -> bool:
@@ -94,7 +94,7 @@ def _waits_for_leak_check(state: PoolState) -> bool:
             can_go_on = state.waiting_since is None or tasks.next_done(state.config.in_order) is not None
             return bool(used) and can_go_on and not state.sampler_ended
     if state.leak_check_until is None:
-        seconds = max(_LEAST_PROBE_SECONDS, _LEAK_CHECK_BATCHES * state.estimate.batch_seconds)
+        seconds = max(_LEAST_LEAK_CHECK_SECONDS, _LEAK_CHECK_BATCHES * state.estimate.batch_seconds)
         state.leak_check_until = state.unsuspended_seconds + min(seconds, state.config.stall_seconds)
     # One that has long been blocked may be waiting for the others.
     is_blocked = all(each.wait and each.wait.is_blocked for each in checking)

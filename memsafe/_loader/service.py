@@ -48,7 +48,7 @@ def make_first_plan(loader: DataLoader[Any], state: LoaderState, options: Option
     config = _config(loader, state, options, starting=False)
     if config is None:
         return
-    decision = MemoryController(config, state.estimate, this_machine.ledger.read(None)).decision
+    decision = MemoryController(config, state.estimate, this_machine.accounts.read(None)).decision
     reporter.start(decision.plan, decision.processes)
     if loader.num_workers > max(_EXCESSIVE_WORKERS, _EXCESSIVE_WORKERS_PER_CPU * config.cpus):
         with warnings.catch_warnings(record=True) as caught:

@@ -22,7 +22,7 @@ class CallerStages:
         config = replace(config, request=Request(0, None, config.request.pin_memory, False))
         self._stages = Stages(reporter, config.accelerator, device)
         self._stages.start_epoch()
-        self._memory = MemoryController(config, estimate, this_machine.ledger.read(None))
+        self._memory = MemoryController(config, estimate, this_machine.accounts.read(None))
         self._may_pin = config.accelerator
         reporter.adopt(self._memory.decision.plan, 0)
 
@@ -41,5 +41,5 @@ class CallerStages:
 
     def _replan(self) -> None:
         memory = self._memory
-        memory.replan(this_machine.ledger.read(None), (), ())
+        memory.replan(this_machine.accounts.read(None), (), ())
         self._reporter.adopt(memory.decision.plan, 0, memory.decision.warning)

@@ -54,8 +54,8 @@ class Pool:
     ) -> None:
         self._executor, self._machine, self._now = executor, machine, machine.now
         self._reporter, self._stages, self._pid = reporter, stages, os.getpid()
-        self._account = machine.ledger.open()
-        self._state = PoolState(config, estimate, tuner, machine.ledger.read(self._account))
+        self._account = machine.accounts.open()
+        self._state = PoolState(config, estimate, tuner, machine.accounts.read(self._account))
         self._events: deque[Any] = deque()
         self._lock = threading.RLock()
         self._background: Background | None = None
@@ -169,7 +169,7 @@ class Pool:
                 self._stages.close()
                 self._executor.close(0 if self._has_timed_out else grace_seconds)
             finally:
-                self._machine.ledger.close(self._account)
+                self._machine.accounts.close(self._account)
                 self._handlers.clear()
                 self._answer = None
                 del self._state
@@ -253,7 +253,7 @@ class Pool:
 
     def _read_limits(self, command: commands.ReadLimits) -> None:
         self._executor.release_buffers(command.keep_slabs)
-        reading = self._machine.ledger.read(self._account)
+        reading = self._machine.accounts.read(self._account)
         usage = self._executor.usage(is_urgent=command.measures_template)
         reading.slab_bytes, reading.slabs, reading.template, reading.template_workers = usage
         self._reply(reading)
@@ -263,7 +263,7 @@ class Pool:
         self._reporter.peak_bytes = max(self._reporter.peak_bytes, command.peak_bytes)
 
     def _ask_others(self, command: commands.AskOthersToRelease) -> None:
-        self._machine.ledger.ask_others_to_release(self._account, command.needs_memory)
+        self._machine.accounts.ask_others_to_release(self._account, command.needs_memory)
 
     def _confirm_release(self, command: commands.ConfirmRelease) -> None:
         self._account.asked_for_memory = None

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Protocol
 
-from memsafe._runtime.ledger import Ledger
+from memsafe._runtime.accounts import MemoryAccounts
 from memsafe._system import memory_limits
 from memsafe._system.current import host
 from memsafe._system.processes import open_file_count
@@ -26,7 +26,7 @@ class Background(Protocol):
 
 
 class Machine(Protocol):
-    ledger: Ledger
+    accounts: MemoryAccounts
 
     def now(self) -> float: ...
 
@@ -63,7 +63,7 @@ def _free_descriptors() -> int | None:
 
 
 class _ThisMachine:
-    ledger = Ledger(lambda: memory_limits(), _free_descriptors)
+    accounts = MemoryAccounts(lambda: memory_limits(), _free_descriptors)
     # On Windows before Python 3.13, `monotonic` moves in steps that are longer than many a batch.
     now = staticmethod(perf_counter)
     run_in_background = _Thread

@@ -112,7 +112,7 @@ def test_an_error_is_not_taken_for_a_second_batch():
 
 @pytest.mark.parametrize(("least_hold_seconds", "timeout"), [(0.2, 0), (600, 10)])
 def test_a_second_batch_that_waits_for_other_workers_is_not_left_alone(monkeypatch, least_hold_seconds, timeout):
-    monkeypatch.setattr(admission, "_LEAST_PROBE_SECONDS", least_hold_seconds)
+    monkeypatch.setattr(admission, "_LEAST_LEAK_CHECK_SECONDS", least_hold_seconds)
     second_batches = multiprocessing.get_context("fork").Barrier(3)
 
     class Meeting(Decoder):

@@ -6,7 +6,7 @@ import random
 from collections import Counter
 
 from memsafe._core.events import Exit
-from memsafe._runtime.ledger import Ledger
+from memsafe._runtime.accounts import MemoryAccounts
 from memsafe._system.limits import Limit
 
 MOMENT_SECONDS = 5e-6
@@ -17,7 +17,7 @@ class FakeMachine:
 
     def __init__(self, scenario, seed):
         self.scenario, self.rng = scenario, random.Random(seed)
-        self.ledger = Ledger(self._limits, lambda: self.free_descriptors)
+        self.accounts = MemoryAccounts(self._limits, lambda: self.free_descriptors)
         self.time = 1000.0
         """The time for which the job has run. Unlike `now`, it stands still while the job is suspended."""
         self.executors = []

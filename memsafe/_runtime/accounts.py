@@ -20,7 +20,7 @@ class Account:
     """Set by a pool that needs room, and cleared by this one once it has done what it can."""
 
 
-class Ledger:
+class MemoryAccounts:
     def __init__(
         self, read_limits: Callable[[], tuple[Limit, ...]], free_descriptors: Callable[[], int | None]
     ) -> None:
