@@ -1,4 +1,4 @@
-"""Which task goes to which worker, and when, within the plan."""
+"""Decides which task goes to which worker, and when, within the limits of the plan."""
 
 from memsafe._core import commands, pressure
 from memsafe._core.state import PoolState
@@ -10,7 +10,7 @@ _LEAST_LEAK_CHECK_SECONDS, _LEAK_CHECK_BATCHES = 1.0, 3
 
 
 def may_submit_more(state: PoolState) -> bool:
-    """Whether a task waits for nothing but a worker."""
+    """Return whether a task is queued and the plan allows another batch in flight."""
     tasks = state.tasks
     return bool(tasks.queued) and len(tasks.pending) - len(tasks.queued) < state.memory.max_in_flight
 
@@ -55,7 +55,7 @@ def stop_finished_workers(state: PoolState, lane: int) -> None:
 
 
 def _may_start(state: PoolState) -> bool:
-    """A worker that is leaving keeps its place until it has gone, unless there is memory for both."""
+    """Return whether another worker may start. One that is stopping still counts, unless there is memory for both."""
     workers, memory = state.workers, state.memory
     if len(workers.active) >= min(memory.processes, state.process_cap):
         return False
@@ -69,7 +69,7 @@ def _start_ahead(state: PoolState) -> None:
     if not _may_start(state):
         return
     wanted = state.memory.startable()
-    if state.config.by_position:  # One at a time, so that each is at work while the next starts.
+    if state.config.by_position:  # They start one at a time, so that each is at work while the next starts.
         if len(workers.active) < wanted:
             state.start_worker()
         return
@@ -82,28 +82,32 @@ def _start_ahead(state: PoolState) -> None:
 
 
 def _waits_for_leak_check(state: PoolState) -> bool:
-    """Send one second batch ahead of its turn, while the workers that have made nothing yet still leave it room."""
+    """Return whether other tasks must wait while one worker makes a second batch.
+
+    Only a second batch in the same process shows a leak. It is sent ahead of its turn, while the workers that have made
+    nothing yet still leave memory free for it.
+    """
     tasks, used = state.tasks, [worker for worker in state.workers.active if worker.replies]
     if not used and state.sampler_ended and len(tasks.pending) <= state.memory.processes:
-        return False  # No worker need make two.
+        return False  # No worker has to make two batches.
     checking = [worker for worker in used or state.workers.active if worker.id in tasks.attempts]
     if not checking:
         state.leak_check_until = None
         if not _send_leak_check(state, used):
-            # Once the loop has taken the first batch, there is room for the second, and its indices have been drawn.
+            # Once the loop has taken the first batch, the second fits and its indices have been drawn.
             can_go_on = state.waiting_since is None or tasks.next_done(state.config.in_order) is not None
             return bool(used) and can_go_on and not state.sampler_ended
     if state.leak_check_until is None:
         seconds = max(_LEAST_LEAK_CHECK_SECONDS, _LEAK_CHECK_BATCHES * state.estimate.batch_seconds)
         state.leak_check_until = state.unsuspended_seconds + min(seconds, state.config.stall_seconds)
-    # One that has long been blocked may be waiting for the others.
+    # A worker that has long been blocked may be waiting for the others.
     is_blocked = all(each.wait and each.wait.is_blocked for each in checking)
     return state.unsuspended_seconds < state.leak_check_until or not is_blocked
 
 
 def _send_leak_check(state: PoolState, used: list[Worker]) -> bool:
     tasks, memory, estimate = state.tasks, state.memory, state.estimate
-    # With no batches in flight planned, it takes the room of a worker that could be done without, or the slack.
+    # If the plan allows no batch in flight, this one uses the slack, or the memory of a worker that could be stopped.
     unused_bytes = (memory.processes - len(used)) * estimate.worker.private_bytes if memory.request.may_share else 0
     is_next = tasks.in_flight == sum(task.has_failed for task in tasks.pending) and state.waiting_since is not None
     may_borrow_memory = is_next and estimate.batch_bytes <= max(unused_bytes, memory.decision.slack_bytes)
@@ -122,7 +126,7 @@ def _place(state: PoolState, task: Task, awaited: bool) -> bool:
         worker = _least_busy_by_position(state)
     elif (worker := workers.hosts.get(task.lane.id)) is None:
         if task.lane.running:
-            return False  # Its state is still on the way back.
+            return False  # The lane's state is still on its way back from another worker.
         if len(workers.active) < min(state.memory.processes, state.process_cap):
             if not (_may_start(state) and _has_slot(state, None) and pressure.check_fit(state, None)):
                 return False

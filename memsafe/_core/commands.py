@@ -1,4 +1,4 @@
-"""What the core asks for. The driver carries out each in order, and reports what comes of it as events."""
+"""The commands that the core gives. The driver carries them out in order, and reports the results as events."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from memsafe._core.tasks import Job, LaneState
 
 @dataclass(slots=True, kw_only=True)
 class Start:
-    """Answered by `Ready`, `CannotStart` or `Died`. The worker takes requests at once."""
+    """Start a worker, which takes requests at once. The answer is `Ready`, `CannotStart` or `Died`."""
 
     worker: int
     init_lane: int | None = None
@@ -24,43 +24,43 @@ class Submit:
     task: int
     job: Job
     lane: int
-    """The id that the dataset sees."""
+    """The worker id that the dataset sees."""
     state: LaneState | None
-    """The lane's, unless the worker has it already."""
+    """The lane's state, or None if the worker has it already."""
     slab_bytes: int = 0
     ceiling_bytes: int = 0
-    """The worker measures itself if it may have grown past this. Zero asks for an early estimate too."""
+    """The worker measures itself if it may have grown past this size. Zero also asks for an early estimate."""
     batch_bytes: int = 0
     """The largest batch that the plan allows for."""
     spare_bytes: int = 0
-    """What the worker may spend on reading samples at once."""
+    """The memory that the worker may spend on reading several samples at once."""
     bad_samples: Mapping[int, BadSample] | None = None
-    """Those not to read again, by offset."""
+    """The samples that must not be read again, by their offset in the batch."""
     isolate: bool = False
-    """Read the samples one by one first, to find which is at fault."""
+    """Whether to read the samples one by one first, to find which is at fault."""
     sample_limit_bytes: int = 0
-    """If set, a sample that alone takes more fails."""
+    """If this is set, a sample that alone takes more memory fails."""
     checks_caller: bool = False
     """Whether to find out, for `Finished.suits_caller`, if the dataset could be read in the caller's process."""
 
 
 @dataclass(slots=True)
 class Cancel:
-    """Forget the requests of a worker that has paused, and have it take new ones."""
+    """Drop the requests of a worker that has paused, and have it take new ones."""
 
     worker: int
 
 
 @dataclass(slots=True)
 class Trim:
-    """Answered by `Measured`."""
+    """Have a worker return its free heap to the system. The answer is `Measured`."""
 
     worker: int
 
 
 @dataclass(slots=True)
 class Stop:
-    """Let a worker finish what it is writing, and go. Answered by `Died`."""
+    """Let a worker finish the batch that it is making, and then exit. The answer is `Died`."""
 
     worker: int
 
@@ -72,7 +72,7 @@ class Kill:
 
 @dataclass(slots=True, kw_only=True)
 class Probe:
-    """Answered by `Probed`."""
+    """Find out what some workers are doing. The answer is `Probed`."""
 
     workers: Sequence[int]
     with_size: bool = False
@@ -82,18 +82,18 @@ class Probe:
 
 @dataclass(slots=True)
 class KeepTemplate:
-    """Make, or let go of, what later workers start from. It goes once the workers that were forked from it have."""
+    """Make or drop the template. A template that is dropped ends only after the workers that it forked."""
 
     keep: bool
 
 
 @dataclass(slots=True)
 class ReadLimits:
-    """Close idle slabs down to this many, then answer with `Limits`."""
+    """Close idle slabs until at most `keep_slabs` are held, and then answer with `Limits`."""
 
     keep_slabs: int
     measures_template: bool = False
-    """Whether a refusal may follow, which an old figure for the template would bring too late."""
+    """Whether the template must be measured now, because an old figure could let the pool pass its budget."""
 
 
 @dataclass(slots=True)
@@ -126,7 +126,7 @@ class Deliver:
     task: int
     job: Job
     result: Any
-    """None where the lane had no more."""
+    """The batch or its error, or None if the lane had no more batches."""
     state_after: LaneState
     pins: bool
 
@@ -148,7 +148,7 @@ class Discard:
 class Raise:
     error: Exception
     is_timeout: bool = False
-    """The pool goes on, and the loop may wait again."""
+    """After a timeout the pool goes on, and the loop may wait again."""
 
 
 @dataclass(slots=True)
@@ -156,7 +156,7 @@ class Adopt:
     plan: Plan
     processes: int
     warning: str = ""
-    """For the user, if the plan is a change."""
+    """The warning for the user, if this plan differs from the last one."""
 
 
 @dataclass(slots=True)
@@ -167,7 +167,7 @@ class Log:
 
 @dataclass(slots=True)
 class Warn:
-    """Only a loader's first warning on a topic is shown."""
+    """Warn the user. Only a loader's first warning on each topic is shown."""
 
     topic: str
     text: str

@@ -1,4 +1,4 @@
-"""Turns workers' measurements into a footprint. It lasts as long as its loader, so later epochs start informed."""
+"""Estimates what loading costs from the workers' measurements. A loader keeps its estimate between epochs."""
 
 import math
 from collections import deque
@@ -9,7 +9,7 @@ from memsafe._core.model import Footprint
 from memsafe._system.limits import ProcessUsage
 
 FORKED_WORKER_BYTES = 9 * MIB
-# What importing torch costs a spawned worker. A build with CUDA loads, and on Windows commits, far more.
+# These are the costs of importing torch in a spawned worker. A build with CUDA loads, and on Windows commits, far more.
 _SPAWNED_CPU_BUILD = ProcessUsage(private_bytes=170 * MIB, commit_bytes=300 * MIB)
 _SPAWNED_GPU_BUILD = ProcessUsage(private_bytes=400 * MIB, commit_bytes=2048 * MIB)
 NOTHING = ProcessUsage(0, 0)
@@ -29,7 +29,7 @@ class Report(NamedTuple):
 
     @property
     def whole_batches(self) -> int:
-        """A batch that failed may have read nothing, so counting it would make a leak look slower than it is."""
+        """The batches that did not fail. A failed one may have read nothing, and would make a leak look slower."""
         return self.batches - self.failed_batches
 
 
@@ -38,21 +38,24 @@ def counted(usage: ProcessUsage, commit: bool) -> int:
 
 
 def expected_worker(forked: bool, gpu_build: bool, parent: ProcessUsage) -> ProcessUsage:
-    """The size of a worker that has not been measured. A fork shares its parent's pages but commits them again."""
+    """Return the likely size of a new worker. A fork shares its parent's pages, but commits them again."""
     if forked:
         return ProcessUsage(FORKED_WORKER_BYTES, parent.commit_bytes)
     return _SPAWNED_GPU_BUILD if gpu_build else _SPAWNED_CPU_BUILD
 
 
 class UsageEstimate:
-    """Batch size and working memory are the largest of this epoch and the last: a long sample will come again."""
+    """Tracks the size of a worker, its growth, its working memory and the size of a batch.
+
+    The last two are the largest seen in this epoch and the one before, because a large sample will come again.
+    """
 
     def __init__(self) -> None:
         self.measured = self.has_seen_batch = False
         self.awaits_second_batch = True
-        """What a first batch leaves behind may be a one-off or a leak. Only a second in the same process tells."""
+        """What a first batch leaves behind may be a buffer or a leak. Only a second batch in the same process tells."""
         self.started: ProcessUsage | None = None
-        """A worker that was not forked, once it has loaded the dataset."""
+        """The size of a worker that was not forked, once it has loaded the dataset."""
         self.worker = NOTHING
         self.working_bytes = self.batch_bytes = self.slab_bytes = 0
         self.useful_concurrency = 0
@@ -70,7 +73,7 @@ class UsageEstimate:
         return bool(self._growths)
 
     def footprint(self, commit: bool, young: bool = False) -> Footprint:
-        """Copy-on-write is fastest while a process is `young`."""
+        """Return the costs so far. Pass `young` for a new process, in which copy-on-write is at its fastest."""
         growths = self._young_growth if young else NOTHING, self._failed_growth, *self._growths
         return Footprint(
             worker_bytes=counted(self.worker, commit),
@@ -84,7 +87,7 @@ class UsageEstimate:
             self.worker = worker
 
     def end_epoch(self) -> None:
-        """An outlier that a whole epoch has not shown again is no longer planned for."""
+        """Stop planning for an outlier that this whole epoch has not shown again."""
         if self._epoch_batch_bytes:
             self.working_bytes = min(self.working_bytes, self.epoch_working_bytes + self._epoch_unreported_bytes)
             self.batch_bytes, self.slab_bytes = self._epoch_batch_bytes, self._epoch_slab_bytes
@@ -94,7 +97,7 @@ class UsageEstimate:
         vars(self).update(vars(UsageEstimate()), started=self.started)
 
     def record_unreported(self, size_bytes: int) -> None:
-        """How much more than this epoch's working memory a batch may take without its worker saying so."""
+        """Record how far a batch may exceed this epoch's working memory without its worker reporting it."""
         self._epoch_unreported_bytes = max(self._epoch_unreported_bytes, size_bytes)
 
     def widen(self, workers: int) -> None:
@@ -126,7 +129,7 @@ class UsageEstimate:
                 self._failed_growth = larger(self._failed_growth, growth)
 
     def record_batch(self, size_bytes: int, slab_bytes: int) -> bool:
-        """True if it is the largest yet."""
+        """Record a batch's size, and return whether it is the largest yet."""
         if size_bytes <= self._epoch_batch_bytes and slab_bytes <= self._epoch_slab_bytes and self.has_seen_batch:
             return False
         self._epoch_batch_bytes = max(self._epoch_batch_bytes, size_bytes)
@@ -137,12 +140,13 @@ class UsageEstimate:
         return is_largest
 
     def record_timing(self, seconds: float, waited_seconds: float, cpus: int) -> bool:
-        """Widen to as many workers as it takes to keep the CPUs busy, given the share of their time that they wait."""
+        """Record a batch's timing, and return whether more workers are needed to keep the CPUs busy."""
         self._timings.append((seconds, waited_seconds))
         if not waited_seconds:
             return False
         total_seconds, total_waited_seconds = map(sum, zip(*self._timings, strict=True))
-        # Twice over, since the first batches are busier than most and no more are admitted than were asked for.
+        # The ratio is doubled, since the first batches wait less than most. The user's number of workers caps the
+        # result.
         waiting_per_busy = 2 * total_waited_seconds / max(1e-6, total_seconds - total_waited_seconds)
         before, self.useful_concurrency = (
             self.useful_concurrency,

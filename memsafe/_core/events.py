@@ -1,4 +1,4 @@
-"""What the core is told. An event records a fact, and the next `Tick` acts on it."""
+"""The events that the core is given. An event records a fact, and the next `Tick` acts on it."""
 
 import enum
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ class Limits:
     slabs: int = 0
     template: ProcessUsage = NOTHING
     template_workers: Sequence[int] = ()
-    """Those that were forked from the template, which cannot end before they do."""
+    """The workers that were forked from the template. It cannot end before they do."""
     others_are_releasing: bool = False
 
 
@@ -40,7 +40,7 @@ class EpochStarted:
 
 @dataclass(slots=True)
 class TemplateOffered:
-    """This is the last moment at which the dataset is as the first workers saw it."""
+    """The template can be made now. This is the last moment at which the dataset is as the first workers saw it."""
 
 
 @dataclass(slots=True)
@@ -50,12 +50,12 @@ class Drawn:
 
 @dataclass(slots=True)
 class EpochAbandoned:
-    """What the loop has not taken will be thrown away."""
+    """The loop has left its epoch, so the batches that it has not taken will be thrown away."""
 
 
 @dataclass(slots=True)
 class Wanted:
-    """The loop waits for a batch, until `Deliver` or `Raise`."""
+    """The loop waits for a batch, until it gets `Deliver`, `Raise` or `LoadInCaller`, or is `Interrupted`."""
 
     now: float
 
@@ -77,7 +77,7 @@ class Tick:
 
 @dataclass(slots=True)
 class ReleaseAsked:
-    """Another pool needs room. It waits for `ConfirmRelease`."""
+    """Another pool needs memory or file descriptors. It waits for `ConfirmRelease`."""
 
     needs_memory: bool
 
@@ -118,14 +118,14 @@ class CannotStart:
     why: str
     error: Exception | None = None
     is_fatal: bool = False
-    """No other process would start either, and the user must hear `error`."""
+    """Whether no other process would start either, so that `error` must be raised."""
     is_cured: bool = False
-    """The next process will be started in another way."""
+    """Whether the executor will start the next process in another way, which may succeed."""
 
 
 @dataclass(slots=True, kw_only=True)
 class EarlyEstimate:
-    """A guess at the first batch, from its first samples."""
+    """A worker's guess at the cost of its first batch, made from the first samples."""
 
     working_bytes: int
     batch_bytes: int
@@ -138,7 +138,7 @@ class Outcome(enum.Enum):
     RAISED = enum.auto()
     OUT_OF_MEMORY = enum.auto()
     EXHAUSTED = enum.auto()
-    """The lane's shard of a stream has no more."""
+    """The lane's shard of a stream has no more batches."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -152,10 +152,10 @@ class Finished:
     slab_bytes: int = 0
     state_changes: Any = None
     timing: tuple[float, float] | None = None
-    """Seconds in all, and seconds spent waiting. Not every quick batch is timed."""
+    """The seconds that the batch took, and how many of them were spent waiting. Not every quick batch is timed."""
     report: Report | None = None
     paused: bool = False
-    """The batch cost more than planned, so the worker drops its requests until it gets `Cancel`."""
+    """Whether the batch cost more than planned, so that the worker drops its requests until it gets `Cancel`."""
     sample: int | None = None
     """Which sample failed, as an offset into the job."""
     suits_caller: bool | None = None
@@ -182,16 +182,16 @@ class Activity:
 
     pid: int = 0
     progress: int = 0
-    """Changes with every sample."""
+    """A number that changes with every sample."""
     sample: int | None = None
     samples: int = 0
-    """How many it is reading in one call. Zero while it starts."""
+    """How many samples the worker is reading in one call. It is zero outside a read."""
     cpu_seconds: float = 0.0
     is_runnable: bool = False
     private_bytes: int = 0
     stack: str = ""
     lock_waits: object = None
-    """Set if all its threads sleep on private locks with no time limit. It changes whenever one of them wakes."""
+    """Set if all the worker's threads sleep on private locks with no time limit. It changes when one of them wakes."""
 
 
 @dataclass(slots=True)
@@ -201,7 +201,7 @@ class Probed:
 
 class Exit(enum.Enum):
     KILLED = enum.auto()
-    """From outside, which says little about the batch."""
+    """A signal from outside ended the worker, which says little about its batch."""
     CRASHED = enum.auto()
     OUT_OF_MEMORY = enum.auto()
 

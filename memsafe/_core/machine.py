@@ -1,4 +1,4 @@
-"""The core's one entry: `step(state, event)` changes the state in place and returns the commands to carry out."""
+"""The core's only entry point. `step(state, event)` changes the state in place and returns the commands to run."""
 
 from collections.abc import Callable
 from itertools import islice
@@ -25,7 +25,7 @@ def step(state: PoolState, event: object) -> list[Any]:
 
 
 def expects_replies(state: PoolState) -> bool:
-    """Whether a reply that has come would let more be done before the loop asks again."""
+    """Return whether polling for replies now could let the pool do more before the loop asks again."""
     tasks, memory = state.tasks, state.memory
     return bool(tasks.attempts) and (
         admission.may_submit_more(state) or memory.decision.plan.pin_memory or state.config.prepares
@@ -33,13 +33,13 @@ def expects_replies(state: PoolState) -> bool:
 
 
 def is_waiting_for_worker(state: PoolState) -> bool:
-    """Whether nothing that the loop waits for would be started by a tick."""
+    """Return whether the next batch is already being made, so that the driver can block until a reply comes."""
     pending = state.tasks.pending
     return bool(pending) and pending[0].state is RUNNING and not state.plan_is_stale
 
 
 def pause_seconds(state: PoolState) -> float:
-    """How long the pool may be left alone while the loop is in its step."""
+    """Return how long the background thread may sleep while the loop is in its step."""
     if not state.failure and (state.release_asked_for_memory is not None or state.drain is Drain.ASKING_OTHERS):
         return _TIGHT_REPLAN_SECONDS
     if any(worker.state in (STOPPING, TRIMMING) for worker in state.workers.all.values()):
@@ -54,7 +54,7 @@ def _on_tick(state: PoolState, event: events.Tick | events.Taken) -> None:
     state.set_time(now := event.now)
     if state.replied_at is None:
         state.replied_at = state.unsuspended_seconds
-    if state.replan_at is None:  # Only now, since a reading may take longer than the pause.
+    if state.replan_at is None:  # The pause starts after the reading, since a reading may take longer than the pause.
         state.replan_at = now + _replan_seconds(state)
     if not state.failure:
         if now - state.checked_at >= stalls.PROBE_SECONDS / 2:
@@ -85,7 +85,7 @@ def _on_wanted(state: PoolState, event: events.Wanted) -> None:
     state.waiting_since = state.unsuspended_seconds
     if state.is_paused_for_memory:
         pressure.resume(state)
-    if state.memory.holds_one_batch:  # The loop may have let go of a slab, for which there is no room.
+    if state.memory.holds_one_batch:  # The loop may have let go of a slab, and the plan has no memory to keep it.
         state.plan_is_stale = True
     if state.delivered_at is not None:
         step_seconds = event.now - state.delivered_at
@@ -171,7 +171,7 @@ def _on_drawn(state: PoolState, event: events.Drawn) -> None:
 
 
 def _on_epoch_abandoned(state: PoolState, event: events.EpochAbandoned) -> None:
-    """Stock's persistent workers make what was drawn, which moves their state. By position there is none to move."""
+    """Drop the queued tasks of "auto". Other workers must make what was drawn, which moves their state as in stock."""
     state.delivered_at = None
     if state.config.by_position:
         state.tasks.drop_queued()
@@ -219,13 +219,13 @@ def _on_ready(state: PoolState, event: events.Ready) -> None:
 def _on_finished(state: PoolState, event: events.Finished) -> None:
     tasks = state.tasks
     attempts = tasks.attempts.get(event.worker)
-    if not attempts or attempts[0].id != event.task:  # It was sent before its worker was told to go.
+    if not attempts or attempts[0].id != event.task:  # The reply was sent before its worker was told to stop.
         state.emit(commands.Discard(event.result))
         return
     state.replied_at = None
     worker, task = state.workers.all[event.worker], attempts[0]
     if (event.report or event.outcome is not Outcome.OK) and recovery.retries(state, worker, task, event):
-        worker.report = event.report or worker.report  # It holds that much until it has gone.
+        worker.report = event.report or worker.report  # The worker holds this memory until it has exited.
         return
     tasks.finish(worker.id, event.result, event.state_changes, has_failed=event.outcome is not Outcome.OK)
     if task.faults:
@@ -249,13 +249,14 @@ def _on_finished(state: PoolState, event: events.Finished) -> None:
 def _record_batch(state: PoolState, worker: Worker, event: events.Finished) -> None:
     estimate, tuner, memory = state.estimate, state.tuner, state.memory
     worker.batches += 1
-    if estimate.awaits_second_batch and worker.batches > 1:  # It may have come ahead of its turn, and takes room.
+    # The second batch may have come ahead of its turn, and it takes memory.
+    if estimate.awaits_second_batch and worker.batches > 1:
         estimate.awaits_second_batch, state.plan_is_stale = False, True
     if estimate.record_batch(event.size_bytes, event.slab_bytes):
         state.plan_is_stale = True
     if event.timing:
         seconds, waited_seconds = event.timing
-        # A worker's first batch pays for its start.
+        # The time of a worker's first batch includes its start.
         if tuner and tuner.workers and (worker.replies > 1 or not tuner.batch_seconds):
             tuner.record_batch(seconds, waited_seconds)
         may_widen = not waited_seconds or memory.running < memory.request.num_workers
@@ -264,7 +265,7 @@ def _record_batch(state: PoolState, worker: Worker, event: events.Finished) -> N
 
 
 def _record_report(state: PoolState, worker: Worker, report: Report, *, is_typical: bool) -> None:
-    """A worker whose shard was empty says nothing about what a batch costs."""
+    """Record a worker's measurement of itself. One whose shard was empty says nothing about what a batch costs."""
     if is_typical or worker.batches:
         state.estimate.record_report(report, worker.report)
     worker.report, worker.untrimmed = report, worker.id in state.tasks.attempts

@@ -1,6 +1,7 @@
 """Keeps a pool's plan in step with what its workers cost and what the machine has free.
 
-A plan that would cost a worker its process is only a proposal until the pool has drained and calls `accept`.
+A plan that would stop a worker is only a proposal until the pool has drained and calls `accept`. To drain is to wait
+until no worker is making a batch, so that every figure is current.
 """
 
 import sys
@@ -20,11 +21,12 @@ from memsafe._system.limits import Limit, ProcessUsage
 # An allowance must rise by this much to count, or noise in the readings would keep changing the plan.
 _WIDENING_MARGIN = 1.1
 _BATCH_TOLERANCE = 1.1
-# What a worker that has shown nothing yet is assumed to be about to take.
+# A worker that has not been measured is assumed to be about to take this much, for this long.
 _UNKNOWN_WORKER_BYTES = 256 * MIB
 _UNKNOWN_WORKER_SECONDS = 5.0
 _TEMPLATE_SHARE_OF_BUDGET = 0.06
-# A socket and `multiprocessing`'s two pipes; a mapping and its file; the template's socket and the progress page.
+# A worker has a socket and `multiprocessing`'s two pipes. A slab has a mapping and its file. A pool has the template's
+# socket and the progress page.
 _WORKER_DESCRIPTORS, _SLAB_DESCRIPTORS, _POOL_DESCRIPTORS = 3, 2, 3
 
 
@@ -40,13 +42,13 @@ class MemoryController:
     def __init__(self, config: PoolConfig, estimate: UsageEstimate, reading: Limits) -> None:
         self.config, self.estimate, self.reading = config, estimate, reading
         self.request = config.request
-        """As written, but for what the tuner has chosen and what has turned out to be impossible."""
+        """The loader's arguments, changed by the tuner's choice and by what has turned out to be impossible."""
         self.processes = self.request.num_workers
         """How many processes the accepted plan has."""
         self.reservation = Reservation(config.loader_id)
         self.allowances: list[Allowance] = []
         self.running = self.max_in_flight = 0
-        """Workers and batches at once: as planned, or fewer until a first batch has shown what they cost."""
+        """How many workers run and how many batches are in flight. Both stay low until a first batch is measured."""
         self.holds_one_batch = False
         """Whether memory is so short that a batch is started only when the loop asks for it."""
         self.batch_ceiling_bytes = self.spare_bytes_per_worker = 0
@@ -61,7 +63,7 @@ class MemoryController:
         if self.request.num_workers:
             estimate.expect(self._new_worker)
         self.must_drain = False
-        """Whether the workers must come to rest, so that a drastic step is taken on true figures or not at all."""
+        """Whether the pool must drain, so that it stops a worker or raises only on current figures."""
         self.replan(reading, (), ())
 
     @property
@@ -73,7 +75,7 @@ class MemoryController:
 
     @property
     def is_near_refusal(self) -> bool:
-        """Whether each batch is let in by the bytes that the budget has left, since no worker can be given up."""
+        """Whether each batch is checked against what the budget has left, because no worker can be stopped."""
         return bool(self.config.budget_bytes) and not (self.decision.fits or self.request.may_share)
 
     @property
@@ -92,7 +94,7 @@ class MemoryController:
 
     @property
     def outsized_slab_bytes(self) -> int:
-        """What an outlier has left in slabs that now carry smaller batches."""
+        """The memory that one large batch has left in slabs that now carry smaller ones."""
         return max(0, self.reading.slab_bytes - self.reading.slabs * _with_tolerance(self.estimate.batch_bytes))
 
     @property
@@ -101,17 +103,17 @@ class MemoryController:
 
     @property
     def sample_limit_bytes(self) -> int:
-        """The most that one sample can take within the budget."""
+        """The most memory that one sample can take within the budget."""
         return max(1, (self.config.budget_bytes or 0) - self.estimate.worker.private_bytes)
 
     @property
     def worker_allowances(self) -> list[Allowance]:
-        """Those that the workers' own memory counts against."""
+        """The allowances that the workers' own memory counts against."""
         return [allowance for allowance in self.allowances if not (allowance.limit and allowance.limit.per_process)]
 
     @property
     def grown_while_short_bytes(self) -> int:
-        """Since the plan stopped fitting. This shows a leak however slow, and not a cache that had filled by then."""
+        """The workers' growth since the plan stopped fitting. It shows a slow leak, but not a cache that was full."""
         before_bytes = self._grown_before_short_bytes
         return 0 if before_bytes is None else self._all_grown_bytes() - before_bytes
 
@@ -159,11 +161,11 @@ class MemoryController:
         self.reservation = self.reservation._replace(planned=self._need(size), wanted=self._need(wanted))
 
     def drop_reservation(self) -> None:
-        """For a pool that will start nothing until its loop comes back."""
+        """Reserve nothing more, because the pool will start no work until its loop comes back."""
         self.reservation = self.reservation._replace(planned=NOTHING, wanted=NOTHING, wanted_descriptors=0)
 
     def retarget(self, workers: int, prefetch_factor: int) -> bool:
-        """Ask for another number of workers, or for as many of them as can all run. True if that is a change."""
+        """Ask for another number of workers, or for as many of them as can run. Return whether that is a change."""
         before = self.request
         if (workers, prefetch_factor) == (before.num_workers, before.prefetch_factor):
             return False
@@ -203,22 +205,24 @@ class MemoryController:
         return self._margin_bytes and self._margin_bytes + max(resting_bytes, self.estimate.worker.private_bytes)
 
     def startable(self) -> int:
-        """How many processes to start ahead of need."""
+        """Return how many processes to start before they have a task."""
         size = self._new_worker
         if not self.config.forks and not self.estimate.started:
-            size = larger(size, self.config.parent)  # It will run the main module too, and whatever that loads.
+            # A spawned worker also imports the main module, and whatever that loads.
+            size = larger(size, self.config.parent)
         fitting = min(
             allowance.size_bytes // max(1, counted(size, allowance.counts_commit))
             for allowance in self.worker_allowances
         )
-        if self.config.budget_bytes and not (self.estimate.measured or self._early):  # The first batch may need it all.
+        # The first batch may need the whole budget.
+        if self.config.budget_bytes and not (self.estimate.measured or self._early):
             fitting = min(
                 fitting, 1 + int(NEGLIGIBLE_SHARE_OF_BUDGET * self.config.budget_bytes) // max(1, size.private_bytes)
             )
         return max(1, min(fitting, self.processes, self.decision.processes))
 
     def has_commit_for(self, size_bytes: int) -> bool:
-        """Beside one process for each worker."""
+        """Return whether this much can be committed, on top of one process for each worker."""
         size, allowances = (
             PoolSize(self.processes),
             [allowance for allowance in self.worker_allowances if allowance.counts_commit],
@@ -232,7 +236,7 @@ class MemoryController:
         self.estimate.record_start(usage)
 
     def record_early_estimate(self, early: EarlyEstimate) -> None:
-        """It is only a guess, so it widens the start only if every worker could cost twice as much."""
+        """Let more workers run before the first batch is done, but only if each could cost twice this guess."""
         estimate, lanes, cpus = self.estimate, self.request.num_workers, self.config.cpus
         if not estimate.measured and self._spare_bytes() >= lanes * 2 * (early.working_bytes + early.batch_bytes):
             estimate.record_timing(early.seconds, early.waited_seconds, cpus)
@@ -240,7 +244,7 @@ class MemoryController:
             self._trial_running = max(self._trial_running, min(lanes, max(cpus, estimate.useful_concurrency)))
 
     def record_blocked(self, running: int, private_bytes: int, seconds: float) -> None:
-        """Every running worker is blocked, perhaps on one that is not running. Admit more, if memory allows."""
+        """Let more workers run if memory allows, because the running ones may be waiting for one that is held back."""
         wanted = min(2 * running, self.request.num_workers)
         self.estimate.widen(wanted)
         self._running_cap = self._running_cap and max(self._running_cap, wanted)
@@ -296,7 +300,8 @@ class MemoryController:
                 other_bytes += usual.batch_bytes if worker.left_a_task else 0
             elif estimate.measured:
                 grown_bytes += self.grown_bytes(worker, commit)
-            other_bytes += 0 if limit else worker.unreported_bytes  # A limit's headroom shows it.
+            # Under a machine's limit, the headroom already shows this growth.
+            other_bytes += 0 if limit else worker.unreported_bytes
         return replace(
             usual,
             grown_bytes=grown_bytes,
@@ -306,7 +311,7 @@ class MemoryController:
         )
 
     def _template_bytes(self, limit: Limit | None) -> int:
-        """It is rarely measured, and soon holds the pages that the parent and the workers have all copied."""
+        """Return the template's size. It is rarely measured, and soon holds the pages that the others have copied."""
         size_bytes = counted(self.reading.template, bool(limit and limit.counts_commit))
         if limit or not (size_bytes and self.config.forks):
             return size_bytes
@@ -314,7 +319,7 @@ class MemoryController:
         return max(size_bytes, min(FORKED_WORKER_BYTES, share_bytes))
 
     def _peak_bytes(self, worker: Worker, footprint: Footprint, commit: bool, is_busy: bool) -> int:
-        """If it is given no further batch."""
+        """Return the most memory that a worker may come to hold if it is given no further batch."""
         size_bytes = counted(self.usage(worker), commit)
         if is_busy:
             size_bytes = max(size_bytes + footprint.growth_bytes, footprint.worker_bytes)
@@ -359,13 +364,13 @@ class MemoryController:
 
     def _set_ceilings(self) -> None:
         estimate, decision = self.estimate, self.decision
-        # A small part of the slack, since each worker is offered it again before the others have said what they took.
+        # Each worker gets a small part of the slack, since it is offered more before the others report what they took.
         share_bytes = self.spare_bytes_per_worker = decision.slack_bytes // (4 * max(1, self.processes))
         if not estimate.knows_growth:  # The second batch may leave as much behind as the first.
             share_bytes = max(0, share_bytes - estimate.worker.private_bytes)
         self._share_bytes = share_bytes if estimate.measured else 0
         estimate.record_unreported(self._share_bytes)
-        # The growth that the plan allows for is kept for the batch after the last one that stayed below.
+        # The growth that the plan allows for is kept back, for the batch that first passes the ceiling.
         margin_bytes = 1 + share_bytes + (0 if decision.trims_each_batch else estimate.epoch_working_bytes)
         self._margin_bytes = margin_bytes if estimate.measured or self._early else 0
         batch_bytes = self._early.batch_bytes if self._early and not estimate.measured else estimate.batch_bytes

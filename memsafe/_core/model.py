@@ -1,4 +1,4 @@
-"""What the core and its planner are given, and what they answer."""
+"""The data that the core and its planner are given, and the plan that they return."""
 
 import sys
 from dataclasses import dataclass
@@ -19,12 +19,12 @@ class Request:
     may_restart: bool = True
     """Whether a worker that has grown may be replaced by a fresh one."""
     may_share: bool = True
-    """Whether lanes may share a process, or have none for a while: map-style data, and not `exact`."""
+    """Whether lanes may share a process, or have none for a while. That needs map-style data, and not `exact`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PoolConfig:
-    """What was asked of a pool, and the facts about the machine that do not change while it lives."""
+    """Holds what was asked of a pool, and the facts about the machine that do not change while the pool lives."""
 
     request: Request
     lanes: int
@@ -69,10 +69,10 @@ class BadSample(NamedTuple):
 
 @dataclass(frozen=True)
 class Footprint:
-    """What loading costs, as measured so far."""
+    """The memory that loading costs, as measured so far."""
 
     worker_bytes: int = 0
-    """One process at rest after its first batch."""
+    """The size of one idle process after its first batch."""
     grown_bytes: int = 0
     """What all the processes together have gained since then."""
     growth_bytes: int = 0
@@ -81,16 +81,16 @@ class Footprint:
     """What a process holds only while it makes a batch."""
     batch_bytes: int = 0
     other_bytes: int = 0
-    """The template, workers that are leaving, and what workers may have gained and not yet reported."""
+    """The memory of the template and of stopping workers, and any growth that has not been reported yet."""
     read_ahead_bytes: int = 0
     """What the samples of a batch in flight take before they are collated."""
     early_batches: int = 0
-    """Those that are done ahead of their turn, and so stay while another is made."""
+    """How many batches are done ahead of their turn, and so stay in memory while another is made."""
 
 
 @dataclass(frozen=True)
 class Allowance:
-    """What a loader may hold under one limit, and its footprint as that limit counts it."""
+    """The memory that a loader may hold under one limit, and its footprint as that limit counts it."""
 
     size_bytes: int
     footprint: Footprint
@@ -123,7 +123,7 @@ class PlannerInput:
     processes: int
     """How many processes the last plan had, or the number of workers asked for."""
     max_processes: int = sys.maxsize
-    """How many the limit on open files allows."""
+    """How many processes the limit on open files allows."""
 
 
 @dataclass(frozen=True)
@@ -151,14 +151,14 @@ class Decision:
     tightest: Allowance
     processes: int = 0
     max_in_flight: int = 0
-    """Batches in flight. With none, a batch is started only when the loop asks for it."""
+    """How many batches may be in flight. With zero, a batch is started only when the loop asks for it."""
     trims_each_batch: bool = False
-    """Workers take one batch at a time and hand freed heap back after each."""
+    """Whether workers take one batch at a time, and return their free heap to the system after each."""
     restart: bool = False
-    """The processes have grown too much, and would fit if replaced."""
+    """Whether the processes have grown too much, and would fit if they were replaced."""
     fits: bool = True
     slack_bytes: int = 0
     warning: str = ""
-    """Set when memory made the plan lower in a way that can slow the loop."""
+    """The text for the user, if a shortage made the plan lower in a way that can slow the loop."""
     lacks_descriptors: bool = False
-    """Lanes share processes for want of open files, and not of memory."""
+    """Whether lanes share processes because file descriptors are short, and not because memory is."""

@@ -1,4 +1,4 @@
-"""The planner: a pure function that gives way one step at a time until the loader fits in every room."""
+"""Lowers the loader's settings, one step at a time, until its predicted memory fits every limit."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,9 +8,9 @@ from memsafe._core.model import Allowance, Decision, Footprint, Plan, PlannerInp
 
 PINNED_AHEAD = 2
 NEGLIGIBLE_SHARE_OF_BUDGET = 0.02
-# The batch that the loop holds, and the one before it, which is let go only after the next has been handed over.
+# The loop holds its batch and the one before, which it lets go of only after the next has been handed over.
 BATCHES_IN_HAND = 2
-# A new process must have room to make this many batches, or starting it is not worth while.
+# A new process must have the memory to make this many batches, or starting it is not worth while.
 _MIN_LIFETIME_BATCHES = 4
 _SMALL_RAM_BYTES = 8 * GIB
 _PINNED_SHARE_OF_SMALL_RAM = 0.05
@@ -18,7 +18,7 @@ _PINNED_SHARE_OF_SMALL_RAM = 0.05
 
 @dataclass(frozen=True)
 class PoolSize:
-    """One way to run a loader."""
+    """One way to run a loader, whose need for memory can be predicted."""
 
     processes: int
     running: int = 1
@@ -26,7 +26,7 @@ class PoolSize:
     pinned: bool = False
     trims_each_batch: bool = True
     fresh_for_batches: int = 0
-    """If set, count new processes after this many batches each, in place of those that there are."""
+    """If this is set, the need is that of new processes after so many batches each, and not of the present ones."""
 
     def need_bytes(self, footprint: Footprint) -> int:
         grown_bytes = footprint.grown_bytes
@@ -47,7 +47,7 @@ class PoolSize:
 
 
 def pinned_bytes(batch_bytes: int) -> int:
-    """torch's pinned allocator rounds each block up to a power of two, and keeps what it took."""
+    """Return what pinning costs. torch's pinned allocator rounds each block up to a power of two, and keeps it."""
     return (PINNED_AHEAD + BATCHES_IN_HAND) << (batch_bytes - 1).bit_length() if batch_bytes else 0
 
 
@@ -93,7 +93,7 @@ def decide(request: Request, facts: PlannerInput) -> Decision:
 
 
 def _processes(request: Request, facts: PlannerInput, fits: Callable[[PoolSize], bool]) -> int:
-    """One process for each worker asked for, unless nothing short of sharing or replacing them is enough."""
+    """Return how many processes to run: one for each lane, unless they only fit by sharing processes."""
     lanes, current = request.num_workers, facts.processes
     if not (request.may_restart and request.may_share):
         return lanes
@@ -110,9 +110,7 @@ def _processes(request: Request, facts: PlannerInput, fits: Callable[[PoolSize],
 def _needs_restart(size: PoolSize, allowance: Allowance) -> bool:
     footprint = allowance.footprint
     excess_bytes = size.need_bytes(footprint) - allowance.size_bytes
-    if (
-        not allowance.limit
-    ):  # A budget is a promise, and a new process is also spared what one more batch leaves behind.
+    if not allowance.limit:  # A budget is strict, and a new process also avoids the growth of one more batch.
         spared_bytes = footprint.grown_bytes + footprint.growth_bytes
         return excess_bytes > 0 and spared_bytes >= min(excess_bytes, NEGLIGIBLE_SHARE_OF_BUDGET * allowance.size_bytes)
     # Where even new processes would not fit, a restart after every batch would only add to the trouble.
@@ -120,7 +118,7 @@ def _needs_restart(size: PoolSize, allowance: Allowance) -> bool:
 
 
 def _narrow(widest: PoolSize, prefetch_factor: int, max_batches: int, fits: Callable[[PoolSize], bool]) -> PoolSize:
-    """Fewer batches in flight, then trimmed heaps, then fewer workers at once."""
+    """Return the first size that fits: with fewer batches in flight, then trimmed heaps, then fewer workers at once."""
     running = min(widest.running, max_batches)
 
     def prefetching(factor: int, trims_each_batch: bool) -> PoolSize:
@@ -136,7 +134,7 @@ def _narrow(widest: PoolSize, prefetch_factor: int, max_batches: int, fits: Call
 
 
 def largest(at_most: int, holds: Callable[[int], bool]) -> int:
-    """The largest of 1..at_most for which `holds`, or 0. What holds for a number must hold for those below it."""
+    """Return the largest of 1..at_most for which `holds`, or 0. What holds for a number must hold for all below it."""
     if at_most and holds(at_most):
         return at_most
     low, high = 0, at_most
@@ -164,7 +162,7 @@ def _why_not_pin(request: Request, facts: PlannerInput) -> str:
 def _reductions(
     request: Request, facts: PlannerInput, plan: Plan, asked: PoolSize, size: PoolSize, allowance: Allowance
 ) -> list[tuple[str, str, str]]:
-    """What was lowered for want of room, why, and the fix."""
+    """Return each setting that was lowered, with the reason and the fix."""
     reductions = []
     footprint, lanes = allowance.footprint, request.num_workers
 

@@ -1,4 +1,8 @@
-"""The drastic steps of giving way: drain, ask other pools for room, restart or merge workers, and refuse."""
+"""Handles a shortage of memory that lower settings cannot cure.
+
+The pool first drains, and then asks other pools to free memory. Next it restarts or merges workers, and last it raises
+`MemoryLimitError`.
+"""
 
 from dataclasses import replace
 from math import inf
@@ -27,7 +31,7 @@ def is_at_rest(state: PoolState) -> bool:
 
 
 def drain(state: PoolState) -> bool:
-    """Trim, and take whatever step the plan still calls for once nothing runs. True when requests may go out."""
+    """Trim the workers, and stop any that the plan still calls for once none is busy. Return whether to submit."""
     memory = state.memory
     if memory.decision.trims_each_batch or memory.must_drain:
         for worker in state.workers.active:
@@ -36,7 +40,7 @@ def drain(state: PoolState) -> bool:
                 worker.untrimmed, worker.state = False, TRIMMING
                 state.emit(commands.Trim(worker.id))
         if any(worker.state is TRIMMING for worker in state.workers.active):
-            return False  # The plan counts on the heap that it is handing back.
+            return False  # The plan counts on the heap that this worker is returning.
     if not (memory.must_drain or (memory.lacks_descriptors and not state.workers.all)):
         return True
     if not is_at_rest(state):
@@ -90,7 +94,7 @@ def ask_to_release(state: PoolState, needs_memory: bool) -> None:
 
 
 def release(state: PoolState) -> None:
-    """Give up what is not in use, for another pool that has asked."""
+    """Free what this pool is not using, because another pool has asked."""
     memory, workers = state.memory, state.workers
     needs_memory = state.release_asked_for_memory
     if needs_memory and _may_pause(state) and state.waiting_since is None:
@@ -111,12 +115,12 @@ def confirm_release(state: PoolState) -> None:
 
 
 def resume(state: PoolState) -> None:
-    """The loop is back, after a pause in which the pool gave its room away, or for a new epoch."""
+    """Let the pool work again, for a new epoch or because the loop is back after a pause to free memory."""
     state.is_paused_for_memory, state.drain, state.plan_is_stale = False, Drain.WAITING_FOR_WORKERS, True
 
 
 def stop_an_idle_worker(state: PoolState) -> None:
-    """For room that the plan knows nothing of. The largest goes, and only one at a time."""
+    """Stop the idle worker that has grown most, for a need that no reading shows. Only one stops at a time."""
     workers = state.workers
     idle = [worker for worker in workers.active if worker.id not in state.tasks.attempts]
     if idle and state.memory.request.may_restart and all(each.state is not STOPPING for each in workers.all.values()):
@@ -125,7 +129,7 @@ def stop_an_idle_worker(state: PoolState) -> None:
 
 def end_epoch(state: PoolState) -> None:
     memory = state.memory
-    # By the accepted plan: the latest may be a proposal that another pool's idle workers would have made needless.
+    # This goes by the accepted plan. The latest one may be a proposal that stopping another pool's idle workers avoids.
     if memory.request.persistent_workers and memory.processes < memory.request.num_workers:
         for worker in state.workers.active[:]:
             state.stop_worker(worker)
@@ -133,7 +137,7 @@ def end_epoch(state: PoolState) -> None:
 
 
 def check_fit(state: PoolState, worker: Worker | None) -> bool:
-    """The last step of giving way: an error, if the next batch in a worker cannot be made to fit."""
+    """Return whether the next batch may be submitted. If it cannot be made to fit, the pool fails with an error."""
     memory = state.memory
     if not state.estimate.measured or memory.decision.fits:
         return True
@@ -149,7 +153,7 @@ def check_fit(state: PoolState, worker: Worker | None) -> bool:
 
 
 def _end_large_template(state: PoolState) -> bool:
-    """The workers that it forked must go first, so it stays if they cannot be replaced."""
+    """Drop a large template and the workers that it forked, if those can be replaced. Return whether it did."""
     memory = state.memory
     template_bytes = counted(memory.reading.template, memory.decision.tightest.counts_commit)
     negligible_bytes = min(_NEGLIGIBLE_TEMPLATE_BYTES, NEGLIGIBLE_SHARE_OF_BUDGET * (state.config.budget_bytes or inf))
@@ -203,7 +207,7 @@ def _announce(state: PoolState, worker: Worker) -> None:
     decision, grown_bytes = state.memory.decision, state.memory.grown_bytes(worker)
     if not worker.replies:
         return
-    if decision.restart and not grown_bytes:  # Its one batch has left as much behind as the next would.
+    if decision.restart and not grown_bytes:  # The worker's one batch has left as much behind as the next would.
         grown_bytes = decision.tightest.footprint.growth_bytes
     if not grown_bytes or not (decision.restart or grown_bytes > state.estimate.worker.private_bytes):
         if decision.warning and not state.tuner:
@@ -245,7 +249,7 @@ def _kept_worker_refusal(state: PoolState, worker: Worker | None, allowance: All
         # Workers that have stopped growing are doing what has already been seen to work.
         fits = kept_bytes < MIB or more_bytes <= free_bytes
         if fits and memory.grown_while_short_bytes > _LEAST_LEAK_BYTES:
-            # Its latest working memory, since the most ever seen may have been a one-off.
+            # This uses the latest working memory, since the most ever seen may have been an outlier.
             more_bytes = kept_bytes + (worker.report.working_bytes if worker and worker.report else 0) + _RESERVE_BYTES
             fits = more_bytes <= free_bytes
     else:

@@ -1,4 +1,4 @@
-"""What follows a fault: make the batch again, replace its sample, or raise."""
+"""Decides what follows a fault: the batch is made again, its sample is replaced, or an error is raised."""
 
 import enum
 
@@ -29,7 +29,7 @@ class Action(enum.Enum):
 # A kill often comes from outside and says little about the batch. The other faults usually come again.
 _ATTEMPTS_PER_BATCH = {Fault.KILL: 8, Fault.CRASH: 3, Fault.ALLOCATION: 3, Fault.TIMEOUT: 2}
 _ATTEMPTS_PER_SAMPLE = {Fault.KILL: 5, Fault.CRASH: 2, Fault.ALLOCATION: 2, Fault.TIMEOUT: 2}
-# For one batch, and for one before any sample has been read.
+# These cap the samples of one batch that may each end a worker. The lower caps apply until any sample has been read.
 _MAX_FATAL_SAMPLES, _MAX_FIRST_FATAL_SAMPLES, _MAX_FIRST_TIMED_OUT_SAMPLES = 64, 8, 4
 _BAD_SAMPLE_KINDS = {Fault.KILL: "crash", Fault.CRASH: "crash", Fault.ALLOCATION: "memory", Fault.TIMEOUT: "timeout"}
 _LOST_ROW = "It may have taken a row from the queue, pipe or socket that the dataset holds, and that row is lost."
@@ -45,7 +45,7 @@ def choose_action(fault: Fault, attempts: int, knows_sample: bool, config: PoolC
 
 
 def start_epoch(state: PoolState) -> None:
-    """Workers that could not start are tried again."""
+    """Try again to start the workers that could not start in the last epoch."""
     state.process_cap = state.config.lanes
 
 
@@ -54,7 +54,7 @@ def record_start(state: PoolState) -> None:
 
 
 def record_batch_made(state: PoolState, faults: Faults) -> None:
-    """For a batch that has been made at last."""
+    """Give the warning that was held back for a batch with faults, now that the batch has been made."""
     if faults.first_kill and not faults.bad_samples:
         state.warn_of_new_process(faults.first_kill)
 
@@ -87,7 +87,7 @@ def handle_failure_to_start(state: PoolState, event: CannotStart) -> None:
     _forget(state, worker)
     if event.is_cured or not is_needed:
         return
-    # It may have been a read in this process that made the dataset unpicklable.
+    # A read in the caller's process may be what made the dataset impossible to pickle.
     if event.error and event.is_fatal and not (state.tuner and state.tuner.has_run_in_caller):
         state.fail(event.error)
     else:
@@ -95,7 +95,7 @@ def handle_failure_to_start(state: PoolState, event: CannotStart) -> None:
 
 
 def retries(state: PoolState, worker: Worker, task: Task, event: Finished) -> bool:
-    """Whether a reply is thrown away, with the worker that sent it, so that a fresh one makes the batch again."""
+    """Discard a reply and stop its worker if a new worker should make the batch again. Return whether it did."""
     if event.outcome is Outcome.OUT_OF_MEMORY:
         what = "a DataLoader worker could not allocate memory"
         if _count(state, task, Fault.ALLOCATION, event.sample, what) is Action.RAISE:
@@ -114,7 +114,7 @@ def retries(state: PoolState, worker: Worker, task: Task, event: Finished) -> bo
 
 def handle_sample_timeout(state: PoolState, worker: Worker, sample: int | None, stack: str) -> None:
     attempts = state.tasks.attempts.get(worker.id)
-    if not attempts:  # It hangs between two batches.
+    if not attempts:  # The worker hangs between two batches.
         state.stop_worker(worker, kill=True)
         _announce_replacement(state, "a DataLoader worker was killed after sample_timeout", Fault.TIMEOUT, None)
         return
@@ -133,7 +133,7 @@ def handle_sample_timeout(state: PoolState, worker: Worker, sample: int | None, 
 
 
 def handle_deadlock(state: PoolState, worker: Worker, sample: int | None, error: Exception) -> None:
-    """With `sample_timeout` the worker would be killed in the end, so that is done now. A new one may fare better."""
+    """Raise `error`, or with `sample_timeout` kill the worker now, since it would be killed in the end anyway."""
     attempts = state.tasks.attempts.get(worker.id)
     if state.config.sample_timeout_seconds and attempts and not _may_have_lost_row(state, attempts[0]):
         task, what = attempts[0], f"a DataLoader worker was deadlocked at {attempts[0].job.describe(sample)}"
@@ -151,7 +151,7 @@ def _may_have_lost_row(state: PoolState, task: Task) -> bool:
 
 
 def _overruns_budget(state: PoolState, event: Finished) -> bool:
-    """A worker's own growth is not the batch's doing."""
+    """Return whether one batch alone passes the budget. The worker's earlier growth is not counted."""
     config, report = state.config, event.report
     if not (config.replaces_samples and config.budget_bytes and report):
         return False
@@ -165,7 +165,8 @@ def _count(state: PoolState, task: Task, fault: Fault, sample: int | None, what:
     faults.counts[key] += 1
     # A fault that names no sample may have come from `__getitems__`.
     faults.isolate = faults.isolate or (sample is None and (fault is not Fault.KILL or faults.counts[key] > 1))
-    if fault in (Fault.KILL, Fault.ALLOCATION) and faults.counts[key] > 1:  # No reading shows what the batch needs.
+    # No reading shows what the batch needs, so free what can be freed.
+    if fault in (Fault.KILL, Fault.ALLOCATION) and faults.counts[key] > 1:
         state.emit(commands.AskOthersToRelease(needs_memory=True))
         if binding(state.memory.reading.limits).headroom_bytes < 2 * state.memory.reservation.held.private_bytes:
             pressure.stop_an_idle_worker(state)
@@ -196,7 +197,7 @@ def _handle_death_at_start(state: PoolState, what: str, fault: Fault) -> None:
     state.failed_starts += 1
     others_started = any(worker.state is not STARTING for worker in state.workers.active) or state.estimate.measured
     if (fault is Fault.KILL or others_started) and state.failed_starts < _ATTEMPTS_PER_BATCH[fault]:
-        return  # Its lane gets a new process when it needs one.
+        return  # The worker's lane gets a new process when it needs one.
     if fault is Fault.CRASH and not others_started and state.memory.decision.fits:
         state.fail(
             RuntimeError(
@@ -217,7 +218,7 @@ def _go_on_with_fewer(state: PoolState, why: str, cause: Exception | None = None
         return
     state.process_cap = min(state.process_cap, len(state.workers.active))
     if any(worker.state is STARTING and worker.id > state.workers.last_removed for worker in state.workers.active):
-        return  # Those that were asked for with it may fail too.
+        return  # The workers that were started with this one may fail too.
     where = count(state.process_cap, "process", "processes") if state.process_cap else "this process"
     text = f"loading in {where} for this epoch, since a worker cannot start: {why}"
     state.emit(commands.Log(text))

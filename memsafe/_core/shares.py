@@ -1,4 +1,4 @@
-"""Shares the headroom among the pools of a process, and among the ranks of a node."""
+"""Divides the free memory and file descriptors among the pools of a process, and among the ranks of a node."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,17 +10,17 @@ SHARE_OF_HEADROOM = 0.8
 
 
 class Reservation(NamedTuple):
-    """One pool, as the others see it."""
+    """The memory and file descriptors that one pool holds and has reserved, as the other pools see them."""
 
     owner: int = 0
-    """The same for the pools of one loader, which share its budget."""
+    """The pool's loader. The pools of one loader share its budget."""
     held: ProcessUsage = NOTHING
     planned: ProcessUsage = NOTHING
-    """What it may come to hold under its present plan. Nothing while it is idle."""
+    """What the pool may come to hold under its present plan. It is zero while the pool is idle."""
     wanted: ProcessUsage = NOTHING
-    """What it would hold with no limit. Nothing while it is idle."""
+    """What the pool would hold with no limit. It is zero while the pool is idle."""
     mapped_bytes: int = 0
-    """The part of what it holds that the caller's own process has mapped."""
+    """The part of `held` that the caller's own process has mapped."""
     descriptors: int = 0
     wanted_descriptors: int = 0
     can_release: bool = False
@@ -34,7 +34,7 @@ def allowance_bytes(
     most_free_bytes: int = 0,
     unseen_bytes: int = 0,
 ) -> int:
-    """What a pool may hold in all under a limit, if it holds `unseen_bytes` more than it has claimed."""
+    """Return what a pool may hold under a limit, if it holds `unseen_bytes` more than its reservation shows."""
     if limit.per_process:
         return int(SHARE_OF_HEADROOM * (limit.headroom_bytes + own.mapped_bytes))
     held = held_bytes((own, *others), limit)
@@ -45,7 +45,7 @@ def allowance_bytes(
 
 
 def budget_left_bytes(own: Reservation, others: Sequence[Reservation], budget_bytes: int) -> int:
-    """What is left of a loader's budget after its other live iterators."""
+    """Return what is left of a loader's budget after its other live iterators."""
     return _memory_left(budget_bytes, [other for other in others if other.owner == own.owner], False)
 
 
@@ -54,7 +54,7 @@ def descriptors_left(others: Sequence[Reservation], descriptors: int) -> int:
 
 
 def is_overdrawn(reservations: Sequence[Reservation], limit: Limit, ranks: int) -> bool:
-    """Whether the pools together already hold more than their share."""
+    """Return whether the pools together already hold more than their share of a limit."""
     held = held_bytes(reservations, limit)
     return not limit.per_process and held > SHARE_OF_HEADROOM * (limit.headroom_bytes / ranks + held)
 
@@ -70,6 +70,6 @@ def _memory_left(total_bytes: float, others: Sequence[Reservation], commit: bool
 
 
 def _left(total: float, others: Sequence[tuple[int, int]]) -> int:
-    """Each other pool keeps what it has, and gets what it wants up to an equal share."""
+    """Return what is left when each other pool keeps what it has, and gets what it wants up to an equal share."""
     fair_share = total / (1 + sum(wanted > 0 for _, wanted in others))
     return max(0, int(total - sum(max(taken, min(wanted, fair_share)) for taken, wanted in others)))

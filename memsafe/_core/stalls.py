@@ -125,7 +125,7 @@ def _judge(state: PoolState, worker: Worker, wait: ReplyWait, activity: Activity
 
 
 def _is_awaited(state: PoolState, worker: Worker) -> bool:
-    """A loop that stops before this worker's batch never meets its deadlock, as with stock."""
+    """Return whether the loop waits for this worker. As with stock, a loop that stops earlier meets no deadlock."""
     tasks = state.tasks
     if state.waiting_since is None or tasks.next_done(state.config.in_order):
         return False

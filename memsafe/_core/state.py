@@ -1,4 +1,4 @@
-"""All that the core knows about one pool, and the few actions that every part of the policy takes."""
+"""The core's state for one pool, and the few actions that all parts of the core share."""
 
 import enum
 from typing import Any
@@ -20,7 +20,7 @@ _LONGEST_GAP_SECONDS, _USUAL_GAP_SECONDS = 0.25, 0.02
 
 
 class Drain(enum.Enum):
-    """How far a pool that is short of room has come. Any new request sends it back to the start."""
+    """How far a pool that is short of memory has come in draining. Any new request sends it back to the start."""
 
     WAITING_FOR_WORKERS = enum.auto()
     AT_REST = enum.auto()
@@ -39,12 +39,12 @@ class PoolState:
         self.unsuspended_seconds = 0.0
         """A clock that stands still while the job is suspended. Every deadline is on it."""
         self.failure: Exception | None = None
-        """It waits until the loop has had the batches that are ready."""
+        """The error that ends the epoch. It is raised once the loop has had the batches that are ready."""
 
         self.plan_is_stale = False
-        """Any part may set it. Only a new reading clears it."""
+        """Whether the plan must be made again. Any module may set it, and only a new reading clears it."""
 
-        # The loop, kept by `machine`.
+        # These describe the loop, and are kept by `machine`.
         self.waiting_since: float | None = None
         """When the loop began to wait for a batch, on `unsuspended_seconds`, or None if it is not waiting."""
         self.delivered_at: float | None = None
@@ -68,7 +68,7 @@ class PoolState:
         self.others_deadline = _NEVER
         self.release_asked_for_memory: bool | None = None
         self.is_paused_for_memory = False
-        """It has given its room away, and starts nothing until the loop asks again."""
+        """Whether the pool has stopped its workers to free memory. It starts nothing until the loop asks again."""
 
         # Kept by `recovery`.
         self.process_cap = config.lanes

@@ -1,4 +1,4 @@
-"""The one table of tasks: where each batch is, from the drawing of its indices until the loop gets it."""
+"""The table of tasks. It tracks each batch from the drawing of its indices until the loop gets it."""
 
 import enum
 from collections import Counter, deque
@@ -17,7 +17,7 @@ class Job(Protocol):
     def lane(self) -> int: ...
 
     def describe(self, sample: int | None = None) -> str:
-        """The batch, or the sample at an offset into it, in the user's terms."""
+        """Return the user's name for the batch, or for the sample at an offset into it."""
 
 
 class LaneState(Protocol):
@@ -37,7 +37,7 @@ class TaskState(enum.Enum):
     RUNNING = enum.auto()
     DONE = enum.auto()
     PREPARED = enum.auto()
-    """Done, and being pinned or copied to the device."""
+    """The task is done, and its batch is being pinned or copied to the device."""
 
 
 QUEUED, RUNNING, DONE, PREPARED = TaskState
@@ -47,20 +47,20 @@ QUEUED, RUNNING, DONE, PREPARED = TaskState
 class Lane:
     id: int
     state: LaneState
-    """After the last of its tasks that is done."""
+    """The lane's state after its last finished task."""
     exhausted: bool = False
     running: int = 0
 
 
 @dataclass(eq=False, slots=True)
 class Faults:
-    """What has gone wrong with one task."""
+    """Records what has gone wrong with one task."""
 
     counts: Counter[Any] = field(default_factory=Counter)
     bad_samples: dict[int, BadSample] = field(default_factory=dict)
     isolate: bool = False
     first_kill: str = ""
-    """Its warning waits until it is known whether a sample was to blame."""
+    """The warning about the first kill. It is held back until it is known whether a sample was to blame."""
     limits_sample_size: bool = False
 
 
@@ -72,13 +72,13 @@ class Task:
     state: TaskState = QUEUED
     result: Any = None
     has_failed: bool = False
-    """Its result is an error, which takes no room."""
+    """Whether the result is an error, which takes no memory."""
     state_after: Any = None
     faults: Faults | None = None
 
 
 class TaskTable:
-    """Only these methods change a task's state."""
+    """Holds every task and lane of an epoch. Only its methods change a task's state."""
 
     def __init__(self) -> None:
         self.lanes: list[Lane] = []
@@ -86,7 +86,7 @@ class TaskTable:
         """Every task, oldest first."""
         self.queued: deque[Task] = deque()
         self.attempts: dict[int, deque[Task]] = {}
-        """What each busy worker has been given, in the order that it works."""
+        """The tasks of each busy worker, in the order in which it makes them."""
         self.added = 0
 
     @property
@@ -95,7 +95,7 @@ class TaskTable:
         return len(self.pending) - len(self.queued)
 
     def count_early(self) -> int:
-        """How many batches are done, and wait behind one that is not."""
+        """Return how many batches are done, and wait behind one that is not."""
         behind = dropwhile(lambda task: task.state is DONE or task.state is PREPARED, self.pending)
         return sum(task.result is not None for task in behind) if self.in_flight else 0
 
@@ -137,7 +137,7 @@ class TaskTable:
         lane.state = lane.state.updated(state_changes)
 
     def skip(self, task: Task) -> None:
-        """A queued task of a lane that has no more."""
+        """Mark a queued task as done with no batch, because its lane has no more."""
         self.queued.remove(task)
         task.state, task.state_after = DONE, task.lane.state
 

@@ -5,8 +5,8 @@ import statistics
 from collections import deque
 
 MAX_WORKERS = 64
-# What it costs each side to pass a batch on. A batch that is not much dearer is better made in place, the more so
-# where the workers would have to share a CPU with the loop.
+# This is what it costs each side to pass a batch on. A batch that costs little more is better made in the caller,
+# above all where the workers would have to share a CPU with the loop.
 _HANDOVER_SECONDS = 120e-6
 _CHEAP_SECONDS = 2.5 * _HANDOVER_SECONDS
 _FEW_CPUS = 2
@@ -20,12 +20,12 @@ _MAX_GROWTH_FACTOR = 32
 _WORTHWHILE_GAIN = 1.1
 _TUNING_SECONDS, _EAGER_STEPS = 0.05, 16
 QUICK_BATCH_SECONDS = 0.002
-# In multiples of the time that a worker takes to start.
+# These are in multiples of the time that a worker takes to start.
 _FIRST_WORKER_STARTS, _WARM_UP_STARTS, _SHORT_EPOCH_STARTS = 2, 4, 50
 
 
 class Tuner:
-    """Zero workers means making batches in the caller's process. It lasts as long as its loader."""
+    """Chooses a number of workers from timings. Zero means the caller's process. It lasts as long as its loader."""
 
     def __init__(self, cpus: int, forks: bool, suits_caller: bool | None) -> None:
         """`suits_caller` is None if a worker must first show that reading leaves the dataset as it was."""
@@ -49,7 +49,7 @@ class Tuner:
         self.has_run_in_caller = self.has_run_in_caller or in_caller
 
     def record_step(self, seconds: float, now: float = 0.0) -> bool:
-        """True if it is time to tune again."""
+        """Record how long the loop's step took, and return whether it is time to tune again."""
         self._steps.append(seconds)
         self.steps_seen += 1
         if self.steps_seen > _EAGER_STEPS and now - self._tuned_at <= _TUNING_SECONDS:
@@ -72,12 +72,12 @@ class Tuner:
         self._suits_caller = suits_caller
 
     def record_other_threads(self) -> None:
-        """They may draw from the global generators, so workers make the rest of this epoch."""
+        """Have workers make the rest of this epoch, because other threads may draw from the global generators."""
         self._has_other_threads = True
         self.settle_on(self.workers or 1)
 
     def record_caller_growth(self, before_bytes: int, after_bytes: int) -> int:
-        """Return the growth so far. It counts if it came while batches were made, and stayed."""
+        """Return the caller's growth so far. Growth counts if it came while batches were made, and stayed."""
         self._first_caller_bytes = self._first_caller_bytes or after_bytes
         growth_bytes = self._caller_growth_bytes + after_bytes - before_bytes
         self._caller_growth_bytes = max(0, min(growth_bytes, after_bytes - self._first_caller_bytes))
@@ -88,7 +88,7 @@ class Tuner:
         self._has_other_threads = False
 
     def is_short(self, batches: int | None) -> bool:
-        """Whether an epoch loads so quickly that one fork would be a noticeable part of it."""
+        """Return whether an epoch loads so quickly that one fork would be a noticeable part of it."""
         known = batches is not None and self._batches
         return bool(known) and (batches or 0) * self.batch_seconds < _SHORT_EPOCH_STARTS * self.start_seconds
 
@@ -101,14 +101,14 @@ class Tuner:
         return statistics.median_low(seconds for seconds, _ in self._batches) if self._batches else 0.0
 
     def propose(self, batches_left: int | None, started: int) -> int:
-        """How many workers to run, given how many have been started already."""
+        """Return how many workers to run, given how many have been started already."""
         if not self._batches or not self._steps:
             return self.workers or int(not self.may_use_caller)
         batch_seconds, step_seconds = self.batch_seconds, statistics.median_low(self._steps)
         self.is_quick = batch_seconds < QUICK_BATCH_SECONDS
         computes = self._to_fill_cpus() < 2 * self._cpus
         cheap_seconds = _CHEAP_SECONDS * (2 if computes and self._cpus <= _FEW_CPUS else 1)
-        # A worker's figure includes packing and cold caches, so a batch that may be cheap is tried in place.
+        # A worker's timing includes packing and cold caches, so a batch that may be cheap is tried in the caller.
         doubt = 1.0 if self._too_slow_in_caller or not computes else _WORKER_SLOWDOWN
         if self.workers == 0:
             self._too_slow_in_caller = self.has_settled and batch_seconds >= cheap_seconds
@@ -143,7 +143,7 @@ class Tuner:
 
         most = min(wanted, max(1, started) * _MAX_GROWTH_FACTOR)
         best = min(range(max(started, int(not self.may_use_caller)), most + 1), key=seconds_to_finish)
-        # The last worker is spare capacity, for batches slower than most. The sums above cannot see its worth.
+        # The last worker is spare capacity for slow batches, which the estimate above leaves out.
         return most if best == most - 1 > 0 and left * batch_seconds > 100 * self.start_seconds else best
 
     def settle_on(self, workers: int) -> None:
@@ -160,7 +160,7 @@ class Tuner:
         return math.floor(self._cpus / max(1e-3, 1 - waited_seconds / max(seconds, 1e-9)) + 0.25)
 
     def _judge_growth(self, batch_seconds: float) -> None:
-        """If more workers only made each slower, the storage is at its limit."""
+        """Cap the number of workers if adding some only made each slower, since the storage is then at its limit."""
         if self._before_growth and self._batches_since_change >= _WINDOW_BATCHES:
             workers, seconds = self._before_growth
             if self.workers > self._cpus and self.workers * seconds < _WORTHWHILE_GAIN * workers * batch_seconds:

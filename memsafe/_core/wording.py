@@ -23,7 +23,7 @@ def why_kept(config: PoolConfig, may_restart: bool = False) -> str:
 
 
 def unchecked_row(config: PoolConfig, task: Task | None) -> str:
-    """For when a new worker takes over a stream that has given no row yet."""
+    """Return the sentence for a new worker that takes over a stream which has given no row yet."""
     if config.request.may_share or task is None or task.lane.state.can_be_checked:
         return ""
     return " It had given no row to check the new one against: if rows can be read only once, one may be lost."

@@ -1,4 +1,4 @@
-"""The one table of worker processes."""
+"""The table of a pool's workers."""
 
 import enum
 import itertools
@@ -13,7 +13,7 @@ class WorkerState(enum.Enum):
     READY = enum.auto()
     TRIMMING = enum.auto()
     STOPPING = enum.auto()
-    """Told to go. It holds its memory until it has."""
+    """The worker has been told to stop. It holds its memory until it has exited."""
 
 
 STARTING, READY, TRIMMING, STOPPING = WorkerState
@@ -28,9 +28,9 @@ class ReplyWait:
     """What the last probe found."""
     sample_since: float = 0.0
     locked_since: float | None = None
-    """Since when all its threads have slept on private locks, without any of them waking."""
+    """Since when all the worker's threads have slept on private locks, without any of them waking."""
     is_blocked: bool = False
-    """Whether it was asleep at each of the last two probes."""
+    """Whether the worker was asleep at each of the last two probes."""
     stack_requests: int = 0
     has_warned: bool = False
 
@@ -39,21 +39,21 @@ class ReplyWait:
 class Worker:
     id: int
     number: int
-    """The lowest that no other worker had. It stands in for a lane's id where batches are seeded by position."""
+    """The lowest number that no other worker had. It is the worker id where batches are seeded by position."""
     state: WorkerState = STARTING
     lane: int | None = None
-    """The lane that it hosts: the one whose state it will have after its tasks."""
+    """The lane whose state this worker will have after its tasks."""
     has_state: bool = False
     replies: int = 0
     batches: int = 0
-    """Not counting errors, or the end of a shard."""
+    """How many of the replies were batches, and not errors or the end of a shard."""
     report: Report | None = None
     untrimmed: bool = False
     unreported_bytes: int = 0
-    """How much it may have grown since its report, and still be below the ceilings that it was given."""
+    """How much the worker may have grown since its report, and still be below the ceilings that it was given."""
     wait: ReplyWait | None = None
     left_a_task: bool = False
-    """It was told to go in the middle of a batch."""
+    """Whether the worker was told to stop in the middle of a batch."""
     kill_at: float | None = None
 
     @property
@@ -65,7 +65,7 @@ class WorkerTable:
     def __init__(self) -> None:
         self.all: dict[int, Worker] = {}
         self.active: list[Worker] = []
-        """Those that take tasks, oldest first: all but those that are stopping."""
+        """The workers that take tasks, oldest first. That is all but those that are stopping."""
         self.hosts: dict[int, Worker] = {}
         self.last_removed = 0
         self._ids = itertools.count(1)

@@ -25,7 +25,7 @@ class Result:
         self.bad_samples, self.audit_sample = bad_samples, audit_sample
 
     def open(self) -> Any:
-        """The batch, or else it raises the task's error."""
+        """Return the batch, or raise the task's error."""
         if self._error:
             raise self._error()
         batch, self._batch = self._batch, None

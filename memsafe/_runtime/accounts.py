@@ -1,4 +1,7 @@
-"""Where the pools of this process post their claims, and ask each other for room. No pool calls another."""
+"""Lets the pools of this process see each other's reserved memory, and ask each other to free some.
+
+Each pool has one account. No pool calls another: it sets a flag in the other's account and wakes its thread.
+"""
 
 import sys
 from collections.abc import Callable
@@ -15,9 +18,9 @@ from memsafe._system.limits import Limit
 class Account:
     reservation: Reservation = field(default_factory=Reservation)
     wake: Callable[[], None] = lambda: None
-    """Has the pool's background thread run now."""
+    """Makes the pool's background thread run now."""
     asked_for_memory: bool | None = None
-    """Set by a pool that needs room, and cleared by this one once it has done what it can."""
+    """Set by a pool that needs memory (True) or descriptors (False). This pool clears it once it has answered."""
 
 
 class MemoryAccounts:

@@ -33,13 +33,13 @@ class Delivery(NamedTuple):
     job: Job
     state_after: LaneState
     result: Result | None
-    """None where the lane had no more."""
+    """The finished task, or None if the lane had no more batches."""
     batch: Any = None
     error: Exception | None = None
 
 
 class Pool:
-    """Gives the batches of the jobs that it is given, whatever happens to the workers."""
+    """Runs jobs in workers and gives the loop their batches, replacing the workers that die or grow too large."""
 
     def __init__(
         self,
@@ -103,7 +103,7 @@ class Pool:
                 raise self._state.failure
 
     def offer_template(self) -> None:
-        """Only the first offer counts: it is the last moment at which the dataset is as the first workers saw it."""
+        """Let the core make the template. Only the first call counts, since the dataset may change after it."""
         with self._lock:
             if not self._has_offered_template:
                 self._has_offered_template = True
@@ -115,7 +115,7 @@ class Pool:
             self._run(*map(events.Drawn, jobs), events.Tick(self._now()))
             if self._has_just_started:
                 self._poll(0)
-            self.offer_template()  # Only now, so that the first batches are being made meanwhile.
+            self.offer_template()  # This comes last, so that the first batches are being made meanwhile.
             self._stages.start_epoch()
 
     def take(self, while_waiting: Callable[[], None]) -> Delivery | commands.LoadInCaller:
@@ -135,7 +135,7 @@ class Pool:
             try:
                 raise raised.error
             finally:
-                del raised  # Or the traceback would hold itself.
+                del raised  # Otherwise the traceback would refer to itself through this frame.
 
     def confirm(self, next_job: Job | None, sampler_ended: bool) -> None:
         """Record that the loop has the batch, and add the job that was drawn in its place."""
@@ -240,7 +240,7 @@ class Pool:
         if command.result:
             try:
                 batch = self._stages.finish(command.task, command.result, command.pins)
-            except Exception as error:  # The loop meets it at this batch.
+            except Exception as error:  # The loop gets this error in place of the batch.
                 failure = error.with_traceback(None)
         self._answer = Delivery(command.job, command.state_after, command.result, batch, failure)  # type: ignore[arg-type]
 

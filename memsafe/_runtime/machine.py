@@ -37,7 +37,7 @@ class _Thread:
     def __init__(self, tick: Tick) -> None:
         self._woken = threading.Event()
         self._thread = threading.Thread(target=self._run, args=(tick,), name="memsafe", daemon=True)
-        # With no room for a thread, the pool still works, though only while the loop asks for a batch.
+        # If no thread can start, the pool still works, though only while the loop asks for a batch.
         with contextlib.suppress(RuntimeError):
             self._thread.start()
 

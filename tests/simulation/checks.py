@@ -228,7 +228,7 @@ def _is_harassed(machine):
 
 
 def _runs_out(loader, machine):
-    """Workers that cannot be merged or cured may leave no room, for their own loader or for the other."""
+    """Workers that cannot be merged or cured may leave no memory, for their own loader or for the other."""
     scenario = machine.scenario
     is_rigid = not all(each.may_share for each in (scenario.train, scenario.validation) if each)
     return machine.injected["OOM kill"] and is_rigid and (scenario.validation or _lacks_memory(loader, scenario))
