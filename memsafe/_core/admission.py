@@ -40,6 +40,8 @@ def admit(state: PoolState) -> None:
                 break
             blocked.add(task.lane)
             skipped += 1
+        elif memory.needs_leak_check and _has_new_workers_only(state) and _waits_for_leak_check(state):
+            break  # An earlier epoch has measured a first batch, but has ended before a second.
 
 
 def stop_finished_workers(state: PoolState, lane: int) -> None:
@@ -103,6 +105,10 @@ def _waits_for_leak_check(state: PoolState) -> bool:
     # A worker that has long been blocked may be waiting for the others.
     is_blocked = all(each.wait and each.wait.is_blocked for each in checking)
     return state.unsuspended_seconds < state.leak_check_until or not is_blocked
+
+
+def _has_new_workers_only(state: PoolState) -> bool:
+    return not any(worker.replies for worker in state.workers.active)
 
 
 def _send_leak_check(state: PoolState, used: list[Worker]) -> bool:

@@ -203,6 +203,9 @@ class Loop:
 
     def _finish_epoch(self):
         self._pool.abandon_epoch()
+        if self.tuner:  # What was still queued has been dropped, so later batches do not wait for it.
+            kept = {task.job.position for task in self.checks.state.tasks.pending}
+            self._schedule.pending = {at: draw for at, draw in self._schedule.pending.items() if at in kept}
         while self._pool and self._pool.has_batches:
             if delivery := self._take_from_pool():
                 self._schedule.hand_over(delivery.job.position, delivery.state_after, delivery.result is not None)

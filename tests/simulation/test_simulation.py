@@ -263,3 +263,17 @@ def test_a_loader_that_is_short_of_its_own_budget_leaves_another_loader_its_work
     train = Loader(cost=Cost(KIB, 0, 32 * MIB), budget_bytes=100 * MIB)
     run = simulate(0, Scenario(train=train, validation=Loader(persistent=True), epochs=2))
     assert run.train.reporter.restarts and not run.validation.reporter.restarts
+
+
+def test_a_leak_is_looked_for_again_after_an_epoch_that_ended_before_a_second_batch():
+    loader = Loader(cost=Cost(KIB, 4 * MIB, 32 * MIB), budget_bytes=85 * MIB, sample_timeout_seconds=0.5)
+    loader.faults = {1: Fault("hang", 2), 2: Fault("hang", 2)}
+    train = simulate(0, Scenario(train=loader, epochs=3)).train
+    assert train.errors and len(train.batches) > 12 and train.peak_bytes <= BUDGET_TOLERANCE * loader.budget_bytes
+
+
+def test_small_batches_that_are_done_early_are_not_refused_as_if_each_were_the_largest():
+    loader = Loader(workers=2, shards=(12, 12), prefetch_factor=12, cost=Cost(MIB), budget_bytes=200 * MIB)
+    loader.jump, loader.jump_at, loader.faults = Cost(50 * MIB), range(15, 16), {4: Fault("hang")}
+    loader.sample_timeout_seconds = 0.5
+    assert len(simulate(0, Scenario(train=loader)).train.batches) == 24
