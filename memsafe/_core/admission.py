@@ -1,4 +1,4 @@
-"""Which task goes to which worker, and when, within the plan."""
+"""Decides which task goes to which worker, and when, within the limits of the plan."""
 
 from memsafe._core import commands, pressure
 from memsafe._core.state import PoolState
@@ -6,11 +6,11 @@ from memsafe._core.tasks import Lane, Task
 from memsafe._core.workers import STARTING, Worker
 
 _MAX_QUEUED_REQUESTS = 8
-_LEAST_PROBE_SECONDS, _PROBE_BATCHES = 1.0, 3
+_LEAST_LEAK_CHECK_SECONDS, _LEAK_CHECK_BATCHES = 1.0, 3
 
 
-def has_room(state: PoolState) -> bool:
-    """Whether a task waits for nothing but a worker."""
+def may_submit_more(state: PoolState) -> bool:
+    """Return whether a task is queued and the plan allows another batch in flight."""
     tasks = state.tasks
     return bool(tasks.queued) and len(tasks.pending) - len(tasks.queued) < state.memory.max_in_flight
 
@@ -18,13 +18,13 @@ def has_room(state: PoolState) -> bool:
 def admit(state: PoolState) -> None:
     tasks, memory = state.tasks, state.memory
     is_new_epoch = tasks.added == state.first_task_of_epoch
-    if state.is_parked or not (tasks.queued or is_new_epoch):
+    if state.is_paused_for_memory or not (tasks.queued or is_new_epoch):
         return
     if (memory.must_drain or memory.decision.trims_each_batch or is_new_epoch) and not pressure.drain(state):
         return
     if is_new_epoch or not state.estimate.measured or state.tuner:
         _start_ahead(state)
-    if memory.needs_leak_probe and _waits_for_leak_probe(state):
+    if memory.needs_leak_check and _waits_for_leak_check(state):
         return
     in_order, skipped = state.config.in_order, 0
     blocked: set[Lane] = set()
@@ -33,16 +33,18 @@ def admit(state: PoolState) -> None:
         awaited = state.waiting_since is not None and (task is tasks.pending[0] if in_order else not tasks.in_flight)
         if task.lane.exhausted:
             tasks.skip(task)
-        elif not (awaited or has_room(state)):
+        elif not (awaited or may_submit_more(state)):
             break
         elif task.lane in blocked or not _place(state, task, awaited):
             if in_order:
                 break
             blocked.add(task.lane)
             skipped += 1
+        elif memory.needs_leak_check and _has_new_workers_only(state) and _waits_for_leak_check(state):
+            break  # An earlier epoch has measured a first batch, but has ended before a second.
 
 
-def let_finished_workers_go(state: PoolState, lane: int) -> None:
+def stop_finished_workers(state: PoolState, lane: int) -> None:
     tasks, workers = state.tasks, state.workers
     if state.config.by_position:
         leaving = [] if tasks.queued else workers.active[:]
@@ -55,7 +57,7 @@ def let_finished_workers_go(state: PoolState, lane: int) -> None:
 
 
 def _may_start(state: PoolState) -> bool:
-    """A worker that is leaving keeps its place until it has gone, unless there is memory for both."""
+    """Return whether another worker may start. One that is stopping still counts, unless there is memory for both."""
     workers, memory = state.workers, state.memory
     if len(workers.active) >= min(memory.processes, state.process_cap) or _waits_for_page_file(state):
         return False
@@ -78,7 +80,7 @@ def _start_ahead(state: PoolState) -> None:
     if not _may_start(state):
         return
     wanted = state.memory.startable()
-    if state.config.by_position:  # One at a time, so that each is at work while the next starts.
+    if state.config.by_position:  # They start one at a time, so that each is at work while the next starts.
         if len(workers.active) < wanted:
             state.start_worker()
         return
@@ -90,35 +92,44 @@ def _start_ahead(state: PoolState) -> None:
             workers.host(state.start_worker(lane.id if runs_init else None), lane.id)
 
 
-def _waits_for_leak_probe(state: PoolState) -> bool:
-    """Send one second batch ahead of its turn, while the workers that have made nothing yet still leave it room."""
+def _waits_for_leak_check(state: PoolState) -> bool:
+    """Return whether other tasks must wait while one worker makes a second batch.
+
+    Only a second batch in the same process shows a leak. It is sent ahead of its turn, while the workers that have made
+    nothing yet still leave memory free for it.
+    """
     tasks, used = state.tasks, [worker for worker in state.workers.active if worker.replies]
     if not used and state.sampler_ended and len(tasks.pending) <= state.memory.processes:
-        return False  # No worker need make two.
-    probing = [worker for worker in used or state.workers.active if worker.id in tasks.attempts]
-    if not probing:
-        state.leak_probe_until = None
-        if not _send_leak_probe(state, used):
-            # Once the loop has taken the first batch, there is room for the second, and its indices have been drawn.
+        return False  # No worker has to make two batches.
+    checking = [worker for worker in used or state.workers.active if worker.id in tasks.attempts]
+    if not checking:
+        state.leak_check_until = None
+        if not _send_leak_check(state, used):
+            # Once the loop has taken the first batch, the second fits and its indices have been drawn.
             can_go_on = state.waiting_since is None or tasks.next_done(state.config.in_order) is not None
             return bool(used) and can_go_on and not state.sampler_ended
-    if state.leak_probe_until is None:
-        seconds = max(_LEAST_PROBE_SECONDS, _PROBE_BATCHES * state.estimate.batch_seconds)
-        state.leak_probe_until = state.now + min(seconds, state.config.stall_seconds)
-    # One that has long been blocked may be waiting for the others.
-    return state.now < state.leak_probe_until or not all(each.wait and each.wait.is_blocked for each in probing)
+    if state.leak_check_until is None:
+        seconds = max(_LEAST_LEAK_CHECK_SECONDS, _LEAK_CHECK_BATCHES * state.estimate.batch_seconds)
+        state.leak_check_until = state.unsuspended_seconds + min(seconds, state.config.stall_seconds)
+    # A worker that has long been blocked may be waiting for the others.
+    is_blocked = all(each.wait and each.wait.is_blocked for each in checking)
+    return state.unsuspended_seconds < state.leak_check_until or not is_blocked
 
 
-def _send_leak_probe(state: PoolState, used: list[Worker]) -> bool:
+def _has_new_workers_only(state: PoolState) -> bool:
+    return not any(worker.replies for worker in state.workers.active)
+
+
+def _send_leak_check(state: PoolState, used: list[Worker]) -> bool:
     tasks, memory, estimate = state.tasks, state.memory, state.estimate
-    # With no batches in flight planned, it takes the room of a worker that could be done without, or the slack.
+    # If the plan allows no batch in flight, this one uses the slack, or the memory of a worker that could be stopped.
     unused_bytes = (memory.processes - len(used)) * estimate.worker.private_bytes if memory.request.may_share else 0
     is_next = tasks.in_flight == sum(task.has_failed for task in tasks.pending) and state.waiting_since is not None
-    may_borrow_room = is_next and estimate.batch_bytes <= max(unused_bytes, memory.decision.slack_bytes)
+    may_borrow_memory = is_next and estimate.batch_bytes <= max(unused_bytes, memory.decision.slack_bytes)
     is_sharing = memory.processes < state.config.lanes
-    for task in tasks.queued if has_room(state) or may_borrow_room else ():
-        is_homeless = is_sharing and task.lane.id not in state.workers.hosts and not task.lane.running
-        worker = next((w for w in used if state.config.by_position or is_homeless or w.lane == task.lane.id), None)
+    for task in tasks.queued if may_submit_more(state) or may_borrow_memory else ():
+        has_no_process = is_sharing and task.lane.id not in state.workers.hosts and not task.lane.running
+        worker = next((w for w in used if state.config.by_position or has_no_process or w.lane == task.lane.id), None)
         if worker and not task.lane.exhausted and _has_slot(state, worker):
             return _submit(state, task, worker)
     return False
@@ -130,7 +141,7 @@ def _place(state: PoolState, task: Task, awaited: bool) -> bool:
         worker = _least_busy_by_position(state)
     elif (worker := workers.hosts.get(task.lane.id)) is None:
         if task.lane.running:
-            return False  # Its state is still on the way back.
+            return False  # The lane's state is still on its way back from another worker.
         if len(workers.active) < min(state.memory.processes, state.process_cap):
             if not (_may_start(state) and _has_slot(state, None) and pressure.check_fit(state, None)):
                 return False
@@ -163,7 +174,7 @@ def _has_slot(state: PoolState, worker: Worker | None) -> bool:
 def _submit(state: PoolState, task: Task, worker: Worker) -> bool:
     memory, decision = state.memory, state.memory.decision
     if queued := state.tasks.attempts.get(worker.id):
-        pipelines = state.estimate.measured and not (decision.trims_each_batch or memory.needs_leak_probe)
+        pipelines = state.estimate.measured and not (decision.trims_each_batch or memory.needs_leak_check)
         if not pipelines or len(queued) >= _MAX_QUEUED_REQUESTS:
             return False
     if not (decision.fits or pressure.check_fit(state, worker)):

@@ -1,4 +1,4 @@
-"""The core's one entry: `step(state, event)` changes the state in place and returns the commands to carry out."""
+"""The core's only entry point. `step(state, event)` changes the state in place and returns the commands to run."""
 
 from collections.abc import Callable
 from itertools import islice
@@ -24,37 +24,37 @@ def step(state: PoolState, event: object) -> list[Any]:
     return emitted
 
 
-def expects_news(state: PoolState) -> bool:
-    """Whether a reply that has come would let more be done before the loop asks again."""
+def expects_replies(state: PoolState) -> bool:
+    """Return whether polling for replies now could let the pool do more before the loop asks again."""
     tasks, memory = state.tasks, state.memory
     return bool(tasks.attempts) and (
-        admission.has_room(state) or memory.decision.plan.pin_memory or state.config.prepares
+        admission.may_submit_more(state) or memory.decision.plan.pin_memory or state.config.prepares
     )
 
 
 def is_waiting_for_worker(state: PoolState) -> bool:
-    """Whether nothing that the loop waits for would be started by a tick."""
+    """Return whether the next batch is already being made, so that the driver can block until a reply comes."""
     pending = state.tasks.pending
     return bool(pending) and pending[0].state is RUNNING and not state.plan_is_stale
 
 
 def pause_seconds(state: PoolState) -> float:
-    """How long the pool may be left alone while the loop is in its step."""
+    """Return how long the background thread may sleep while the loop is in its step."""
     if not state.failure and (state.release_asked_for_memory is not None or state.drain is Drain.ASKING_OTHERS):
         return _TIGHT_REPLAN_SECONDS
     if any(worker.state in (STOPPING, TRIMMING) for worker in state.workers.all.values()):
         return _TIGHT_REPLAN_SECONDS
-    if state.failure or not expects_news(state):
+    if state.failure or not expects_replies(state):
         return REPLAN_SECONDS
-    silent_seconds = state.now - (state.replied_at or state.now)
-    return min(stalls.PROBE_SECONDS, max(_QUICKEST_POLL_SECONDS, max(state.estimate.batch_seconds, silent_seconds) / 8))
+    waited_seconds = 0.0 if state.replied_at is None else state.unsuspended_seconds - state.replied_at
+    return min(stalls.PROBE_SECONDS, max(_QUICKEST_POLL_SECONDS, max(state.estimate.batch_seconds, waited_seconds) / 8))
 
 
 def _on_tick(state: PoolState, event: events.Tick | events.Taken) -> None:
-    now = state.now = event.now
+    state.set_time(now := event.now)
     if state.replied_at is None:
-        state.replied_at = now
-    if state.replan_at is None:  # Only now, since a reading may take longer than the pause.
+        state.replied_at = state.unsuspended_seconds
+    if state.replan_at is None:  # The pause starts after the reading, since a reading may take longer than the pause.
         state.replan_at = now + _replan_seconds(state)
     if not state.failure:
         if now - state.checked_at >= stalls.PROBE_SECONDS / 2:
@@ -75,16 +75,17 @@ def _on_tick(state: PoolState, event: events.Tick | events.Taken) -> None:
 
 
 def _slabs_to_keep(state: PoolState) -> int:
-    is_asked = state.release_asked_for_memory or state.is_parked
+    is_asked = state.release_asked_for_memory or state.is_paused_for_memory
     is_of_no_use = state.memory.outsized_slab_bytes or not state.estimate.slab_bytes
     return 0 if is_asked or is_of_no_use else state.memory.max_in_flight + 1
 
 
 def _on_wanted(state: PoolState, event: events.Wanted) -> None:
-    state.now = state.waiting_since = event.now
-    if state.is_parked:
+    state.set_time(event.now)
+    state.waiting_since = state.unsuspended_seconds
+    if state.is_paused_for_memory:
         pressure.resume(state)
-    if state.memory.holds_one_batch:  # The loop may have let go of a slab, for which there is no room.
+    if state.memory.holds_one_batch:  # The loop may have let go of a slab, and the plan has no memory to keep it.
         state.plan_is_stale = True
     if state.delivered_at is not None:
         step_seconds = event.now - state.delivered_at
@@ -109,10 +110,11 @@ def _deliver(state: PoolState) -> bool:
 
 def _give_up_waiting(state: PoolState, waiting_since: float) -> None:
     timeout_seconds = state.config.timeout_seconds
+    waited_seconds = state.unsuspended_seconds - max(waiting_since, state.replied_at or 0.0)
     if state.failure:
         state.waiting_since = None
         state.emit(commands.Raise(state.failure))
-    elif timeout_seconds and state.now - max(waiting_since, state.replied_at or 0.0) > timeout_seconds:
+    elif timeout_seconds and waited_seconds > timeout_seconds:
         state.waiting_since = state.delivered_at = None
         error = RuntimeError(f"DataLoader timed out after {timeout_seconds} seconds{stalls.stacks(state)}")
         state.emit(commands.Raise(error, is_timeout=True))
@@ -121,22 +123,23 @@ def _give_up_waiting(state: PoolState, waiting_since: float) -> None:
 def _prepare_ahead(state: PoolState) -> None:
     pending = state.tasks.pending
     upcoming = pending if state.config.in_order else (task for task in pending if task.state in (DONE, PREPARED))
-    room = PINNED_AHEAD - (0 if state.config.in_order else sum(task.state is PREPARED for task in pending))
+    places = PINNED_AHEAD - (0 if state.config.in_order else sum(task.state is PREPARED for task in pending))
     for task in islice(upcoming, PINNED_AHEAD):
-        if task.state is DONE and task.result is not None and room > 0:
+        if task.state is DONE and task.result is not None and places > 0:
             state.tasks.mark_prepared(task)
             state.emit(commands.Prepare(task.id, task.result, state.memory.decision.plan.pin_memory))
-            room -= 1
+            places -= 1
 
 
 def _on_taken(state: PoolState, event: events.Taken) -> None:
-    state.now, state.sampler_ended = event.now, event.sampler_ended
+    state.set_time(event.now)
+    state.sampler_ended = event.sampler_ended
     if event.next_job:
         state.tasks.add(event.next_job)
     # A worker that was not forked may own CUDA memory that the loop is still using.
     is_ending = state.tasks.lanes[event.lane].exhausted or (event.sampler_ended and state.config.forks)
     if is_ending and not state.config.request.persistent_workers:
-        admission.let_finished_workers_go(state, event.lane)
+        admission.stop_finished_workers(state, event.lane)
     if not state.tasks.pending:
         state.estimate.end_epoch()
         pressure.end_epoch(state)
@@ -144,7 +147,8 @@ def _on_taken(state: PoolState, event: events.Taken) -> None:
 
 
 def _on_epoch_started(state: PoolState, event: events.EpochStarted) -> None:
-    state.now = state.used_at = event.now
+    state.set_time(event.now)
+    state.used_at = event.now
     state.tasks.start_epoch(event.lane_states, event.exhausted_lanes)
     state.first_task_of_epoch, state.batches_to_come = state.tasks.added, event.batches_to_come
     state.delivered_at, state.longest_step_seconds, state.sampler_ended = None, 0.0, False
@@ -167,7 +171,7 @@ def _on_drawn(state: PoolState, event: events.Drawn) -> None:
 
 
 def _on_epoch_abandoned(state: PoolState, event: events.EpochAbandoned) -> None:
-    """Stock's persistent workers make what was drawn, which moves their state. By position there is none to move."""
+    """Drop the queued tasks of "auto". Other workers must make what was drawn, which moves their state as in stock."""
     state.delivered_at = None
     if state.config.by_position:
         state.tasks.drop_queued()
@@ -182,10 +186,12 @@ def _on_limits(state: PoolState, event: events.Limits) -> None:
     state.plan_is_stale, state.replan_at = _slabs_to_keep(state) < min(slabs_kept, event.slabs), None
     pressure.record_reading(state)
     if state.is_idle:
-        memory.drop_claim()
+        memory.drop_reservation()
     elif (estimate.measured or state.tuner) and not memory.must_drain:
         pressure.accept_plan(state)
-    state.emit(commands.Publish(memory.claim, memory.claim.held.private_bytes + running * estimate.working_bytes))
+    state.emit(
+        commands.Publish(memory.reservation, memory.reservation.held.private_bytes + running * estimate.working_bytes)
+    )
 
 
 def _replan_seconds(state: PoolState) -> float:
@@ -213,17 +219,17 @@ def _on_ready(state: PoolState, event: events.Ready) -> None:
 def _on_finished(state: PoolState, event: events.Finished) -> None:
     tasks = state.tasks
     attempts = tasks.attempts.get(event.worker)
-    if not attempts or attempts[0].id != event.task:  # It was sent before its worker was told to go.
+    if not attempts or attempts[0].id != event.task:  # The reply was sent before its worker was told to stop.
         state.emit(commands.Discard(event.result))
         return
     state.replied_at = None
     worker, task = state.workers.all[event.worker], attempts[0]
     if (event.report or event.outcome is not Outcome.OK) and recovery.retries(state, worker, task, event):
-        worker.report = event.report or worker.report  # It holds that much until it has gone.
+        worker.report = event.report or worker.report  # The worker holds this memory until it has exited.
         return
     tasks.finish(worker.id, event.result, event.state_changes, has_failed=event.outcome is not Outcome.OK)
     if task.faults:
-        recovery.settle(state, task.faults)
+        recovery.record_batch_made(state, task.faults)
     worker.replies += 1
     worker.wait = None
     if state.tuner and event.suits_caller is not None:
@@ -243,13 +249,14 @@ def _on_finished(state: PoolState, event: events.Finished) -> None:
 def _record_batch(state: PoolState, worker: Worker, event: events.Finished) -> None:
     estimate, tuner, memory = state.estimate, state.tuner, state.memory
     worker.batches += 1
-    if estimate.awaits_second_batch and worker.batches > 1:  # It may have come ahead of its turn, and takes room.
+    # The second batch may have come ahead of its turn, and it takes memory.
+    if estimate.awaits_second_batch and worker.batches > 1:
         estimate.awaits_second_batch, state.plan_is_stale = False, True
     if estimate.record_batch(event.size_bytes, event.slab_bytes):
         state.plan_is_stale = True
     if event.timing:
         seconds, waited_seconds = event.timing
-        # A worker's first batch pays for its start.
+        # The time of a worker's first batch includes its start.
         if tuner and tuner.workers and (worker.replies > 1 or not tuner.batch_seconds):
             tuner.record_batch(seconds, waited_seconds)
         may_widen = not waited_seconds or memory.running < memory.request.num_workers
@@ -258,7 +265,7 @@ def _record_batch(state: PoolState, worker: Worker, event: events.Finished) -> N
 
 
 def _record_report(state: PoolState, worker: Worker, report: Report, *, is_typical: bool) -> None:
-    """A worker whose shard was empty says nothing about what a batch costs."""
+    """Record a worker's measurement of itself. One whose shard was empty says nothing about what a batch costs."""
     if is_typical or worker.batches:
         state.estimate.record_report(report, worker.report)
     worker.report, worker.untrimmed = report, worker.id in state.tasks.attempts

@@ -1,4 +1,4 @@
-"""All that the core knows about one pool, and the few actions that every part of the policy takes."""
+"""The core's state for one pool, and the few actions that all parts of the core share."""
 
 import enum
 from typing import Any
@@ -10,15 +10,17 @@ from memsafe._core.memory import MemoryController
 from memsafe._core.model import PoolConfig
 from memsafe._core.tasks import Task, TaskTable
 from memsafe._core.tuner import Tuner
-from memsafe._core.workers import STARTING, Worker, WorkerTable
+from memsafe._core.workers import Worker, WorkerTable
 
 GRACE_SECONDS = 5.0
 """How long a worker may take to finish its batch before it is killed: it may be writing a file. Stock waits as long."""
 _NEVER = float("-inf")
+# Ticks come far more often than this. After a longer gap this process was suspended, and its workers probably too.
+_LONGEST_GAP_SECONDS, _USUAL_GAP_SECONDS = 0.25, 0.02
 
 
 class Drain(enum.Enum):
-    """How far a pool that is short of room has come. Any new request sends it back to the start."""
+    """How far a pool that is short of memory has come in draining. Any new request sends it back to the start."""
 
     WAITING_FOR_WORKERS = enum.auto()
     AT_REST = enum.auto()
@@ -34,18 +36,21 @@ class PoolState:
         self.memory = MemoryController(config, estimate, reading)
         self.commands: list[Any] = []
         self.now = 0.0
+        self.unsuspended_seconds = 0.0
+        """A clock that stands still while the job is suspended. Every deadline is on it."""
         self.failure: Exception | None = None
-        """It waits until the loop has had the batches that are ready."""
+        """The error that ends the epoch. It is raised once the loop has had the batches that are ready."""
 
         self.plan_is_stale = False
-        """Any part may set it. Only a new reading clears it."""
+        """Whether the plan must be made again. Any module may set it, and only a new reading clears it."""
 
-        # The loop, kept by `machine`.
+        # These describe the loop, and are kept by `machine`.
         self.waiting_since: float | None = None
+        """When the loop began to wait for a batch, on `unsuspended_seconds`, or None if it is not waiting."""
         self.delivered_at: float | None = None
         self.longest_step_seconds = 0.0
         self.replied_at: float | None = None
-        """None from a reply until the next tick."""
+        """When a worker last replied, on `unsuspended_seconds`. It is None from a reply until the next tick."""
         self.first_task_of_epoch = 0
         self.sampler_ended = self.has_read_samples = False
         self.batches_to_come: int | None = None
@@ -54,18 +59,16 @@ class PoolState:
 
         # Kept by `stalls`.
         self.probed_at = self.checked_at = _NEVER
-        self.unsuspended_seconds = 0.0
-        """A clock that stands still while the job is suspended, so that no worker is blamed for that time."""
 
         # Kept by `admission`.
-        self.leak_probe_until: float | None = None
+        self.leak_check_until: float | None = None
 
         # Kept by `pressure`.
         self.drain = Drain.WAITING_FOR_WORKERS
         self.others_deadline = _NEVER
         self.release_asked_for_memory: bool | None = None
-        self.is_parked = False
-        """It has given its room away, and starts nothing until the loop asks again."""
+        self.is_paused_for_memory = False
+        """Whether the pool has stopped its workers to free memory. It starts nothing until the loop asks again."""
 
         # Kept by `recovery`.
         self.process_cap = config.lanes
@@ -73,7 +76,11 @@ class PoolState:
 
     @property
     def is_idle(self) -> bool:
-        return self.is_parked or (not self.tasks.pending and self.tasks.added > self.first_task_of_epoch)
+        return self.is_paused_for_memory or (not self.tasks.pending and self.tasks.added > self.first_task_of_epoch)
+
+    def set_time(self, now: float) -> None:
+        gap_seconds, self.now = now - self.now, now
+        self.unsuspended_seconds += gap_seconds if gap_seconds <= _LONGEST_GAP_SECONDS else _USUAL_GAP_SECONDS
 
     def emit(self, command: object) -> None:
         self.commands.append(command)
@@ -84,8 +91,6 @@ class PoolState:
         return worker
 
     def stop_worker(self, worker: Worker, *, kill: bool = False) -> None:
-        # A spawned worker that has done nothing yet would first finish importing torch.
-        kill = kill or (worker.state is STARTING and not self.config.forks)
         self.dismiss(worker, None if kill else self.unsuspended_seconds + GRACE_SECONDS)
         self.emit(commands.Kill(worker.id) if kill else commands.Stop(worker.id))
 
@@ -113,7 +118,7 @@ class PoolState:
         request.checks_caller = self.tuner is not None and self.tuner.needs_caller_check
         if faults:
             request.bad_samples, request.isolate = dict(faults.bad_samples), faults.isolate
-            if faults.weighs_samples:
+            if faults.limits_sample_size:
                 request.sample_limit_bytes = memory.sample_limit_bytes
         self.commands.append(request)
         worker.has_state = True

@@ -25,7 +25,7 @@ class Result:
         self.bad_samples, self.audit_sample = bad_samples, audit_sample
 
     def open(self) -> Any:
-        """The batch, or else it raises the task's error."""
+        """Return the batch, or raise the task's error."""
         if self._error:
             raise self._error()
         batch, self._batch = self._batch, None
@@ -56,7 +56,7 @@ class Executor(Protocol):
         """Answered by `Ready`, `CannotStart` or `Died`. Requests may follow at once."""
 
     def submit(self, request: Submit) -> None:
-        """Answered by `Finished`, in order for each worker, or else by `Died`."""
+        """Answered by `Finished`, in order for each worker, or else by `Died`. A ceiling of zero asks for a report."""
 
     def cancel(self, worker: int) -> None:
         """Drop the requests of a worker that has paused, and have it take new ones."""

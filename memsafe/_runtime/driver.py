@@ -33,13 +33,13 @@ class Delivery(NamedTuple):
     job: Job
     state_after: LaneState
     result: Result | None
-    """None where the lane had no more."""
+    """The finished task, or None if the lane had no more batches."""
     batch: Any = None
     error: Exception | None = None
 
 
 class Pool:
-    """Gives the batches of the jobs that it is given, whatever happens to the workers."""
+    """Runs jobs in workers and gives the loop their batches, replacing the workers that die or grow too large."""
 
     def __init__(
         self,
@@ -54,8 +54,8 @@ class Pool:
     ) -> None:
         self._executor, self._machine, self._now = executor, machine, machine.now
         self._reporter, self._stages, self._pid = reporter, stages, os.getpid()
-        self._account = machine.ledger.open()
-        self._state = PoolState(config, estimate, tuner, machine.ledger.read(self._account))
+        self._account = machine.accounts.open()
+        self._state = PoolState(config, estimate, tuner, machine.accounts.read(self._account))
         self._events: deque[Any] = deque()
         self._lock = threading.RLock()
         self._background: Background | None = None
@@ -103,7 +103,7 @@ class Pool:
                 raise self._state.failure
 
     def offer_template(self) -> None:
-        """Only the first offer counts: it is the last moment at which the dataset is as the first workers saw it."""
+        """Let the core make the template. Only the first call counts, since the dataset may change after it."""
         with self._lock:
             if not self._has_offered_template:
                 self._has_offered_template = True
@@ -115,7 +115,7 @@ class Pool:
             self._run(*map(events.Drawn, jobs), events.Tick(self._now()))
             if self._has_just_started:
                 self._poll(0)
-            self.offer_template()  # Only now, so that the first batches are being made meanwhile.
+            self.offer_template()  # This comes last, so that the first batches are being made meanwhile.
             self._stages.start_epoch()
 
     def take(self, while_waiting: Callable[[], None]) -> Delivery | commands.LoadInCaller:
@@ -135,7 +135,7 @@ class Pool:
             try:
                 raise raised.error
             finally:
-                del raised  # Or the traceback would hold itself.
+                del raised  # Otherwise the traceback would refer to itself through this frame.
 
     def confirm(self, next_job: Job | None, sampler_ended: bool) -> None:
         """Record that the loop has the batch, and add the job that was drawn in its place."""
@@ -143,7 +143,7 @@ class Pool:
             assert isinstance(self._answer, Delivery)
             taken, self._answer = events.Taken(self._answer.job.lane, next_job, sampler_ended, self._now()), None
             self._run(taken)
-            if self._has_just_started or core.expects_news(self._state):
+            if self._has_just_started or core.expects_replies(self._state):
                 self._poll(0)
 
     def abandon_epoch(self) -> None:
@@ -169,7 +169,7 @@ class Pool:
                 self._stages.close()
                 self._executor.close(0 if self._has_timed_out else grace_seconds)
             finally:
-                self._machine.ledger.close(self._account)
+                self._machine.accounts.close(self._account)
                 self._handlers.clear()
                 self._answer = None
                 del self._state
@@ -240,7 +240,7 @@ class Pool:
         if command.result:
             try:
                 batch = self._stages.finish(command.task, command.result, command.pins)
-            except Exception as error:  # The loop meets it at this batch.
+            except Exception as error:  # The loop gets this error in place of the batch.
                 failure = error.with_traceback(None)
         self._answer = Delivery(command.job, command.state_after, command.result, batch, failure)  # type: ignore[arg-type]
 
@@ -253,17 +253,17 @@ class Pool:
 
     def _read_limits(self, command: commands.ReadLimits) -> None:
         self._executor.release_buffers(command.keep_slabs)
-        reading = self._machine.ledger.read(self._account)
+        reading = self._machine.accounts.read(self._account)
         usage = self._executor.usage(is_urgent=command.measures_template)
         reading.slab_bytes, reading.slabs, reading.template, reading.template_workers = usage
         self._reply(reading)
 
     def _publish(self, command: commands.Publish) -> None:
-        self._account.claim = command.claim
+        self._account.reservation = command.reservation
         self._reporter.peak_bytes = max(self._reporter.peak_bytes, command.peak_bytes)
 
     def _ask_others(self, command: commands.AskOthersToRelease) -> None:
-        self._machine.ledger.ask_others_to_release(self._account, command.needs_memory)
+        self._machine.accounts.ask_others_to_release(self._account, command.needs_memory)
 
     def _confirm_release(self, command: commands.ConfirmRelease) -> None:
         self._account.asked_for_memory = None

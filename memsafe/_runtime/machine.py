@@ -6,7 +6,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Protocol
 
-from memsafe._runtime.ledger import Ledger
+from memsafe._runtime.accounts import MemoryAccounts
 from memsafe._system import memory_limits
 from memsafe._system.current import host
 from memsafe._system.limits import with_growth
@@ -27,7 +27,7 @@ class Background(Protocol):
 
 
 class Machine(Protocol):
-    ledger: Ledger
+    accounts: MemoryAccounts
 
     def now(self) -> float: ...
 
@@ -38,7 +38,7 @@ class _Thread:
     def __init__(self, tick: Tick) -> None:
         self._woken = threading.Event()
         self._thread = threading.Thread(target=self._run, args=(tick,), name="memsafe", daemon=True)
-        # With no room for a thread, the pool still works, though only while the loop asks for a batch.
+        # If no thread can start, the pool still works, though only while the loop asks for a batch.
         with contextlib.suppress(RuntimeError):
             self._thread.start()
 
@@ -64,7 +64,7 @@ def _free_descriptors() -> int | None:
 
 
 class _ThisMachine:
-    ledger = Ledger(lambda: with_growth(memory_limits(), host.swap_growth_bytes()), _free_descriptors)
+    accounts = MemoryAccounts(lambda: with_growth(memory_limits(), host.swap_growth_bytes()), _free_descriptors)
     # On Windows before Python 3.13, `monotonic` moves in steps that are longer than many a batch.
     now = staticmethod(perf_counter)
     run_in_background = _Thread
