@@ -133,26 +133,26 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         )
         rebuild_detection.correct_lightnings_record(self)
         self.in_order = in_order  # Not passed on, since torch before 2.6 does not take it.
-        service.refuse_misfits(self, options)
-        service.make_first_plan(self, self._memory, self._options)
+        service.refuse_unsupported(self, options)
+        service.make_first_plan(self, self._loader_state, self._options)
 
     @property
     def plan(self) -> Plan:
         """The settings in effect now, and the reason for each that is lower than asked."""
-        return self._memory.reporter.plan
+        return self._loader_state.reporter.plan
 
     def stats(self) -> Stats:
         """Return the batch count, waiting time, peak memory, restarts and plan changes since the loader was built."""
-        return self._memory.reporter.stats()
+        return self._loader_state.reporter.stats()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch that the loop received, for `load_state_dict`."""
-        return lightning.to_state(self._memory.position(self), self) if service.is_available() else {}
+        return lightning.to_state(self._loader_state.position(self), self) if service.is_available() else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next iteration continue from a saved position. The global random state is left unchanged."""
         if service.is_available():
-            self._memory.checkpoint = lightning.load(state_dict, self)
+            self._loader_state.checkpoint = lightning.load(state_dict, self)
 
     def check_worker_number_rationality(self) -> None:
         """Do nothing, since the plan replaces stock's warning about too many workers."""
@@ -162,7 +162,7 @@ class SafeDataLoader(StockDataLoader[_T_co]):
 
     def _start_iterating(self) -> Any:
         lightning.load_what_was_left_out()
-        if self._memory.checkpoint and self._iterator is not None:
+        if self._loader_state.checkpoint and self._iterator is not None:
             self._iterator._shutdown_workers()  # type: ignore[attr-defined]
             self._iterator = None
         return super().__iter__()
@@ -170,24 +170,27 @@ class SafeDataLoader(StockDataLoader[_T_co]):
     def __copy__(self) -> "SafeDataLoader[_T_co]":
         """Return a copy that shares no measurements, position or workers, since it may be given other settings."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _memory=LoaderState(), _iterator=None)
-        twin._memory.reporter.plan = self.plan
+        vars(twin).update(vars(self), _loader_state=LoaderState(), _iterator=None)
+        twin._loader_state.reporter.plan = self.plan
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
         """Return the settings and any loaded state as plain values. Workers and statistics are left out."""
         fields: dict[str, Any] = {**vars(self), "_iterator": None}
-        loaded = self._memory.checkpoint
-        fields["_memory"] = {"plan": dataclasses.astuple(self.plan), "loaded": loaded and checkpoint.to_state(loaded)}
+        loaded = self._loader_state.checkpoint
+        fields["_loader_state"] = {
+            "plan": dataclasses.astuple(self.plan),
+            "loaded": loaded and checkpoint.to_state(loaded),
+        }
         if isinstance(self.num_workers, AutoWorkers):
-            fields["num_workers"], fields["_memory"]["is_auto"] = int(self.num_workers), True
+            fields["num_workers"], fields["_loader_state"]["is_auto"] = int(self.num_workers), True
         return fields
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields)
-        if type(stored := fields.get("_memory")) is dict:  # A subclass's own `__getstate__` may have omitted it.
-            self._memory = LoaderState(checkpoint=stored["loaded"] and checkpoint.from_state(stored["loaded"]))
-            self._memory.reporter.plan = Plan(*stored["plan"])
+        if type(stored := fields.get("_loader_state")) is dict:  # A subclass's own `__getstate__` may have omitted it.
+            self._loader_state = LoaderState(checkpoint=stored["loaded"] and checkpoint.from_state(stored["loaded"]))
+            self._loader_state.reporter.plan = Plan(*stored["plan"])
             if stored.get("is_auto"):
                 vars(self)["num_workers"] = AutoWorkers(self.num_workers)
 
@@ -202,13 +205,13 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         )
 
     def _get_iterator(self) -> Any:
-        self._memory.read_ahead_of = functools.partial(lightning.ReadAhead.of, weakref.ref(self))
-        return self._memory.first_iterator(
-            self, functools.partial(service.make_iterator, self, self._memory, self._options)
+        self._loader_state.make_prefetch = functools.partial(lightning.LightningPrefetch.of, weakref.ref(self))
+        return self._loader_state.first_iterator(
+            self, functools.partial(service.make_iterator, self, self._loader_state, self._options)
         )
 
     @functools.cached_property
-    def _memory(self) -> LoaderState:
+    def _loader_state(self) -> LoaderState:
         """Return the loader's state.
 
         It is made on demand, since a subclass may call stock's constructor and not ours.

@@ -13,13 +13,13 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from memsafe._checkpoint import migration, state_codec
-from memsafe._inspection.held_generators import HeldGenerators
+from memsafe._inspection.dataset_generators import DatasetGenerators
 from memsafe._inspection.randomness import RandomState
 from memsafe._lanes.spec import is_auto
 from memsafe._lanes.state import LaneState
-from memsafe._lanes.state_hooks import OwnState
+from memsafe._lanes.state_hooks import PickledState
 from memsafe._sampling import indices
-from memsafe._sampling.epoch import Epoch, SamplerSnapshot, capture_members, capture_own_states, samplers
+from memsafe._sampling.epoch import Epoch, SamplerSnapshot, capture_members, capture_state_dicts, samplers
 from memsafe._torch import torch_private
 
 VERSION = 3
@@ -65,7 +65,7 @@ class Checkpoint:
     next_lane: int = 0
     lanes: tuple[SavedLane, ...] = ()
     without_workers: LaneState = _NEW_LANE
-    sampler_states: tuple[OwnState | None, ...] = ()
+    sampler_states: tuple[PickledState | None, ...] = ()
     round: int = 0
     bad_samples: tuple[tuple[Any, str, str], ...] = ()
     """Each bad sample's index, kind and message."""
@@ -112,7 +112,11 @@ def rank_of(loader: DataLoader[Any]) -> int:
 
 
 def take(
-    loader: DataLoader[Any], epoch: Epoch | None, held: HeldGenerators | None = None, *, is_routine: bool = False
+    loader: DataLoader[Any],
+    epoch: Epoch | None,
+    dataset_generators: DatasetGenerators | None = None,
+    *,
+    is_routine: bool = False,
 ) -> Checkpoint:
     """Return the loader's current position. A signal handler may call this at any point during `next()`."""
     members, own = capture_members(loader), epoch.without_workers if epoch else _NEW_LANE
@@ -124,9 +128,12 @@ def take(
         return Checkpoint(*known)
     # Between batches it is safe to call the dataset's `state_dict`, though too dear to do before every one.
     if epoch.positions and not (epoch.is_drawing or is_routine):
-        own = own._replace(own_state=epoch.positions.read_dataset() or own.own_state, replay=None)
+        own = own._replace(dataset_state=epoch.positions.read_dataset() or own.dataset_state, replay=None)
     if not (schedule or own.stream):
-        own = own._replace(held=(held or HeldGenerators(loader.dataset, loader.collate_fn)).state() or None)
+        own = own._replace(
+            dataset_generators=(dataset_generators or DatasetGenerators(loader.dataset, loader.collate_fn)).state()
+            or None
+        )
     batches, pending = epoch.batches, schedule.pending.values() if schedule else ()
     return Checkpoint(
         *known,
@@ -146,7 +153,7 @@ def take(
         if schedule
         else (),
         without_workers=own,
-        sampler_states=capture_own_states(loader),
+        sampler_states=capture_state_dicts(loader),
         round=epoch.round,
     )
 
@@ -154,12 +161,12 @@ def take(
 def to_state(checkpoint: Checkpoint) -> dict[str, Any]:
     places = {f" in DataLoader worker {number}": lane.state for number, lane in enumerate(checkpoint.lanes)}
     for place, lane in {**places, "": checkpoint.without_workers}.items():
-        if lane.stream and lane.stream.fetches and (own := lane.stream.last_own_state) and own.error:
+        if lane.stream and lane.stream.fetches and (own := lane.stream.last_dataset_state) and own.error:
             raise RuntimeError(
                 f'the dataset\'s `state_dict` failed{place}: {own.error}. Fix it, or pass stream_resume="replay".'
             )
-    lanes = tuple(replace(lane, state=lane.state.afresh(tolerant=False)) for lane in checkpoint.lanes)
-    own_lane = checkpoint.without_workers.afresh(tolerant=False)
+    lanes = tuple(replace(lane, state=lane.state.without_notice(tolerant=False)) for lane in checkpoint.lanes)
+    own_lane = checkpoint.without_workers.without_notice(tolerant=False)
     fields = state_codec.encode(replace(checkpoint, lanes=lanes, without_workers=own_lane), {})
     return {"version": VERSION, "checksum": state_codec.checksum(fields), **fields}
 

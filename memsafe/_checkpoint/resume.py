@@ -21,7 +21,7 @@ from memsafe._inspection.dataset_contents import DatasetSnapshot
 from memsafe._lanes import positions, state_hooks
 from memsafe._lanes.runner import LaneRunner
 from memsafe._lanes.state import LaneState
-from memsafe._lanes.state_hooks import OwnState
+from memsafe._lanes.state_hooks import PickledState
 from memsafe._runtime.reporter import Reporter
 from memsafe._sampling import indices
 from memsafe._sampling.epoch import Epoch, SamplerSnapshot, capture_members, restore_members, samplers
@@ -49,7 +49,7 @@ class SamplerEndedEarly(Exception):
     """The state is for a longer epoch. No length could be compared when it was loaded, so this shows only later."""
 
 
-def warn_of_misfit(changes: object) -> None:
+def warn_of_mismatch(changes: object) -> None:
     notices.warn(f"ignoring a loader state that no longer fits: {changes}. The epoch starts afresh.")
 
 
@@ -60,7 +60,7 @@ def load(state: Mapping[str, Any], loader: DataLoader[Any]) -> Checkpoint | None
         return None
     saved, shape = checkpoint.from_state(state), checkpoint.shape_of(loader)
     if changes := differences(saved.shape, shape):
-        warn_of_misfit(changes)
+        warn_of_mismatch(changes)
         return None
     _warn_of_lost_dataset_state(saved, loader)
     if saved.rank != checkpoint.rank_of(loader):
@@ -156,11 +156,11 @@ def report(state: LaneState, reporter: Reporter) -> None:
 
 
 def resumed(state: LaneState, loader: DataLoader[Any]) -> LaneState:
-    return state.afresh(tolerant=not getattr(loader, "exact", False))
+    return state.without_notice(tolerant=not getattr(loader, "exact", False))
 
 
 def _warn_of_lost_dataset_state(saved: Checkpoint, loader: DataLoader[Any]) -> None:
-    states = [state.own_state for state in (saved.without_workers, *(lane.state for lane in saved.lanes))]
+    states = [state.dataset_state for state in (saved.without_workers, *(lane.state for lane in saved.lanes))]
     if lost := next((each for each in states if each and not positions.may_load(loader.dataset, each)), None):
         why = lost.error or "loading it could write over the dataset's files or shared memory"
         notices.warn(
@@ -178,7 +178,7 @@ def _warn_of_replay(states: list[LaneState], saved: Checkpoint, loader: DataLoad
     was_chosen, messages = not _seeks(loader), []
     if not was_chosen and not all(stream.can_seek or stream.lossy for stream in streams):
         messages.append(_REPLAY_WARNING.format(saved.batches))
-    if any(stream.trail is None and (was_chosen or not stream.recent) for stream in streams):
+    if any(stream.digest_history is None and (was_chosen or not stream.restore_points) for stream in streams):
         messages.append("Also, " * bool(messages) + _UNCHECKED_WARNING)
     if messages:
         reporter.warn_once("replay", " ".join(messages))
@@ -196,20 +196,20 @@ def _run_sampler(epoch: Epoch, index_batches: Iterator[Any], count: int, wanted:
     return found
 
 
-def _load_samplers(loader: DataLoader[Any], states: tuple[OwnState | None, ...]) -> None:
+def _load_samplers(loader: DataLoader[Any], states: tuple[PickledState | None, ...]) -> None:
     for sampler, state in reversed([*zip(samplers(loader), states, strict=False)]):
         if state and state.pickled and state_hooks.has_hooks(sampler):
             state_hooks.load_sampler(sampler, state)
 
 
-def _own_states_fit(loader: DataLoader[Any], saved: Checkpoint, start: SamplerSnapshot) -> bool:
+def _state_dicts_fit(loader: DataLoader[Any], saved: Checkpoint, start: SamplerSnapshot) -> bool:
     """Return whether loading the samplers' `state_dict`s reproduces the epoch's first indices.
 
     It does not if they describe an epoch that was abandoned early, which `__iter__` would have discarded.
     """
     snapshot = DatasetSnapshot(torch_private.index_sampler(loader))
     try:
-        _load_samplers(loader, start.own_states)
+        _load_samplers(loader, start.state_dicts)
         start.restore(loader)
         first_index = next(iter(torch_private.index_sampler(loader)), None)
         return saved.first_index in (None, indices.as_plain(first_index))
@@ -225,8 +225,8 @@ def _rerun(loader: DataLoader[Any], saved: Checkpoint, iterate: Iterate) -> Iter
     assert saved.start is not None
     members = capture_members(loader)
     with randomness.preserved():
-        if any(saved.start.own_states) and _own_states_fit(loader, saved, saved.start):
-            _load_samplers(loader, saved.start.own_states)
+        if any(saved.start.state_dicts) and _state_dicts_fit(loader, saved, saved.start):
+            _load_samplers(loader, saved.start.state_dicts)
         saved.start.restore(loader)
         epoch = Epoch(
             saved.base_seed, saved.start, saved.datapipe_seed, first_pull=saved.first_pull, batches=saved.batches
@@ -259,7 +259,7 @@ def _for_another_rank(saved: Checkpoint, loader: DataLoader[Any]) -> Checkpoint:
     seeded_alike = saved.initial_seed == str(torch.initial_seed())
     keeps_random = seeded_alike and not loader.worker_init_fn
     lanes = [replace(lane, state=_without_rows(lane.state, keeps_random)) for lane in saved.lanes]
-    saved = replace(saved, start=saved.start and saved.start._replace(own_states=()), sampler_states=())
+    saved = replace(saved, start=saved.start and saved.start._replace(state_dicts=()), sampler_states=())
     if not keeps_random:
         saved = replace(saved, base_seed=_another_seed(saved, checkpoint.rank_of(loader)))
     if not seeded_alike:
@@ -275,7 +275,7 @@ def _for_another_rank(saved: Checkpoint, loader: DataLoader[Any]) -> Checkpoint:
 
 def _without_rows(state: LaneState, keeps_random: bool) -> LaneState:
     stream = state.stream and state.stream.counts_only(keeps_random)
-    return state._replace(own_state=None, replay=None, stream=stream) if keeps_random else LaneState(stream=stream)
+    return state._replace(dataset_state=None, replay=None, stream=stream) if keeps_random else LaneState(stream=stream)
 
 
 def _for_other_workers(saved: Checkpoint, loader: DataLoader[Any]) -> Checkpoint | None:

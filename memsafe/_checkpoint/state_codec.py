@@ -17,17 +17,24 @@ import numpy as np
 from memsafe._base.classes import module_of
 from memsafe._inspection import randomness
 from memsafe._inspection.randomness import RandomState
-from memsafe._lanes.state_hooks import OwnState
+from memsafe._lanes.state_hooks import PickledState
 
 _TAG = "__memsafe__"
 _field_types: Any = functools.cache(typing.get_type_hints)
 # A field is stored under its own name unless it is listed here. Stored keys must never change; a test checks that.
-_RENAMED_FIELDS: dict[str, str] = {}
+_RENAMED_FIELDS = {
+    "dataset_generators": "held",
+    "dataset_state": "own_state",
+    "dataset_state_at_start": "own_state_at_start",
+    "state_dicts": "own_states",
+    "digest_history": "trail",
+    "restore_points": "recent",
+}
 
 
 def encode(value: Any, texts: dict[bytes, str]) -> Any:
     """Return a value in its stored form. Through `texts`, equal generator states share a string, pickled only once."""
-    if isinstance(value, OwnState):
+    if isinstance(value, PickledState):
         # Store the value and never its pickle, since loading a nested pickle would bypass `weights_only`.
         return {"value": _plain(value.value(), texts)} if value.pickled else {"error": value.error}
     if type(value) is not RandomState and _is_record(type(value)):
@@ -46,8 +53,8 @@ def decode(kind: Any, value: Any, name: str = "state") -> Any:
         return value
     if origin in (types.UnionType, typing.Union):
         return decode(next((each for each in arguments if each is type(value)), arguments[0]), value, name)
-    if kind is OwnState and type(value) is dict:
-        return OwnState(None, value["error"]) if "error" in value else OwnState(pickle.dumps(value["value"]))
+    if kind is PickledState and type(value) is dict:
+        return PickledState(None, value["error"]) if "error" in value else PickledState(pickle.dumps(value["value"]))
     if kind is RandomState and isinstance(value, list | tuple):
         randomness.check(state := RandomState(value[0], tuple(value[1]), tuple(value[2])))
         return state

@@ -69,7 +69,7 @@ def _may_start(state: PoolState) -> bool:
 def _waits_for_page_file(state: PoolState) -> bool:
     """Workers that need a larger page file start one at a time, because allocations fail if they outrun its growth."""
     workers, memory = state.workers, state.memory
-    more_bytes = (len(workers.all) + 1) * memory.estimate.worker.commit_bytes - memory.claim.held.commit_bytes
+    more_bytes = (len(workers.all) + 1) * memory.estimate.worker.commit_bytes - memory.reservation.held.commit_bytes
     return any(worker.state is STARTING for worker in workers.active) and any(
         limit.present_headroom_bytes < min(more_bytes, limit.headroom_bytes) for limit in memory.reading.limits
     )

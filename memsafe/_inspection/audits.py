@@ -14,8 +14,8 @@ import numpy as np
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, IterDataPipe, MapDataPipe
 
 from memsafe._inspection import generators, passive
+from memsafe._inspection.dataset_generators import DatasetGenerators
 from memsafe._inspection.digests import digest
-from memsafe._inspection.held_generators import HeldGenerators
 
 _AUDITED_EPOCHS, _AUDITED_LANES, _AUDITED_BATCHES = 3, 2, 2
 _MAX_GENERATORS = 64
@@ -47,8 +47,8 @@ class Evidence(NamedTuple):
 class BatchAudit:
     """Gathers evidence about one batch in a worker. Create it just before a batch that `LoaderAudit.wants`."""
 
-    def __init__(self, dataset: object, collate_fn: object, held: HeldGenerators | None = None) -> None:
-        self._held = held or HeldGenerators(dataset, collate_fn)
+    def __init__(self, dataset: object, collate_fn: object, held: DatasetGenerators | None = None) -> None:
+        self._held = held or DatasetGenerators(dataset, collate_fn)
         # A datapipe shuffles alike in all workers on purpose, and then takes its shard.
         is_datapipe = any(passive.inherits(kind, type(dataset)) for kind in (IterDataPipe, MapDataPipe))
         audited = [] if is_datapipe else self._held.current()[:_MAX_GENERATORS]

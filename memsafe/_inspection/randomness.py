@@ -91,7 +91,7 @@ def seed_lane(base_seed: int, lane: int) -> None:
     np.random.seed(torch_private.numpy_seed(base_seed, lane))
 
 
-class Watcher:
+class ChangeTracker:
     """Reports which of the global generators have changed since the previous call."""
 
     def __init__(self) -> None:

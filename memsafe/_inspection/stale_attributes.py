@@ -19,7 +19,7 @@ _OPAQUE = "opaque"
 _is_container = passive.exactly(list, tuple, dict)
 
 
-class Fingerprint:
+class AttributeRecord:
     """A record of the plain attributes of a dataset, and of the datasets and transforms that it wraps.
 
     Tensors, arrays and other objects are left out. They may be in shared memory, where a change does reach the workers.

@@ -16,7 +16,7 @@ from memsafe._base import notices
 from memsafe._base.classes import module_of
 from memsafe._base.option_checks import check_option
 from memsafe._dataloader import SafeDataLoader
-from memsafe._integrations import fitness, resuming
+from memsafe._integrations import compatibility, resuming
 from memsafe._integrations.wrapping import own_options
 from memsafe._lanes.spec import AutoWorkers
 from memsafe._loader import service
@@ -128,8 +128,8 @@ def _patch() -> None:
         return
     _replace(DataLoader, "_get_iterator", _get_iterator)
     _replace(DataLoader, "check_worker_number_rationality", lambda loader: None)  # The plan replaces this warning.
-    _replace(DataLoader, "plan", _Computed(lambda loader: _memory_of(loader).reporter.plan))
-    _replace(DataLoader, "stats", lambda loader: _memory_of(loader).reporter.stats())
+    _replace(DataLoader, "plan", _Computed(lambda loader: _state_of(loader).reporter.plan))
+    _replace(DataLoader, "stats", lambda loader: _state_of(loader).reporter.stats())
     _replace(SafeDataLoader, "_options", property(lambda loader: _as_installed(loader)[1]))
     # Our iterators never run stock's methods, so an iterator that does has bypassed memsafe.
     _warn_on_call("__init__", "it has an iterator of its own", _USE_OURS)
@@ -152,19 +152,19 @@ def _as_installed(loader: DataLoader[Any]) -> tuple[DataLoader[Any], Options]:
             found.append(left_out('num_workers="auto"', loader, _SAFE_LOADER_KEEPS_WORKERS))
         else:
             shown = AutoView(loader)
-    options, misfits = own_options(loader).over(_options).fitted(shown)
-    for notice in found + misfits:
+    options, unsupported = own_options(loader).over(_options).supported_by(shown)
+    for notice in found + unsupported:
         if notice not in _noticed and get_worker_info() is None:
             _noticed.add(notice)
             notices.warn(notice)
     return shown, options
 
 
-def _memory_of(loader: DataLoader[Any]) -> LoaderState:
+def _state_of(loader: DataLoader[Any]) -> LoaderState:
     if module_of(type(loader)).startswith("ray.") and "_dataloader" in vars(loader):
         loader = vars(loader)["_dataloader"]  # Ray Train's loader only moves this one's batches to the device.
     if isinstance(loader, SafeDataLoader):
-        return loader._memory
+        return loader._loader_state
     attachment = vars(loader).get("_memsafe")
     if not isinstance(attachment, _Attachment) or attachment.owner_id != id(loader):
         attachment = vars(loader)["_memsafe"] = _Attachment(loader)
@@ -178,14 +178,14 @@ def _get_iterator(loader: DataLoader[Any]) -> Any:
 
 
 def _make_iterator(loader: DataLoader[Any]) -> Any:
-    if reason := fitness.why_engine_cannot_serve(loader):
+    if reason := compatibility.why_engine_cannot_serve(loader):
         _warn_unprotected(loader, reason, _USE_OURS)
         return torch_private.stock_iterator(loader)
     return resuming.make_iterator(loader, _served)
 
 
 def _served(loader: DataLoader[Any]) -> resuming.Served:
-    return resuming.Served(*_as_installed(loader), _memory_of(loader))
+    return resuming.Served(*_as_installed(loader), _state_of(loader))
 
 
 def _warn_on_call(name: str, reason: str, fix: str) -> None:

@@ -19,13 +19,12 @@ from memsafe._checkpoint import checkpoint, resume
 from memsafe._checkpoint.checkpoint import Checkpoint
 from memsafe._inspection import randomness
 from memsafe._integrations import rank_exchange
-from memsafe._loader.read_ahead import ReadAhead as BaseReadAhead
-from memsafe._loader.read_ahead import frames_of
+from memsafe._loader.framework_prefetch import FrameworkPrefetch, frames_of
 from memsafe._sampling.epoch import Epoch, samplers
 
 _WAIT_SECONDS = 60.0
 # These functions save on one rank, or on each rank at a different time, and the job may be about to be killed.
-_HURRIED_SAVERS, _HURRIED_WAIT_SECONDS = {"on_exception", "_slurm_sigusr_handler_fn"}, 3.0
+_EMERGENCY_SAVERS, _EMERGENCY_WAIT_SECONDS = {"on_exception", "_slurm_sigusr_handler_fn"}, 3.0
 _random_states: "weakref.WeakKeyDictionary[Any, list[randomness.RandomState]]" = weakref.WeakKeyDictionary()
 """For each Lightning fetcher: the global random states to set as a resumed run requests its first batches.
 
@@ -35,7 +34,7 @@ _OLDEST_EXACT_VERSION = (2, 5)
 _warned_fit_loops: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-class ReadAhead(BaseReadAhead):
+class LightningPrefetch(FrameworkPrefetch):
     """Tracks the one batch that Lightning prefetches from a loader with no length, and restores the random state."""
 
     def __init__(self, loader: Any, fetcher: Any, saved: Checkpoint | None) -> None:
@@ -53,12 +52,12 @@ class ReadAhead(BaseReadAhead):
             _random_states[fetcher] = [randomness.capture()] * (2 if reads_at_once else 1)
 
     @classmethod
-    def of(cls, reference: Callable[[], Any]) -> "ReadAhead | None":
+    def of(cls, reference: Callable[[], Any]) -> "LightningPrefetch | None":
         """Return `for_caller` for a memsafe loader. The reference is weak because the loader holds this callback."""
-        return None if (loader := reference()) is None else cls.for_caller(loader, loader._memory.checkpoint)
+        return None if (loader := reference()) is None else cls.for_caller(loader, loader._loader_state.checkpoint)
 
     @classmethod
-    def for_caller(cls, loader: Any, saved: Checkpoint | None) -> "ReadAhead | None":
+    def for_caller(cls, loader: Any, saved: Checkpoint | None) -> "LightningPrefetch | None":
         fetcher = _caller_with("prefetch_batches")
         return None if fetcher is None else cls(loader, fetcher, saved)
 
@@ -90,7 +89,7 @@ def for_checkpoint(saved: Checkpoint, fit_loop: Any, loader: Any) -> dict[str, A
     state, callers = checkpoint.to_state(saved), _calling_functions()
     if "save_checkpoint" not in callers:  # Only that function is meant to run on all ranks.
         return state
-    wait_seconds = _HURRIED_WAIT_SECONDS if callers & _HURRIED_SAVERS else _WAIT_SECONDS
+    wait_seconds = _EMERGENCY_WAIT_SECONDS if callers & _EMERGENCY_SAVERS else _WAIT_SECONDS
     others = rank_exchange.gather(state, f"{fit_loop.trainer.global_step}/{number}", wait_seconds)
     if missing := [rank for rank, other in enumerate(others, 1) if other is None]:
         notices.warn(
@@ -172,7 +171,7 @@ def _is_epoch_over(fit_loop: Any, saved: Checkpoint, all_batches: int | None) ->
 
 
 def _is_ours(loader: Any) -> bool:
-    return hasattr(type(loader), "_memory")
+    return hasattr(type(loader), "_loader_state")
 
 
 def _caller_with(attribute: str) -> Any:

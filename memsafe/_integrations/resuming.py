@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader
 from memsafe._base import notices
 from memsafe._integrations import lightning
 from memsafe._loader import service
+from memsafe._loader.framework_prefetch import frames_of
 from memsafe._loader.options import Options
-from memsafe._loader.read_ahead import frames_of
 from memsafe._loader.state import LoaderState
 
 _LIGHTNING_KEY = "memsafe_loaders"
@@ -74,12 +74,12 @@ def _join_lightning(loader: DataLoader[Any], serve: Serve) -> None:
         if saved:
             served = serve(each)
             served.state.checkpoint = lightning.load(saved, served.shown)
-    serve(loader).state.read_ahead_of = functools.partial(_lightnings_read_ahead, weakref.ref(loader), serve)
+    serve(loader).state.make_prefetch = functools.partial(_lightning_prefetch, weakref.ref(loader), serve)
 
 
-def _lightnings_read_ahead(loader: Callable[[], Any], serve: Serve) -> lightning.ReadAhead | None:
+def _lightning_prefetch(loader: Callable[[], Any], serve: Serve) -> lightning.LightningPrefetch | None:
     shown, _, state = serve(loader())
-    return lightning.ReadAhead.for_caller(shown, state.checkpoint)
+    return lightning.LightningPrefetch.for_caller(shown, state.checkpoint)
 
 
 def _progress_and_loaders(fit_loop: Any, serve: Serve) -> dict[str, Any]:

@@ -77,7 +77,7 @@ class _StandIn(SafeDataLoader[Any]):
 
     def __init__(self, group: Group, loader: DataLoader[Any], options: Options, reporter: Reporter) -> None:
         settings = {name: getattr(loader, name, None) for name in vars(DataLoader([]))}  # type: ignore[arg-type]
-        vars(self).update(settings, **options._asdict(), _iterator=None, _memory=LoaderState(reporter))
+        vars(self).update(settings, **options._asdict(), _iterator=None, _loader_state=LoaderState(reporter))
         self._group = group
 
     def stats(self) -> Stats:

@@ -22,13 +22,13 @@ from memsafe._base import notices
 from memsafe._checkpoint import checkpoint, resume
 from memsafe._checkpoint.checkpoint import Checkpoint
 from memsafe._inspection import randomness
-from memsafe._loader.read_ahead import ReadAhead, frames_of
+from memsafe._loader.framework_prefetch import FrameworkPrefetch, frames_of
 from memsafe._loader.state import LoaderState
 
 _warned_trainers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-class AcceleratesReadAhead(ReadAhead):
+class AcceleratePrefetch(FrameworkPrefetch):
     """A prepared loader holds one step's batches back, until it has given its last."""
 
     def __init__(self, loader: Any, prepared: Any) -> None:
@@ -112,8 +112,8 @@ class LoaderCheckpoints(TrainerCallback):
 
     def _save(self, run: Run, folder: str) -> None:
         path, current = self._path(folder), run.state.current()
-        ahead = current and current.read_ahead
-        if not (isinstance(ahead, AcceleratesReadAhead) and ahead.prepared is not None):
+        ahead = current and current.prefetch
+        if not (isinstance(ahead, AcceleratePrefetch) and ahead.prepared is not None):
             return  # The Trainer has skipped batches by itself, so this epoch's are another loader's.
         try:
             saved = run.state.position(run.shown)
@@ -179,7 +179,7 @@ def start(
         return None
     shown, _, state = serve(prepared.base_dataloader)
     run = callback.run = Run(prepared, shown, state, asking.iteration)
-    state.read_ahead_of = lambda: AcceleratesReadAhead(shown, _prepared_caller())
+    state.make_prefetch = lambda: AcceleratePrefetch(shown, _prepared_caller())
     return callback.resume(run, resume_from, asking) if resume_from and not trainer.args.ignore_data_skip else None
 
 

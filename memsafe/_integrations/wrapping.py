@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from memsafe._base import notices
 from memsafe._base.option_checks import check_option
 from memsafe._dataloader import SafeDataLoader
-from memsafe._integrations import fitness, rebuild_detection
+from memsafe._integrations import compatibility, rebuild_detection
 from memsafe._loader import service
 from memsafe._loader.auto_workers import STREAM_KEEPS_WORKERS, AutoView, auto_settings
 from memsafe._loader.options import Options, left_out
@@ -62,9 +62,9 @@ def wrap(
             "an object that builds or holds a loader, call memsafe.install()."
         )
     if _is_accelerates_adapter(loader):
-        loader.base_dataloader = _twin(loader.base_dataloader, given, auto, prepared=True)  # type: ignore[attr-defined]
+        loader.base_dataloader = _wrapped_copy(loader.base_dataloader, given, auto, prepared=True)  # type: ignore[attr-defined]
         return loader  # type: ignore[return-value]
-    return _twin(loader, given, auto, prepared=False)
+    return _wrapped_copy(loader, given, auto, prepared=False)
 
 
 def own_options(loader: DataLoader[Any]) -> Options:
@@ -79,11 +79,11 @@ def _is_accelerates_adapter(loader: object) -> bool:
     return not issubclass(type(loader), DataLoader) and "base_dataloader" in vars(loader)
 
 
-def _twin(loader: DataLoader[_T], given: dict[str, Any], auto: bool, *, prepared: bool) -> SafeDataLoader[_T]:
+def _wrapped_copy(loader: DataLoader[_T], given: dict[str, Any], auto: bool, *, prepared: bool) -> SafeDataLoader[_T]:
     options = own_options(loader).updated(**given)
     if isinstance(loader, SafeDataLoader) and not auto and all(value is None for value in given.values()):
         return loader
-    if reason := fitness.why_it_cannot_be_wrapped(loader):
+    if reason := compatibility.why_it_cannot_be_wrapped(loader):
         raise _refusal(type(loader), reason)
     theirs = vars(type(loader)).get("_wrapped_class", type(loader))
     if prepared and theirs not in (DataLoader, PreparedLoader):
@@ -91,10 +91,10 @@ def _twin(loader: DataLoader[_T], given: dict[str, Any], auto: bool, *, prepared
     if auto and isinstance(loader.dataset, IterableDataset):
         notices.warn(left_out('num_workers="auto"', loader, STREAM_KEEPS_WORKERS))
         auto = False
-    options, misfits = options.fitted(AutoView(loader) if auto else loader)  # type: ignore[arg-type]
-    for notice in misfits:
+    options, unsupported = options.supported_by(AutoView(loader) if auto else loader)  # type: ignore[arg-type]
+    for notice in unsupported:
         notices.warn(notice)
-    shadowed = fitness.option_names_taken(loader)
+    shadowed = compatibility.option_names_taken(loader)
     twin = object.__new__(PreparedLoader) if prepared else _blank(theirs, options._asdict(), shadowed)
     for name, value in vars(loader).items():
         # Rebind methods such as `collate_fn=self.collate`, so that they use the copy's attributes.
@@ -103,10 +103,10 @@ def _twin(loader: DataLoader[_T], given: dict[str, Any], auto: bool, *, prepared
     vars(twin)["_iterator"] = None
     settings = auto_settings(loader) if auto else {}
     rebuild_detection.set_attributes(twin, rebuild_detection.as_attributes(options, shadowed) | settings)
-    if memory := vars(twin).pop("_memory", None):
-        twin._memory.checkpoint = memory.checkpoint
+    if memory := vars(twin).pop("_loader_state", None):
+        twin._loader_state.checkpoint = memory.checkpoint
     twin.pin_memory = twin.pin_memory  # Turn an `OptionsCarrier` back into a plain bool.
-    service.make_first_plan(twin, twin._memory, twin._options)
+    service.make_first_plan(twin, twin._loader_state, twin._options)
     return twin
 
 

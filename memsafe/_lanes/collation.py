@@ -71,15 +71,15 @@ class _Collation:
     def __init__(self, stacker: Callable[..., torch.Tensor]) -> None:
         self._stacker, self._allocate = stacker, stacker.allocate if isinstance(stacker, Stacker) else empty
         self._table = {**torch_private.collate_fn_map, torch.Tensor: stacker}
-        self._ways = _short_ways(tuple(torch_private.collate_fn_map.items()))
+        self._methods = _fast_paths(tuple(torch_private.collate_fn_map.items()))
 
     def collate(self, samples: Any) -> Any:
         kind = type(samples[0])
         if kind is torch.Tensor:
             return self._stacker(samples)
         # `__getitems__` may return any container, and the fast paths know only lists and tuples.
-        way = self._ways.get(kind) if type(samples) in (list, tuple) else None
-        if way and (batch := way(self, samples, kind)) is not None:
+        method = self._methods.get(kind) if type(samples) in (list, tuple) else None
+        if method and (batch := method(self, samples, kind)) is not None:
             return batch
         return torch_private.collate(samples, collate_fn_map=self._table)
 
@@ -128,9 +128,9 @@ class _Collation:
 
 
 @functools.lru_cache(4)
-def _short_ways(table: tuple[tuple[Any, Any], ...]) -> dict[type, Callable[..., Any]]:
+def _fast_paths(table: tuple[tuple[Any, Any], ...]) -> dict[type, Callable[..., Any]]:
     """Return the fast path for each type, except the types for which the user has registered a collate function."""
-    ways: dict[type, Callable[..., Any]] = {
+    methods: dict[type, Callable[..., Any]] = {
         **dict.fromkeys(_SCALARS, _Collation.of_scalars),
         **dict.fromkeys((tuple, list), _Collation.of_sequences),
         **dict.fromkeys((str, bytes), _Collation.of_texts),
@@ -143,7 +143,7 @@ def _short_ways(table: tuple[tuple[Any, Any], ...]) -> dict[type, Callable[..., 
         name = _STOCK_FUNCTIONS[kind]
         return function is (name and torch_private.collate.__globals__.get(name))
 
-    return {kind: way for kind, way in ways.items() if is_stocks(kind)}
+    return {kind: method for kind, method in methods.items() if is_stocks(kind)}
 
 
 def _are_all(samples: Sequence[Any], kind: type) -> bool:
@@ -204,7 +204,7 @@ class Stacker:
 stack_privately = Stacker(empty)
 
 
-class _DirectStacker(Stacker):
+class _NoWorkersStacker(Stacker):
     """Stacks as stock does with no workers, where a batch can inherit its samples' layout, widest dtype or gradient."""
 
     def __call__(self, samples: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> torch.Tensor:
@@ -246,7 +246,7 @@ class Buffers:
 
     @property
     def stack(self) -> Stacker:
-        return _DirectStacker(self.empty)
+        return _NoWorkersStacker(self.empty)
 
     @property
     def is_worth_keeping(self) -> bool:

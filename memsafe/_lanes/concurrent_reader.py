@@ -57,7 +57,7 @@ class ConcurrentReader:
 
     def fetch(self, request: LaneRequest, upcoming: Upcoming, on_sample: OnSample | None) -> Any:
         runner = self._runner
-        if request.isolate or self._has_given_up or (self._reads and self._reads.can_bypass and not self._started):
+        if request.isolate or self._has_given_up or (self._reads and self._reads.is_too_quick and not self._started):
             if request.isolate:
                 self._close()
             self._progress.set_concurrent(False)
@@ -126,7 +126,7 @@ class ConcurrentReader:
             self._reads.cancel()
 
     def stuck_thread(self) -> int | None:
-        return self._reads.turn_holder if self._reads else None
+        return self._reads.blocking_thread if self._reads else None
 
     def _set_width(self, reads: ConcurrentReads, request: LaneRequest) -> None:
         read_bytes = self.read_bytes

@@ -10,7 +10,7 @@ from memsafe._base import notices
 from memsafe._base.out_of_memory import is_out_of_memory
 from memsafe._core.model import BadSample
 from memsafe._inspection import randomness
-from memsafe._inspection.held_generators import HeldGenerators
+from memsafe._inspection.dataset_generators import DatasetGenerators
 from memsafe._lanes.concurrent_reads import ConcurrentReads, DrawOrderError
 from memsafe._lanes.jobs import describe_batch, describe_index, samples_in
 from memsafe._lanes.progress import SAMPLE, Progress
@@ -48,8 +48,8 @@ class Fetcher:
     def __init__(self, dataset: Any, batched: bool, progress: Progress | None = None) -> None:
         self._dataset, self._batched = dataset, batched
         self._progress, self._in_worker = progress or Progress(), progress is not None
-        self.held: HeldGenerators | None = None
-        self.turns: ConcurrentReads | None = None
+        self.dataset_generators: DatasetGenerators | None = None
+        self.concurrent_reads: ConcurrentReads | None = None
         """Set while other threads are reading samples. They must be told whenever this thread draws or rewinds."""
 
     def calls(self, index: Any, skipped: Container[int]) -> dict[int, Callable[[], Any]]:
@@ -125,19 +125,19 @@ class Fetcher:
     def snapshot(self) -> tuple[Any, Any]:
         """Return the state of the global generators and of the dataset's generators, for `rewind`."""
         with self._reseeding():
-            return randomness.snapshot(), self.held and self.held.snapshot()
+            return randomness.snapshot(), self.dataset_generators and self.dataset_generators.snapshot()
 
     def rewind(self, snapshot: tuple[Any, Any]) -> None:
         with self._reseeding():
             randomness.rewind(snapshot[0])
-            if self.held:
-                self.held.rewind(snapshot[1])
+            if self.dataset_generators:
+                self.dataset_generators.rewind(snapshot[1])
 
     def _drawing(self) -> contextlib.AbstractContextManager[None]:
-        return self.turns.drawing() if self.turns else _NOTHING
+        return self.concurrent_reads.drawing() if self.concurrent_reads else _NOTHING
 
     def _reseeding(self) -> contextlib.AbstractContextManager[None]:
-        return self.turns.reseeding() if self.turns else _NOTHING
+        return self.concurrent_reads.reseeding() if self.concurrent_reads else _NOTHING
 
     def _substitute(
         self,
@@ -178,7 +178,7 @@ class Fetcher:
             try:
                 sample = self._read_one(offset, index, on_sample, is_whole, attempt)
             except Exception as error:
-                if self._must_pass(error):
+                if self._must_propagate(error):
                     raise
                 message = f"{type(error).__name__}: {error}"[:_MAX_MESSAGE_LENGTH]
                 self.rewind(before)
@@ -210,7 +210,7 @@ class Fetcher:
                 with self._drawing():
                     samples = self._dataset.__getitems__(index)
         except Exception as error:
-            if names_sample and not (self._must_pass(error) or is_out_of_memory(error)):
+            if names_sample and not (self._must_propagate(error) or is_out_of_memory(error)):
                 notices.name_sample(error, describe_batch(index))
             raise
         self._progress.begin(samples_in(index))
@@ -219,7 +219,7 @@ class Fetcher:
     def _reads_whole(self, index: Any) -> bool:
         return self._batched and reads_whole_batches(self._dataset, index)
 
-    def _must_pass(self, error: Exception) -> bool:
+    def _must_propagate(self, error: Exception) -> bool:
         return isinstance(error, DrawOrderError) or (self._in_worker and is_out_of_memory(error))
 
     @contextlib.contextmanager
@@ -235,7 +235,7 @@ class Fetcher:
         try:
             yield
         except Exception as error:
-            if self._must_pass(error):
+            if self._must_propagate(error):
                 raise
 
 

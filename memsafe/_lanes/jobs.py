@@ -15,7 +15,7 @@ _printer.maxlist = _printer.maxtuple = 1024
 _printer.maxstring = _printer.maxother = 200
 
 
-class EpochFacts(NamedTuple):
+class EpochInfo(NamedTuple):
     """The values that all jobs of one epoch have in common."""
 
     number: int
@@ -51,7 +51,7 @@ class Job(NamedTuple):
     position: int
     lane: int
     index: Any
-    epoch: EpochFacts
+    epoch: EpochInfo
     substitution: Substitution | None = None
     audit: bool = False
 

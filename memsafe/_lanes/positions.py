@@ -18,7 +18,7 @@ from torch.utils.data import get_worker_info
 from memsafe._base.text import KIB, MIB
 from memsafe._inspection import dataset_contents, leaves, randomness
 from memsafe._inspection.digests import digest
-from memsafe._lanes.state_hooks import OwnState
+from memsafe._lanes.state_hooks import PickledState
 
 _SHARE_OF_TIME, _FREE_SECONDS, _SURELY_SLOW_SECONDS = 0.01, 0.005, 0.05
 _MAX_SKIPPED_BATCHES = 4096  # Bounds the replay, since every skipped batch is recorded so that it can be made again.
@@ -26,7 +26,7 @@ _MAX_SMALL_BYTES, _MAX_SMALL_ELEMENTS = 64 * KIB, 8
 _MAX_COPIED_BYTES = 16 * MIB
 _GENERATOR_SHAPES = ((624,), tuple(torch.get_rng_state().shape))
 _NOTHING = contextlib.nullcontext()
-_LEFT_OUT = OwnState(None, "it holds arrays that may be the data itself")
+_LEFT_OUT = PickledState(None, "it holds arrays that may be the data itself")
 WHOLE = 1 << 30  # A byte budget for `digest` that is large enough to cover the whole value.
 
 
@@ -36,7 +36,7 @@ class PositionReader:
     def __init__(self, dataset: Any, *, is_stream: bool) -> None:
         self.dataset, self._is_stream = dataset, is_stream
         self._is_shared: bool | None = None
-        self._first: OwnState | None = None
+        self._first: PickledState | None = None
         self._first_digest = 0
         self._has_moved = False
         self._started_at, self._spent_seconds, self._last_seconds = time.perf_counter(), 0.0, 0.0
@@ -52,8 +52,8 @@ class PositionReader:
         self._skipped += 1
         return self._spent_seconds <= allowed_seconds or self._skipped > _MAX_SKIPPED_BATCHES
 
-    def read(self, ask: Callable[[], Any]) -> OwnState | None:
-        """Call `ask` and return its result as an `OwnState`, or None if the result is not a position.
+    def read(self, ask: Callable[[], Any]) -> PickledState | None:
+        """Call `ask` and return its result as an `PickledState`, or None if the result is not a position.
 
         A map-style dataset's state that is large or holds arrays counts as a position only after it has changed.
         """
@@ -66,23 +66,23 @@ class PositionReader:
             self.holds_data = True
             return self.read(ask)
         except Exception as error:  # Stock never calls `state_dict`, so an error in it must not fail a batch.
-            return OwnState(None, repr(error))
+            return PickledState(None, repr(error))
         finally:
             # Charge the shorter of the last two calls, since either may have included a wait for a CPU.
             seconds = time.perf_counter() - started_at
             self._spent_seconds += seconds if seconds > _SURELY_SLOW_SECONDS else min(seconds, self._last_seconds)
             self._last_seconds = seconds
 
-    def read_dataset(self) -> OwnState | None:
+    def read_dataset(self) -> PickledState | None:
         return self.read(lambda: self.dataset.state_dict())
 
-    def load(self, state: OwnState | None) -> None:
+    def load(self, state: PickledState | None) -> None:
         """Load a state into a map-style dataset. None means the first state that this reader saw."""
         now, wanted = self.read_dataset(), state or self._first
         if wanted and wanted != now and (state or now) and may_load(self.dataset, wanted):
             self.dataset.load_state_dict(wanted.value())
 
-    def _position(self, ask: Callable[[], Any]) -> OwnState | None:
+    def _position(self, ask: Callable[[], Any]) -> PickledState | None:
         if is_first := self._is_shared is None:
             self._is_shared = _holds_shared_data(self.dataset)
         may_copy_data = is_first and (self._is_shared or not self._is_stream)
@@ -91,11 +91,11 @@ class PositionReader:
         with _RefuseLargeTensors() if may_copy_data else _NOTHING, randomness.preserved() if is_alone else _NOTHING:
             value = ask()
         if self._is_stream and not self._is_shared:  # A stream's state is checked by comparing the rows after it.
-            return OwnState(pickle.dumps(value))
+            return PickledState(pickle.dumps(value))
         has_arrays = _has_arrays(value)
         if has_arrays and (self._is_shared or leaves.data_bytes(value) > _MAX_COPIED_BYTES):
             raise _IsData
-        state = OwnState(pickled := pickle.dumps(value))
+        state = PickledState(pickled := pickle.dumps(value))
         could_be_rows = self._is_shared and len(leaves.leaves(value)) > _MAX_SMALL_ELEMENTS
         is_bulky = not self._is_stream and (has_arrays or could_be_rows or len(pickled) > _MAX_SMALL_BYTES)
         checksum = (digest(value, WHOLE) if has_arrays else hash(pickled)) if is_bulky and not self._has_moved else 0
@@ -105,7 +105,7 @@ class PositionReader:
         return None if is_bulky and not self._has_moved else state
 
 
-def may_load(dataset: Any, state: OwnState) -> bool:
+def may_load(dataset: Any, state: PickledState) -> bool:
     """Return whether loading a state cannot overwrite files or shared memory. Older checkpoints may hold data."""
     if not state.pickled:
         return False

@@ -10,7 +10,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from memsafe._core.model import BadSample
 from memsafe._inspection import randomness
-from memsafe._inspection.held_generators import HeldGenerators
+from memsafe._inspection.dataset_generators import DatasetGenerators
 from memsafe._lanes import collation, gather, state_hooks
 from memsafe._lanes.concurrent_reader import ConcurrentReader, Upcoming
 from memsafe._lanes.concurrent_reads import ConcurrentReads
@@ -20,7 +20,7 @@ from memsafe._lanes.positions import PositionReader
 from memsafe._lanes.progress import SAMPLE, Progress
 from memsafe._lanes.spec import WorkerSpec
 from memsafe._lanes.state import Changes, LaneState, Replay
-from memsafe._lanes.state_hooks import OwnState
+from memsafe._lanes.state_hooks import PickledState
 from memsafe._lanes.streams import rebuild
 from memsafe._lanes.streams.position import Fetch, StreamPosition
 from memsafe._lanes.streams.reader import Stream, StreamReader
@@ -63,14 +63,14 @@ class LaneRunner:
         """Each lane's state just after its `worker_init_fn`."""
         self._untouched_lane: int | None = None
         self._setup_error: Exception | None = None
-        self._randomness = randomness.Watcher()
+        self._randomness = randomness.ChangeTracker()
         self._collate: Callable[[Any], Any] = spec.collate_fn
         self._may_gather = False
-        self._first_held: tuple[HeldGenerators, Any] | None = None
+        self._first_generators: tuple[DatasetGenerators, Any] | None = None
         self._batch_seed: tuple[int, int] | None = None
         has_hooks = not (spec.iterable or spec.by_position) and state_hooks.has_hooks(spec.dataset)
         self.positions = PositionReader(spec.dataset, is_stream=False) if has_hooks else None
-        self._own_state: OwnState | None = None
+        self._dataset_state: PickledState | None = None
         self._last_index: tuple[Any, ...] = ()
         self._has_fetched = False
         self.stream: StreamReader | None = None
@@ -90,7 +90,7 @@ class LaneRunner:
     ) -> tuple[Any, Sequence[BadSample]]:
         """Return the batch and the samples that were replaced in it. Call `ready` with the request first."""
         if request.isolate and not self.spec.iterable:
-            self._fetcher.turns = None
+            self._fetcher.concurrent_reads = None
             known_bad = request.substitution.known_bad if request.substitution else ()
             self._fetcher.isolate(gather.as_list(request.index), on_sample, known_bad)
         if self.concurrent:
@@ -148,12 +148,12 @@ class LaneRunner:
 
     def load_without_workers(self, state: LaneState) -> None:
         """Restore a map-style dataset's state. The global generators change only if its `load_state_dict` sets them."""
-        if self.positions and (state.own_state or state.replay):
-            self.positions.load(state.own_state)
+        if self.positions and (state.dataset_state or state.replay):
+            self.positions.load(state.dataset_state)
             with randomness.preserved():
                 self._replay(state.replay)
-        if state.held:
-            HeldGenerators(self.spec.dataset, self.spec.collate_fn).restore(state.held)
+        if state.dataset_generators:
+            DatasetGenerators(self.spec.dataset, self.spec.collate_fn).restore(state.dataset_generators)
 
     def state_without_workers(self, before: LaneState) -> LaneState:
         """Return the lane's state after a batch.
@@ -164,7 +164,7 @@ class LaneRunner:
             return LaneState(stream=self.stream.position)
         if self.positions and not self._has_fetched and not self.positions.is_due():
             return before
-        return before.updated(Changes(None, None, *self._own_state_changes()))
+        return before.updated(Changes(None, None, *self._dataset_state_changes()))
 
     def prepare_by_position(self, process_number: int, base_seed: int, position: int) -> None:
         """Seed a batch from its position, so that any process makes the same one.
@@ -181,13 +181,13 @@ class LaneRunner:
         return torch_private.make_worker_info(0, 1, base_seed + position, self.spec.dataset)
 
     @property
-    def held(self) -> HeldGenerators | None:
+    def dataset_generators(self) -> DatasetGenerators | None:
         """Return the dataset's generators. This is None for a stream, because replay restores them."""
-        return self._fetcher.held
+        return self._fetcher.dataset_generators
 
-    def held_preserved(self) -> contextlib.AbstractContextManager[Any]:
+    def generators_preserved(self) -> contextlib.AbstractContextManager[Any]:
         """Return a context that restores the dataset's generators on exit. In the caller, they are the user's own."""
-        return self._held_at_start()[0].preserved()
+        return self._generators_at_start()[0].preserved()
 
     def fetch(
         self,
@@ -195,29 +195,31 @@ class LaneRunner:
         on_sample: OnSample | None = None,
         substitution: Substitution | None = None,
         first_read: Read | None = None,
-        turns: ConcurrentReads | None = None,
+        concurrent_reads: ConcurrentReads | None = None,
     ) -> tuple[Any, Sequence[BadSample]]:
         """Read and collate one batch from the current state. Return it and the samples that were replaced in it."""
         if self.stream:
             return self._fetch_rows(self.stream, index, on_sample) if self.spec.lanes else self.stream.fetch(index), ()
-        if self._may_gather and not turns and (batch := self.gather(index)) is not None:
+        if self._may_gather and not concurrent_reads and (batch := self.gather(index)) is not None:
             return batch, ()
         fetcher, index = self._fetcher, gather.as_list(index)
-        fetcher.turns = turns
+        fetcher.concurrent_reads = concurrent_reads
         if self.positions:  # A batch with substitutes or concurrent reads cannot be replayed from its index alone.
             self._has_fetched = True
-            self._last_index = () if substitution or turns else (index[:] if type(index) is list else index,)
+            self._last_index = () if substitution or concurrent_reads else (index[:] if type(index) is list else index,)
         bad_samples: Sequence[BadSample] = ()
         if substitution:
-            fetcher.held = fetcher.held or HeldGenerators(self.spec.dataset, self.spec.collate_fn)
+            fetcher.dataset_generators = fetcher.dataset_generators or DatasetGenerators(
+                self.spec.dataset, self.spec.collate_fn
+            )
             samples, bad_samples = fetcher.fetch_replacing(index, substitution, on_sample, first_read)
         else:
             samples = fetcher.fetch_samples(index, on_sample, first_read)
-        if turns:
-            with turns.drawing():
+        if concurrent_reads:
+            with concurrent_reads.drawing():
                 return self._collate(samples), bad_samples
         batch = self._collate(samples)
-        if self._batch_seed and fetcher.held and fetcher.held.missed_seeding():
+        if self._batch_seed and fetcher.dataset_generators and fetcher.dataset_generators.made_unseeded_generator():
             # The dataset drew from a generator that it created during this batch, so seed that too and start again.
             del batch, samples
             self._seed_by_position(*self._batch_seed)
@@ -238,11 +240,11 @@ class LaneRunner:
         return self._fetcher.calls(index, skipped)
 
     def snapshot(self) -> Any:
-        self._fetcher.turns = None
+        self._fetcher.concurrent_reads = None
         return self._fetcher.snapshot()
 
     def rewind(self, snapshot: Any) -> None:
-        self._fetcher.turns = None
+        self._fetcher.concurrent_reads = None
         self._fetcher.rewind(snapshot)
 
     def changes(self) -> Any:
@@ -252,16 +254,19 @@ class LaneRunner:
     def read_changes(self, *, everything: bool = False) -> Any:
         if self.spec.iterable and not self.stream:
             return None  # The stream could not be opened, so the lane's state has not changed.
-        if everything and self.held:
+        if everything and self.dataset_generators:
             self._randomness.forget()
-            self.held.forget()
-            self._own_state = None
-        own_state, replay = self._own_state_changes()
-        random, held = self._randomness.changes(), self.held and self.held.changes()
+            self.dataset_generators.forget()
+            self._dataset_state = None
+        dataset_state, replay = self._dataset_state_changes()
+        random, dataset_generators = (
+            self._randomness.changes(),
+            self.dataset_generators and self.dataset_generators.changes(),
+        )
         changes = (
             random,
-            held,
-            own_state,
+            dataset_generators,
+            dataset_state,
             replay,
             self._opened_at,
             self._last_fetch,
@@ -269,15 +274,15 @@ class LaneRunner:
         self._opened_at = self._last_fetch = None
         return changes if any(changes) or replay is not None else None
 
-    def _own_state_changes(self) -> tuple[OwnState | None, tuple[Any, ...] | None]:
-        """Return the `own_state` and `replay` fields of `Changes` for the last batch."""
+    def _dataset_state_changes(self) -> tuple[PickledState | None, tuple[Any, ...] | None]:
+        """Return the `dataset_state` and `replay` fields of `Changes` for the last batch."""
         positions, last_index, self._last_index = self.positions, self._last_index, ()
         if positions is None:
             return None, None
         if not (positions.is_due() or positions.holds_data) and last_index and _is_storable(last_index[0]):
             return None, last_index
-        before, self._own_state = self._own_state, positions.read_dataset()
-        return None if self._own_state == before else self._own_state, ()
+        before, self._dataset_state = self._dataset_state, positions.read_dataset()
+        return None if self._dataset_state == before else self._dataset_state, ()
 
     def _prepare_for(self, request: LaneRequest) -> None:
         if request.batch_seed:
@@ -295,10 +300,10 @@ class LaneRunner:
             with randomness.preserved():
                 self.positions.load(None)
         if not spec.iterable and self._infos:
-            first, snapshot = self._held_at_start()
+            first, snapshot = self._generators_at_start()
             first.rewind(snapshot)
         elif spec.worker_init_fn and not spec.iterable:
-            self._held_at_start()
+            self._generators_at_start()
         randomness.seed_lane(spec.base_seed, lane)
         torch_private.seed_datapipe(spec.dataset, datapipe_seed)
         info = torch_private.make_worker_info(lane, spec.lanes, spec.base_seed + lane, spec.dataset)
@@ -311,9 +316,15 @@ class LaneRunner:
         self._choose_collation()
         if not spec.iterable:
             is_new = spec.worker_init_fn is not None
-            self._fetcher.held = HeldGenerators(spec.dataset, spec.collate_fn) if is_new else self._held_at_start()[0]
-        own_state = self.positions.read_dataset() if self.positions and spec.worker_init_fn else None
-        self._at_start[lane] = LaneState(randomness.capture(), own_state, held=self.held.state() if self.held else None)
+            self._fetcher.dataset_generators = (
+                DatasetGenerators(spec.dataset, spec.collate_fn) if is_new else self._generators_at_start()[0]
+            )
+        dataset_state = self.positions.read_dataset() if self.positions and spec.worker_init_fn else None
+        self._at_start[lane] = LaneState(
+            randomness.capture(),
+            dataset_state,
+            dataset_generators=self.dataset_generators.state() if self.dataset_generators else None,
+        )
         self._untouched_lane = lane
 
     def _choose_collation(self) -> None:
@@ -325,10 +336,10 @@ class LaneRunner:
     def _restore(self, state: LaneState, lane: int) -> None:
         """Restore a lane's state. A lane with no batches yet goes back to how its `worker_init_fn` left it."""
         start, is_untouched = self._at_start[lane], self._untouched_lane == lane
-        self._untouched_lane = self._own_state = None
-        if self.positions and (state.own_state or not is_untouched):
+        self._untouched_lane = self._dataset_state = None
+        if self.positions and (state.dataset_state or not is_untouched):
             with randomness.preserved():
-                self.positions.load(state.own_state or start.own_state)
+                self.positions.load(state.dataset_state or start.dataset_state)
         if state.replay:
             self._set_generators(state.replay if state.replay.random else start)
             self._replay(state.replay)
@@ -336,8 +347,8 @@ class LaneRunner:
             self._set_generators(state if state.random else start)
 
     def _set_generators(self, source: LaneState | Replay) -> None:
-        if self.held:
-            self.held.restore(source.held)
+        if self.dataset_generators:
+            self.dataset_generators.restore(source.dataset_generators)
         if source.random:
             randomness.restore(source.random)
 
@@ -348,16 +359,16 @@ class LaneRunner:
             if self._on_replayed:
                 self._on_replayed()
 
-    def _held_at_start(self) -> tuple[HeldGenerators, Any]:
-        if self._first_held is None:
-            held = HeldGenerators(self.spec.dataset, self.spec.collate_fn)
-            self._first_held = held, held.snapshot()
-        return self._first_held
+    def _generators_at_start(self) -> tuple[DatasetGenerators, Any]:
+        if self._first_generators is None:
+            dataset_generators = DatasetGenerators(self.spec.dataset, self.spec.collate_fn)
+            self._first_generators = dataset_generators, dataset_generators.snapshot()
+        return self._first_generators
 
     def _seed_by_position(self, base_seed: int, position: int) -> None:
         randomness.seed_batch(base_seed, position)
-        if self.held:
-            self.held.seed_by_position(base_seed, position)
+        if self.dataset_generators:
+            self.dataset_generators.seed_by_position(base_seed, position)
 
     def _fetch_rows(self, reader: StreamReader, index: Any, on_sample: OnSample | None) -> Any:
         cells = self._progress.cells

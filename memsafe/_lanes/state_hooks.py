@@ -14,14 +14,14 @@ _MARKER_SEED = 0x5EED5EED
 _loaded_into: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-class OwnState(NamedTuple):
+class PickledState(NamedTuple):
     """The pickled result of a `state_dict` call, or the error that prevented it."""
 
     pickled: bytes | None
     error: str = ""
 
     @classmethod
-    def of(cls, ask: Callable[[], Any]) -> "OwnState":
+    def of(cls, ask: Callable[[], Any]) -> "PickledState":
         try:
             return cls(pickle.dumps(ask()))
         except Exception as error:  # Stock never calls `state_dict`, so an error in it must not fail a batch.
@@ -54,7 +54,7 @@ def stream_state(fetcher: Any) -> dict[str, Any]:
 
 
 def open_stream(
-    dataset: Any, make_fetcher: Callable[[], Any], state: OwnState, new_epoch: bool, generators_set: set[str]
+    dataset: Any, make_fetcher: Callable[[], Any], state: PickledState, new_epoch: bool, generators_set: set[str]
 ) -> Any:
     """Return a fetcher that continues from `state`, or that starts the following epoch if `new_epoch`.
 
@@ -71,7 +71,7 @@ def open_stream(
     fetcher = make_fetcher()
     if not new_epoch:
         fetcher.ended = saved["ended"]
-        if "iterator" in saved and not (is_own_iterator and OwnState.of(lambda: stream_state(fetcher)) == state):
+        if "iterator" in saved and not (is_own_iterator and PickledState.of(lambda: stream_state(fetcher)) == state):
             generators_set |= _load(fetcher.dataset_iter, state.value()["iterator"])
     return fetcher
 
@@ -84,7 +84,7 @@ def forget_loaded(dataset: Any) -> None:
             stream.load_state_dict(None)
 
 
-def load_sampler(sampler: Any, state: OwnState) -> None:
+def load_sampler(sampler: Any, state: PickledState) -> None:
     """Load a state that was saved between epochs into a sampler, so that its next iteration is a full epoch.
 
     Some samplers then start the next epoch, while others first finish the old one and yield nothing. So iterate once,

@@ -8,11 +8,11 @@ from torch.utils.data import Subset
 _TORCH_GLOBALS = vars(sys.modules[Subset.__module__])
 
 
-def is_exactly(dataset: object, stock: Any) -> bool:
+def is_exactly(dataset: object, stock: type) -> bool:
     """Return whether the dataset has exactly this class of torch's, and nobody has patched how it is read."""
     if type(dataset) is not stock or "__getitems__" in vars(dataset):
         return False
-    methods = stock.__getitem__, getattr(stock, "__getitems__", stock.__getitem__)
+    methods = (vars(stock)[name] for name in ("__getitem__", "__getitems__") if name in vars(stock))
     return all(getattr(each, "__globals__", None) is _TORCH_GLOBALS for each in methods)
 
 

@@ -39,7 +39,7 @@ class Replacer:
             known_bad = {offset: known[key] for offset, key in enumerate(keys) if key in known}
         return Substitution(epoch.base_seed + epoch.round, neighbours, known_bad)
 
-    def look_further(self, position: int) -> bool:
+    def add_later_indices(self, position: int) -> bool:
         """Add later indices as candidates for a batch that found no substitute.
 
         Return False if that has already been tried, or if the sampler has no more.

@@ -39,7 +39,7 @@ class Group:
         return add_up([self.ended, *(reporter.stats() for reporter in list(self.live.values()))])
 
     @property
-    def is_vacant(self) -> bool:
+    def is_reusable(self) -> bool:
         return not self.live and (self.dataset() is None or self.to_profile is not None)
 
 
@@ -70,7 +70,7 @@ class History:
         kind, description = type(loader.dataset).__name__, _describe(loader, length)
         related = [group for group in self.groups.values() if group.dataset_class == kind]
         alike = [group for group in related if group.description == description]
-        if found := [each for each in alike if each.dataset() is loader.dataset] or [g for g in alike if g.is_vacant]:
+        if found := [each for each in alike if each.dataset() is loader.dataset] or [g for g in alike if g.is_reusable]:
             return found[0]
         name = description + f" #{len(alike) + 1}" * bool(alike)
         if len(related) >= _MAX_GROUPS_PER_CLASS:

@@ -37,7 +37,7 @@ class BaseIterator(torch_private.BaseIterator):
 
     _pass: Pass | None = None
     _epoch: Epoch
-    _on_its_way: tuple[Any, Exception | None] | None = None
+    _undelivered: tuple[Any, Exception | None] | None = None
     """With workers: the batch or error being returned, kept until the loop is certain to have received it."""
 
     def __init__(self, loader: DataLoader[Any], state: LoaderState, options: Options, window: int) -> None:
@@ -53,7 +53,7 @@ class BaseIterator(torch_private.BaseIterator):
         self._buffers = state.spare_buffers.pop() if state.spare_buffers else Buffers()
         self._promised_length: int | None = None
         self._checkpoint = state.checkpoint
-        self._own_state = LaneState()
+        self._lane_state = LaneState()
         self._returned_at = perf_counter()
 
     def __next__(self, is_uncompiled: bool = False) -> Any:
@@ -66,8 +66,8 @@ class BaseIterator(torch_private.BaseIterator):
         if self._checkpoint:
             self._checkpoint = self._state.checkpoint = None
         started_at = perf_counter()
-        if this.read_ahead:
-            this.read_ahead.note_position(epoch)
+        if this.prefetch:
+            this.prefetch.note_position(epoch)
         try:
             if torch_private.is_profiling():
                 with torch.autograd.profiler.record_function(f"enumerate(DataLoader)#{type(self).__name__}.__next__"):
@@ -81,7 +81,7 @@ class BaseIterator(torch_private.BaseIterator):
             elif self._promised_length is not None and epoch.batches >= self._promised_length:
                 self._warn_of_length()
         except StopIteration:
-            epoch.finished, epoch.without_workers, epoch.is_drawing = True, self._own_state, False
+            epoch.finished, epoch.without_workers, epoch.is_drawing = True, self._lane_state, False
             self._end_pass()
             raise
         except MissingGuardError as missing:
@@ -97,9 +97,9 @@ class BaseIterator(torch_private.BaseIterator):
         # Make no call from here on. A signal handler could run at one, and save a position that counts a batch which
         # the loop has not received.
         epoch.batches += 1
-        epoch.without_workers, epoch.is_drawing = self._own_state, False
+        epoch.without_workers, epoch.is_drawing = self._lane_state, False
         if epoch.schedule:
-            epoch.schedule.uncommitted = self._on_its_way = None
+            epoch.schedule.uncommitted = self._undelivered = None
         if error is None:
             reporter.batches += 1
             return batch
@@ -163,8 +163,8 @@ class BaseIterator(torch_private.BaseIterator):
                 self._reporter.record_bad_samples(map(BadSample._make, self._checkpoint.bad_samples), is_news=False)
             try:
                 epoch = self._start_epoch(loader, first_iter)
-            except resume.SamplerEndedEarly as misfit:
-                resume.warn_of_misfit(misfit)
+            except resume.SamplerEndedEarly as mismatch:
+                resume.warn_of_mismatch(mismatch)
                 self._checkpoint = state.checkpoint = None
                 epoch = self._start_epoch(loader, first_iter)
             self._epoch = epoch

@@ -36,14 +36,14 @@ class Options(NamedTuple):
             raise ValueError(f"{_EXACT_FORBIDS_REPLACING}.")
         return self._replace(**{name: value for name, value in given.items() if value is not None}).checked()
 
-    def fitted(self, loader: DataLoader[Any]) -> tuple["Options", list[str]]:
+    def supported_by(self, loader: DataLoader[Any]) -> tuple["Options", list[str]]:
         """Return these options without those that this loader does not support, and a warning for each one removed."""
-        if not (misfits := self.misfits(loader)):
+        if not (unsupported := self.unsupported(loader)):
             return self, []
-        notices = [left_out(name, loader, reason) for name, reason in misfits.items()]
-        return self._replace(**{name: self._field_defaults[name] for name in misfits}), notices
+        notices = [left_out(name, loader, reason) for name, reason in unsupported.items()]
+        return self._replace(**{name: self._field_defaults[name] for name in unsupported}), notices
 
-    def misfits(self, loader: DataLoader[Any]) -> dict[str, str]:
+    def unsupported(self, loader: DataLoader[Any]) -> dict[str, str]:
         """Return the options that are set but that this loader does not support, each with the reason and the fix."""
         is_stream, found = isinstance(loader.dataset, IterableDataset), {}
         if self.on_error == "replace" and is_stream:

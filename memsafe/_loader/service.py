@@ -32,7 +32,7 @@ _NOTHING_TO_PLAN = Plan(0, None, False, False)
 
 def is_available() -> bool:
     """Return whether the engine works with this version of torch. If it does not, warn once."""
-    if torch_private.what_moved():
+    if torch_private.incompatibility():
         _warn_of_fallback()
         return False
     return True
@@ -44,7 +44,7 @@ def make_first_plan(loader: DataLoader[Any], state: LoaderState, options: Option
         asked = int(loader.num_workers), loader.prefetch_factor, bool(loader.pin_memory), loader.persistent_workers
         reporter.start(Plan(*asked, ("stock's iterator is in use: this torch is not supported",)), loader.num_workers)
         return
-    options, _ = options.fitted(loader)
+    options, _ = options.supported_by(loader)
     config = _config(loader, state, options, starting=False)
     if config is None:
         return
@@ -64,8 +64,8 @@ def make_first_plan(loader: DataLoader[Any], state: LoaderState, options: Option
 def make_iterator(loader: DataLoader[Any], state: LoaderState, options: Options) -> Any:
     if not is_available():
         return torch_private.stock_iterator(loader)
-    options, misfits = options.checked().fitted(loader)  # They may have changed since the loader was built.
-    for notice in misfits:
+    options, unsupported = options.checked().supported_by(loader)  # They may have changed since the loader was built.
+    for notice in unsupported:
         state.reporter.warn_once(notice, notice)
     config = _config(loader, state, options, starting=True)
     try:
@@ -83,8 +83,8 @@ def make_iterator(loader: DataLoader[Any], state: LoaderState, options: Options)
         raise
 
 
-def refuse_misfits(loader: DataLoader[Any], options: Options) -> None:
-    for reason in options.misfits(loader).values():
+def refuse_unsupported(loader: DataLoader[Any], options: Options) -> None:
+    for reason in options.unsupported(loader).values():
         raise ValueError(f"{reason}.")
 
 
@@ -116,6 +116,6 @@ def _warn_if_budgets_exceed_node(config: PoolConfig, reporter: Reporter) -> None
 def _warn_of_fallback() -> None:
     notices.warn(
         f"using stock's iterator, since memsafe does not know torch {torch.__version__}'s private names "
-        f"({torch_private.what_moved()}). The batches are stock's, but memory is not protected and `state_dict` holds "
-        "no position. Upgrade memsafe, or use a torch that it supports."
+        f"({torch_private.incompatibility()}). The batches are stock's, but memory is not protected and "
+        "`state_dict` holds no position. Upgrade memsafe, or use a torch that it supports."
     )

@@ -14,7 +14,7 @@ from memsafe._inspection import randomness
 from memsafe._inspection.audits import LoaderAudit
 from memsafe._lanes.collation import Buffers
 from memsafe._lanes.positions import PositionReader
-from memsafe._loader.read_ahead import ReadAhead
+from memsafe._loader.framework_prefetch import FrameworkPrefetch
 from memsafe._runtime.reporter import Reporter
 from memsafe._sampling.epoch import Epoch, capture_members, restore_members
 
@@ -24,7 +24,7 @@ class Pass:
     """The loader's record of one pass over the data. It does not keep the pass's iterator alive."""
 
     epoch: Epoch
-    read_ahead: ReadAhead | None = None
+    prefetch: FrameworkPrefetch | None = None
     is_live: bool = True
     """Whether an iterator can still continue this pass."""
 
@@ -48,15 +48,15 @@ class LoaderState:
     """The dataset's length, as a stock sampler last read it."""
     positions: PositionReader | None = None
     spare_buffers: list[Buffers] = field(default_factory=list)
-    read_ahead_of: Callable[[], ReadAhead | None] | None = None
-    """Creates each pass's `ReadAhead`, or returns None if no framework is prefetching. An integration sets it."""
+    make_prefetch: Callable[[], FrameworkPrefetch | None] | None = None
+    """Creates each pass's `FrameworkPrefetch`, or None if no framework is prefetching. An integration sets it."""
 
     def record_dataset_length(self, length: int) -> None:
         self.dataset_length = length
 
     def switch_to(self, new: Pass) -> None:
-        if self.read_ahead_of and not new.read_ahead:
-            new.read_ahead = self.read_ahead_of()
+        if self.make_prefetch and not new.prefetch:
+            new.prefetch = self.make_prefetch()
         current = self.current()
         self.interrupted, self.latest = None if current is new else current, new
         self.members_before_start = None  # Cleared here, since a signal handler may save as this returns.
@@ -97,7 +97,7 @@ class LoaderState:
         if self.checkpoint:
             return self.checkpoint
         current = self.current()
-        held_back = current and current.read_ahead and current.read_ahead.position()
+        held_back = current and current.prefetch and current.prefetch.position()
         saved = held_back or checkpoint.take(loader, current.epoch if current else None)
         if self.members_before_start is not None:
             saved = replace(saved, members=self.members_before_start)

@@ -14,8 +14,8 @@ from memsafe._core.model import Plan, PoolConfig
 from memsafe._core.state import GRACE_SECONDS
 from memsafe._core.tuner import Tuner
 from memsafe._executors.local.executor import LocalExecutor
-from memsafe._inspection.stale_attributes import Fingerprint
-from memsafe._lanes.jobs import EpochFacts, Job
+from memsafe._inspection.stale_attributes import AttributeRecord
+from memsafe._lanes.jobs import EpochInfo, Job
 from memsafe._lanes.spec import WorkerSpec
 from memsafe._lanes.substitutes import NoSubstituteError
 from memsafe._loader.auto_workers import AutoView
@@ -55,8 +55,8 @@ class IteratorWithWorkers(BaseIterator):
         super().__init__(loader, state, options, self._window)
         self._config, self._options = config, options
         self._context, self._device = loader.multiprocessing_context, device_of(loader)
-        self._facts = EpochFacts(0, 0, None, self._iterable, loader.batch_sampler is not None)
-        self._fingerprint: Fingerprint | None = None
+        self._epoch_info = EpochInfo(0, 0, None, self._iterable, loader.batch_sampler is not None)
+        self._attributes: AttributeRecord | None = None
         self._handlers = DeferredHandlers()
         self._has_stock_sampler = indices.is_stock(self._index_sampler)
         self._unfinished: Schedule | None = None
@@ -76,7 +76,7 @@ class IteratorWithWorkers(BaseIterator):
 
     def _start_epoch(self, loader: DataLoader[Any], first_iter: bool) -> Epoch:
         saved, config = self._checkpoint if first_iter else None, self._config
-        self._shutdown, self._on_its_way = False, None
+        self._shutdown, self._undelivered = False, None
         if self._broken_by and not self._tuner:
             self._warn_of_new_workers()
         self._broken_by = ""
@@ -124,8 +124,8 @@ class IteratorWithWorkers(BaseIterator):
         self, loader: DataLoader[Any], schedule: Schedule, base_seed: int, datapipe_seed: int | None
     ) -> None:
         config = self._config
-        self._facts = self._facts._replace(
-            number=self._facts.number + 1, base_seed=base_seed, datapipe_seed=datapipe_seed
+        self._epoch_info = self._epoch_info._replace(
+            number=self._epoch_info.number + 1, base_seed=base_seed, datapipe_seed=datapipe_seed
         )
         self._batches_to_come = self._count_batches() if self._tuner else None
         self._close_caller()
@@ -134,7 +134,7 @@ class IteratorWithWorkers(BaseIterator):
             overlaps = self._options.reads_ahead and not self._is_gathered
             self._spec.fetch_concurrency = self._options.fetch_concurrency if overlaps else None
             if config.request.persistent_workers and not torch_private.is_datapipe(loader.dataset):
-                self._fingerprint = Fingerprint(loader.dataset)
+                self._attributes = AttributeRecord(loader.dataset)
         if tuner := self._tuner:
             tuner.start_epoch()
             if not self._is_gathered and has_threads_that_may_draw():
@@ -160,7 +160,7 @@ class IteratorWithWorkers(BaseIterator):
     def _start_pool(self, schedule: Schedule) -> Pool:
         config, reporter = self._config, self._reporter
         if self._pool is None:
-            self._spec.datapipe_seed = self._facts.datapipe_seed
+            self._spec.datapipe_seed = self._epoch_info.datapipe_seed
             self._pool = Pool(
                 executor=LocalExecutor(weakref.ref(self._spec), self._context, config),
                 machine=this_machine,
@@ -205,7 +205,9 @@ class IteratorWithWorkers(BaseIterator):
         audit = self._state.audit
         # The audit compares only each lane's first batches, and position-seeded batches have no lanes to compare.
         is_early = position < 2 * self._config.lanes and not self._config.by_position
-        return Job(position, lane, index, self._facts, substitution, is_early and audit.wants(audit.epoch_number, lane))
+        return Job(
+            position, lane, index, self._epoch_info, substitution, is_early and audit.wants(audit.epoch_number, lane)
+        )
 
     def _finish_epoch(self) -> list[Lane]:
         """Make and discard the last epoch's pending batches, as stock's persistent workers do.
@@ -229,16 +231,16 @@ class IteratorWithWorkers(BaseIterator):
     def _next_batch(self) -> tuple[Any, Exception | None]:
         epoch, schedule = self._epoch, self._epoch.schedule
         assert schedule
-        if self._on_its_way:  # An exception interrupted the last call just before it could return this batch.
-            return self._on_its_way
+        if self._undelivered:  # An exception interrupted the last call just before it could return this batch.
+            return self._undelivered
         while schedule.pending and not self._shutdown:
             if self._caller:
                 self._take_from_caller(epoch, schedule, self._caller)
             else:
                 with self._using_pool():
                     self._take_from_pool(epoch, schedule)
-            if self._on_its_way:
-                return self._on_its_way
+            if self._undelivered:
+                return self._undelivered
         if not self._persistent_workers:
             self._shutdown_workers()
         raise StopIteration
@@ -248,12 +250,12 @@ class IteratorWithWorkers(BaseIterator):
             delivery = caller.take(self._pending_jobs(epoch), schedule.lanes)
             if delivery is None:
                 self._close_caller()
-            elif not self._looks_further(delivery):
+            elif not self._retries_with_later_indices(delivery):
                 caller.confirm()
                 self._hand_over(schedule, delivery)
         except BaseException:
             schedule.roll_back()
-            self._on_its_way = None
+            self._undelivered = None
             self._close_caller()
             raise
 
@@ -266,7 +268,7 @@ class IteratorWithWorkers(BaseIterator):
         if isinstance(answer, LoadInCaller):
             self._close_pool()
             self._open_caller(None if answer.for_whole_epoch else self._tuner)
-        elif not self._looks_further(answer):
+        elif not self._retries_with_later_indices(answer):
             if self._iterable:
                 resume.report(answer.state_after, self._reporter)
             self._while_waiting()
@@ -277,13 +279,13 @@ class IteratorWithWorkers(BaseIterator):
             self._pool.confirm(draw and self._job(epoch, draw), schedule.exhausted)
             self._is_handing_over = False
 
-    def _looks_further(self, delivery: Delivery) -> bool:
+    def _retries_with_later_indices(self, delivery: Delivery) -> bool:
         """If a batch found no substitute, arrange to make it again with later indices as candidates, and return True.
 
         This closes the pool or the caller's lane, so all pending batches are made again.
         """
         replacer = self._replacer if type(delivery.error) is NoSubstituteError else None
-        if not (replacer and replacer.look_further(delivery.job.position)):
+        if not (replacer and replacer.add_later_indices(delivery.job.position)):
             return False
         self._close_pool()
         self._close_caller()
@@ -308,7 +310,7 @@ class IteratorWithWorkers(BaseIterator):
         if result is None:
             schedule.uncommitted = None
         else:
-            self._on_its_way = delivery.batch, error
+            self._undelivered = delivery.batch, error
         return draw
 
     def _while_waiting(self) -> None:
@@ -323,11 +325,11 @@ class IteratorWithWorkers(BaseIterator):
     def _using_pool(self) -> "_PoolGuard":
         return _PoolGuard(self)
 
-    def _break_off(self, error: BaseException) -> None:
+    def _close_broken_pool(self, error: BaseException) -> None:
         """Close a pool that `error` has left unusable. The next call to `next()` starts a new one."""
         if self._pass and self._epoch.schedule and self._is_handing_over:
             self._epoch.schedule.roll_back()
-        self._broken_by, self._on_its_way, self._is_handing_over = repr(error), None, False
+        self._broken_by, self._undelivered, self._is_handing_over = repr(error), None, False
         self._close_pool(_FAILED_GRACE_SECONDS if isinstance(error, Exception) else _INTERRUPTED_GRACE_SECONDS)
 
     def _note_new_workers(self) -> None:
@@ -340,9 +342,9 @@ class IteratorWithWorkers(BaseIterator):
         self._reporter.warn_once("new process", f"the workers ended with {self._broken_by:.100}, so new ones go on.")
 
     def _warn_if_stale(self) -> None:
-        is_in_use = self._fingerprint and self._reporter.plan.num_workers
-        if is_in_use and self._fingerprint and (path := self._fingerprint.changed_path(self._dataset)):
-            self._fingerprint = None
+        is_in_use = self._attributes and self._reporter.plan.num_workers
+        if is_in_use and self._attributes and (path := self._attributes.changed_path(self._dataset)):
+            self._attributes = None
             self._reporter.warn_once(
                 "stale",
                 f"`{path}` has changed, but the persistent workers still have the value from when they started. The "
@@ -396,6 +398,6 @@ class _PoolGuard:
             # Python's default Ctrl-C handler is not deferred, so it may raise anywhere. It ends stock's workers too.
             is_ctrl_c = isinstance(error, KeyboardInterrupt) and id(error) != iterator._handlers.raised_id
             if error and iterator._pool and (is_ctrl_c or iterator._is_handing_over or not iterator._pool.is_usable):
-                iterator._break_off(error)
+                iterator._close_broken_pool(error)
         finally:
             iterator._handlers.end()

@@ -46,7 +46,7 @@ class IteratorWithoutWorkers(BaseIterator):
         if runner.positions and state.positions and state.positions.dataset is loader.dataset:
             runner.positions = state.positions
         elif runner.positions and not saved:
-            before = LaneState(own_state=runner.positions.read_dataset())
+            before = LaneState(dataset_state=runner.positions.read_dataset())
         state.positions = runner.positions
         if saved and not saved.finished:
             epoch, self._indices = resume.without_workers(loader, saved, self._reporter, runner, self._iterate_indices)
@@ -62,9 +62,11 @@ class IteratorWithoutWorkers(BaseIterator):
             seed = datapipe_seed if saved else None
             runner.open_without_workers(before.for_next_epoch(), is_loaded=bool(saved), datapipe_seed=seed)
         self._has_state = bool(runner.stream or runner.positions)
-        self._own_state = runner.state_without_workers(before._replace(held=None)) if self._has_state else LaneState()
-        epoch.without_workers, epoch.positions = self._own_state, runner.positions
-        resume.report(self._own_state, self._reporter)
+        self._lane_state = (
+            runner.state_without_workers(before._replace(dataset_generators=None)) if self._has_state else LaneState()
+        )
+        epoch.without_workers, epoch.positions = self._lane_state, runner.positions
+        resume.report(self._lane_state, self._reporter)
         self._drawn = epoch.batches
         return epoch
 
@@ -114,7 +116,7 @@ class IteratorWithoutWorkers(BaseIterator):
             return None, error
         finally:
             if self._has_state:
-                self._own_state = runner.state_without_workers(self._own_state)
+                self._lane_state = runner.state_without_workers(self._lane_state)
 
     def _fetch_replacing(self, index: Any) -> Any:
         replacer, position = self._replacer, self._drawn - 1
@@ -122,7 +124,7 @@ class IteratorWithoutWorkers(BaseIterator):
         try:
             batch, bad_samples = self._runner.fetch(index, None, replacer.substitution(self._epoch, position, index))
         except NoSubstituteError:
-            if not replacer.look_further(position):
+            if not replacer.add_later_indices(position):
                 raise
             return self._fetch_replacing(index)
         if bad_samples and (error := replacer.record(bad_samples)):

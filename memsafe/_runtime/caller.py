@@ -166,7 +166,7 @@ class CallerLane:
         if threads > 1:  # A worker has one thread, and the thread count can change a floating-point sum.
             torch.set_num_threads(1)
         try:
-            with randomness.preserved(), self._runner.held_preserved(), self._spec.modes.applied():
+            with randomness.preserved(), self._runner.generators_preserved(), self._spec.modes.applied():
                 yield
         finally:
             torch_private.swap_worker_info(info)

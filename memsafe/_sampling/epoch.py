@@ -14,7 +14,7 @@ from memsafe._inspection.randomness import RandomState
 from memsafe._lanes import state_hooks
 from memsafe._lanes.positions import PositionReader
 from memsafe._lanes.state import LaneState
-from memsafe._lanes.state_hooks import OwnState
+from memsafe._lanes.state_hooks import PickledState
 from memsafe._sampling.schedule import Schedule
 
 
@@ -23,12 +23,12 @@ class SamplerSnapshot(NamedTuple):
 
     random: RandomState
     members: dict[str, Any]
-    own_states: tuple[OwnState | None, ...] = ()
+    state_dicts: tuple[PickledState | None, ...] = ()
     """Each sampler's `state_dict`. `restore` does not load these, since loading one may have side effects."""
 
     @classmethod
     def capture(cls, loader: DataLoader[Any]) -> "SamplerSnapshot":
-        return cls(randomness.capture(), capture_members(loader), capture_own_states(loader))
+        return cls(randomness.capture(), capture_members(loader), capture_state_dicts(loader))
 
     def restore(self, loader: DataLoader[Any]) -> None:
         randomness.restore(self.random)
@@ -75,8 +75,8 @@ def capture_members(loader: DataLoader[Any]) -> dict[str, Any]:
     return members
 
 
-def capture_own_states(loader: DataLoader[Any]) -> tuple[OwnState | None, ...]:
-    return tuple(OwnState.of(each.state_dict) if state_hooks.has_hooks(each) else None for each in samplers(loader))
+def capture_state_dicts(loader: DataLoader[Any]) -> tuple[PickledState | None, ...]:
+    return tuple(PickledState.of(each.state_dict) if state_hooks.has_hooks(each) else None for each in samplers(loader))
 
 
 def restore_members(loader: DataLoader[Any], members: dict[str, Any]) -> None:

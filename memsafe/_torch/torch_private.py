@@ -1,4 +1,4 @@
-"""Wraps every private torch name that the engine uses. `what_moved` reports whether this torch still has them."""
+"""Wraps every private torch name that the engine uses. `incompatibility` reports whether this torch still has them."""
 
 import functools
 import operator
@@ -57,18 +57,18 @@ _share_seed = _find("torch.utils.data.dataloader:_share_dist_seed")
 
 
 @functools.cache
-def what_moved() -> str:
+def incompatibility() -> str:
     """Describe a private torch name that is missing or behaves differently. Return an empty string if there is none."""
     if _missing:
         return f"{_missing[0]} is gone"
     try:
-        _rehearse()
+        _self_test()
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     return ""
 
 
-def _rehearse() -> None:
+def _self_test() -> None:
     loader: DataLoader[Any] = DataLoader(["row"])  # type: ignore[arg-type]
     [index], _ = index_sampler(loader), length_promised(loader)
     stack = functools.partial(collate, collate_fn_map=collate_fn_map)

@@ -35,7 +35,7 @@ class PickledSpec:
         try:
             self.by_value = pickling.dump(spec, file, members, by_value=by_value, reducer_override=self._set_aside)
         except pickling.CannotPickle as failure:
-            raise _in_words(failure.path, failure.error) from failure.error
+            raise _pickling_error(failure.path, failure.error) from failure.error
         self.segment = Segment.holding(file.getbuffer())
 
     def _set_aside(self, value: Any) -> Any:
@@ -112,7 +112,7 @@ def _storage_on(segment: Segment) -> torch.UntypedStorage:
     return torch.frombuffer(memoryview(segment.memory), dtype=torch.uint8).untyped_storage()
 
 
-def _in_words(path: str, error: Exception) -> Exception:
+def _pickling_error(path: str, error: Exception) -> Exception:
     kind = type(error) if type(error) in (pickle.PicklingError, RuntimeError, AttributeError) else TypeError
     return kind(
         f"cannot pickle `{path}` to send it to a worker process: {error}. Open or create it on first "

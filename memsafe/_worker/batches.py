@@ -70,7 +70,11 @@ class BatchMaker:
         try:
             self._get_ready(lane_request)
             spec, on_sample = self._spec, self._observer(request, lane_request.index)
-            audit = audits.BatchAudit(spec.dataset, spec.collate_fn, self.runner.held) if request.audit else None
+            audit = (
+                audits.BatchAudit(spec.dataset, spec.collate_fn, self.runner.dataset_generators)
+                if request.audit
+                else None
+            )
             check = CallerCheck(spec) if request.checks_caller else None
             batch, bad_samples = self.runner.make(lane_request, on_sample, upcoming)
             if check:
@@ -136,7 +140,7 @@ class BatchMaker:
 
     def _observer(self, request: FetchRequest, index: Any) -> OnSample | None:
         if request.sample_limit_bytes:
-            return _SampleScale(request.sample_limit_bytes)
+            return _SampleSizeLimit(request.sample_limit_bytes)
         length = 0 if request.ceiling_bytes else samples_in(index)
         return (
             _EarlyEstimator(self._monitor, length, self._send)
@@ -195,7 +199,7 @@ class _EarlyEstimator:
             )
 
 
-class _SampleScale:
+class _SampleSizeLimit:
     """Raises `MemoryError` for a sample that alone exceeds a limit, counting its peak and its copy in the batch."""
 
     def __init__(self, limit_bytes: int) -> None:

@@ -52,7 +52,7 @@ def refuse_while_importing() -> None:
 
 
 @contextlib.contextmanager
-def offering_note(process: Any) -> Iterator[None]:
+def with_error_file(process: Any) -> Iterator[None]:
     """Give the path of a note to a process that is started inside this context and is not forked."""
     with contextlib.suppress(OSError):  # With no temporary folder, the process prints its own error.
         note_path = os.environ[_NOTE_VARIABLE] = str(Path(tempfile.gettempdir(), f"memsafe-{secrets.token_hex(8)}"))
@@ -60,7 +60,7 @@ def offering_note(process: Any) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError):  # The fork server may have died.
-        if note := collect_note(process):
+        if note := read_error_file(process):
             raise MissingGuardError(note) from None
         raise
     finally:
@@ -73,7 +73,7 @@ def take_usual_name() -> None:
     process.name = process.name.partition(_NOTE_MARK)[0]
 
 
-def collect_note(process: Any) -> str:
+def read_error_file(process: Any) -> str:
     """Read and delete the note that a dead process left. Return an empty string if there is none."""
     _, mark, note_path = process.name.partition(_NOTE_MARK)
     text = ""

@@ -9,7 +9,11 @@ import pytest
 import torch
 
 from memsafe import DataLoader, MemsafeWarning
+from memsafe._checkpoint import checkpoint, state_codec
 from memsafe._inspection import randomness
+from memsafe._lanes.state import LaneState, Replay
+from memsafe._lanes.streams.position import RestorePoint, StreamPosition
+from memsafe._sampling.epoch import SamplerSnapshot
 from tests import streams
 from tests.checkpoint.test_resume import RELEASED, STORED, split, stored
 from tests.datasets import Shards, die, first_time
@@ -205,3 +209,38 @@ def test_a_state_from_a_longer_epoch_is_ignored_though_no_length_is_known(worker
         assert resumed(12) == [8, 9, 10, 11]
     with pytest.warns(UserWarning, match="no longer fits.*gives only 6"):
         assert resumed(6) == list(range(6))
+
+
+STORED_KEYS = {
+    "Checkpoint": "shape num_workers rank initial_seed members finished continues_pool base_seed datapipe_seed start "
+    "first_pull first_index batches pulled exhausted pending next_lane lanes without_workers sampler_states round "
+    "bad_samples random_at_save random_before_read_ahead",
+    "SavedLane": "state batches ended",
+    "SamplerSnapshot": "random members own_states",
+    "LaneState": "random own_state stream held replay",
+    "Replay": "random held indices",
+    "StreamPosition": "fetches dry batch_size digest trail first_row own_state recent own_state_at_start "
+    "random_at_start random_at_first_row earlier_epochs first_epoch previous stateless settled lossy tolerant notice "
+    "old_digests",
+    "RestorePoint": "digest own_state random",
+}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        checkpoint.Checkpoint({}, 0, 0, "", {}),
+        checkpoint.SavedLane(),
+        SamplerSnapshot(None, {}),
+        LaneState(),
+        Replay(),
+        StreamPosition(),
+        RestorePoint(0, None, None),
+    ],
+    ids=lambda record: type(record).__name__,
+)
+def test_stored_keys_do_not_follow_a_fields_new_name(record):
+    stored = state_codec.encode(record, {})
+    assert list(stored) == STORED_KEYS[type(record).__name__].split()
+    with pytest.raises(ValueError, match="unknown key 'renamed'"):
+        state_codec.decode(type(record), stored | {"renamed": 1})

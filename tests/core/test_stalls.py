@@ -13,7 +13,7 @@ from memsafe._core.machine import step
 from memsafe._core.model import PoolConfig, Request
 from memsafe._core.state import GRACE_SECONDS, PoolState
 from memsafe._core.workers import TRIMMING
-from memsafe._lanes.jobs import EpochFacts, Job
+from memsafe._lanes.jobs import EpochInfo, Job
 from memsafe._lanes.state import LaneState
 from memsafe._system.limits import Limit
 
@@ -65,7 +65,7 @@ class Stalled:
     def __init__(self, behaviour, **options):
         self.state = PoolState(replace(CONFIG, **options), UsageEstimate(), None, READING)
         self.behaviour, self.seconds, self.suspended_seconds, self.actions = behaviour, 0.0, 0.0, []
-        job = Job(0, 0, [40, 41, 42, 43], EpochFacts(1, 0, None, iterable=False, batched=True))
+        job = Job(0, 0, [40, 41, 42, 43], EpochInfo(1, 0, None, iterable=False, batched=True))
         self.tell(
             events.EpochStarted(now=self.now, lane_states=[LaneState()]), events.Drawn(job), events.Tick(self.now)
         )

@@ -14,7 +14,7 @@ from memsafe._core.commands import Probe, Start, Submit
 from memsafe._core.estimate import NOTHING
 from memsafe._core.events import CannotStart, Died, Exit, Finished, Measured, Outcome, Ready
 from memsafe._executors.local.executor import LocalExecutor
-from memsafe._lanes.jobs import EpochFacts, Job
+from memsafe._lanes.jobs import EpochInfo, Job
 from memsafe._lanes.spec import WorkerSpec
 from memsafe._lanes.state import LaneState
 from tests.datasets import first_time
@@ -26,7 +26,7 @@ from tests.simulation.machine import FakeMachine
 from tests.simulation.real_dataset import RealDataset
 from tests.simulation.scenario import ALWAYS, SAMPLES_PER_BATCH, Cost, Fault, Loader, Scenario
 
-EPOCH = EpochFacts(1, 0, None, iterable=False, batched=True)
+EPOCH = EpochInfo(1, 0, None, iterable=False, batched=True)
 LONG_SECONDS = 100
 """No wait should come near this, even on a busy machine."""
 HANG, SLEEP, RAISE, CRASH = (Fault(kind, ALWAYS, sample=2) for kind in ("hang", "sleep", "raise", "crash"))
@@ -94,7 +94,8 @@ class LocalRig(Rig):
         init = functools.partial(first_time, folder) if loader.worker_init else None
         stock = DataLoader(RealDataset(loader, folder), SAMPLES_PER_BATCH, num_workers=2, worker_init_fn=init)
         context = SimpleNamespace(Process=self._troubled_process) if self._trouble else self._context
-        self.executor = LocalExecutor(WorkerSpec.of(stock, 0), context, read_config(loader, Scenario(train=loader)))
+        spec = WorkerSpec.of(stock, 0)
+        self.executor = LocalExecutor(lambda: spec, context, read_config(loader, Scenario(train=loader)))
 
     def position_of(self, batch):
         return int(batch[0, 0]) // SAMPLES_PER_BATCH

@@ -18,11 +18,11 @@ from torch.utils.data import DistributedSampler, IterableDataset
 
 from memsafe._inspection import dataset_contents, reachable
 from memsafe._inspection.audits import BatchAudit, LoaderAudit
+from memsafe._inspection.dataset_generators import DatasetGenerators
 from memsafe._inspection.digests import digest
 from memsafe._inspection.growth import Growth
-from memsafe._inspection.held_generators import HeldGenerators
 from memsafe._inspection.leaves import data_bytes
-from memsafe._inspection.stale_attributes import Fingerprint
+from memsafe._inspection.stale_attributes import AttributeRecord
 from tests.oracle import assert_same
 
 CALLS = []
@@ -157,7 +157,7 @@ def test_no_code_of_the_users_runs(make, is_root):
     dataset = thing if is_root else holder
     CALLS.clear()
     list(reachable.walk({"dataset": dataset}))
-    held, growth, fingerprint = HeldGenerators(dataset), Growth(dataset), Fingerprint(dataset)
+    held, growth, fingerprint = DatasetGenerators(dataset), Growth(dataset), AttributeRecord(dataset)
     audit, snapshot = BatchAudit(dataset, None, held), dataset_contents.DatasetSnapshot(dataset)
     held.changes()
     holder.unset = holder.thing = later[0]
@@ -173,7 +173,7 @@ def test_no_code_of_the_users_runs(make, is_root):
 
 def test_generators_are_found_in_hostile_objects():
     names = "object", "hidden slot", "a subclass of dict as __dict__", "keys"
-    paths = HeldGenerators([OBJECTS[name]() for name in names]).state()
+    paths = DatasetGenerators([OBJECTS[name]() for name in names]).state()
     assert set(paths) == {"dataset[0].rng", "dataset[1].rng", "dataset[2].rng", "dataset[3][<Key.ONE: 1>]"}
 
 

@@ -23,7 +23,7 @@ DRAWS = [
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_changes_that_a_watcher_reports_add_up_to_the_real_state(seed):
-    rng, watcher = random.Random(seed), randomness.Watcher()
+    rng, watcher = random.Random(seed), randomness.ChangeTracker()
     seed_all(seed)
     state = randomness.RandomState(*watcher.changes())
     for _ in range(100):
@@ -38,7 +38,7 @@ def test_the_changes_that_a_watcher_reports_add_up_to_the_real_state(seed):
 
 def test_a_watcher_reports_nothing_when_nothing_was_drawn():
     seed_all()
-    watcher = randomness.Watcher()
+    watcher = randomness.ChangeTracker()
     assert watcher.changes() and watcher.changes() is None
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
-from memsafe._inspection.stale_attributes import Fingerprint
+from memsafe._inspection.stale_attributes import AttributeRecord
 
 
 class Resize:
@@ -41,7 +41,7 @@ class Data:
 
 def changed_by(change):
     dataset = Subset(ConcatDataset([Data(), Data()]), [0, 1])
-    fingerprint = Fingerprint(dataset)
+    fingerprint = AttributeRecord(dataset)
     change(dataset.dataset.datasets[1])
     return fingerprint.changed_path(dataset)
 
@@ -81,7 +81,7 @@ def test_a_change_that_reaches_the_workers_or_is_nothing_to_them_is_not_named(ch
 
 def test_hugging_faces_set_epoch_is_not_named():
     stream = pytest.importorskip("datasets").Dataset.from_dict({"x": range(8)}).to_iterable_dataset(2).shuffle(seed=0)
-    fingerprint = Fingerprint(stream)
+    fingerprint = AttributeRecord(stream)
     stream.set_epoch(1)
     next(iter(stream))
     assert fingerprint.changed_path(stream) is None

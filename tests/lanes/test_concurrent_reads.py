@@ -27,7 +27,7 @@ from numpy.random import seed as numpy_seed
 from torch import manual_seed
 
 from memsafe._inspection import randomness
-from memsafe._inspection.held_generators import HeldGenerators
+from memsafe._inspection.dataset_generators import DatasetGenerators
 from memsafe._lanes.concurrent_reads import ConcurrentReads, DrawOrderError, hooks, scheduler
 from memsafe._lanes.concurrent_reads.width import WidthTuner
 from tests import datasets
@@ -410,10 +410,10 @@ def test_hooks_do_not_change_the_state_that_is_saved_for_held_generators():
     dataset = Rows(abs)
     dataset.draw, dataset.numpy = random.Random(1).random, np.random.RandomState(2)
     dataset.numpy.randn()
-    expected = HeldGenerators(dataset).state()
+    expected = DatasetGenerators(dataset).state()
     with submitted(dataset, 2) as (_, handles):
         handles[0].result()
-        assert HeldGenerators(dataset).state() == expected
+        assert DatasetGenerators(dataset).state() == expected
 
 
 def test_after_an_unseen_draw_cancel_leaves_nothing_that_could_draw():

@@ -99,7 +99,9 @@ def test_data_that_an_earlier_release_stored_is_not_loaded_into_a_file(tmp_path)
     labels = np.memmap(tmp_path / "labels", np.int64, "w+", shape=40)
     loader = DataLoader(Labels(labels), 4)
     saved = checkpoint.from_state(state_after(loader, 3))
-    old = saved.without_workers._replace(own_state=positions.OwnState.of(lambda: {"labels": np.zeros(40, np.int64)}))
+    old = saved.without_workers._replace(
+        dataset_state=positions.PickledState.of(lambda: {"labels": np.zeros(40, np.int64)})
+    )
     labels[:] = 1
     with pytest.warns(UserWarning, match="could write over"):
         loader.load_state_dict(checkpoint.to_state(type(saved)(**vars(saved) | {"without_workers": old})))

@@ -11,7 +11,7 @@ from memsafe._core.commands import LoadInCaller
 from memsafe._core.estimate import NOTHING, UsageEstimate, expected_worker
 from memsafe._core.model import PoolConfig, Request
 from memsafe._core.tuner import MAX_WORKERS, Tuner
-from memsafe._lanes.jobs import EpochFacts, Job
+from memsafe._lanes.jobs import EpochInfo, Job
 from memsafe._runtime.driver import Delivery, Pool
 from memsafe._runtime.reporter import Reporter
 from memsafe._sampling.schedule import Lane, Schedule
@@ -78,7 +78,7 @@ class Loop:
         """Where each batch was made: "pool" or "caller"."""
         self.peak_bytes, self.peak_share, self.is_waiting = 0, 0.0, False
         self.checks = self._pool = self._schedule = self._batch = None
-        self._facts = EpochFacts(0, 0, None, iterable=bool(loader.shards), batched=True)
+        self._facts = EpochInfo(0, 0, None, iterable=bool(loader.shards), batched=True)
         self._caller_must_finish = False
 
     @property

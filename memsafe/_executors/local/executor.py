@@ -52,7 +52,7 @@ class _Connection:
     mapped: set[str] = field(default_factory=set)
     shared: list[Any] = field(default_factory=list)
     """The shared storages that have arrived ahead of the worker's next reply."""
-    is_leaving: bool = False
+    is_exiting: bool = False
     was_terminated: bool = False
     stack: str = ""
     stack_path: str = ""
@@ -108,7 +108,7 @@ class LocalExecutor:
         return [each.id for each in self._connections.values() if each.launched and each.launched.from_template]
 
     def processes(self) -> list[Any]:
-        return [each.process for each in self._connections.values() if each.process and not each.is_leaving]
+        return [each.process for each in self._connections.values() if each.process and not each.is_exiting]
 
     def usage(self, *, is_urgent: bool) -> ExecutorUsage:
         template = self._launcher.template_usage(is_urgent)
@@ -172,7 +172,7 @@ class LocalExecutor:
 
     def stop(self, worker: int, *, kill: bool) -> None:
         if connection := self._connections.get(worker):
-            self._hang_up(connection)
+            self._disconnect(connection)
             if kill and connection.process:
                 connection.process.kill()
 
@@ -183,7 +183,7 @@ class LocalExecutor:
     def _forget_closed_slabs(self) -> None:
         if names := self._slabs.take_closed_names():
             for connection in self._connections.values():
-                if not connection.is_leaving and (known := connection.mapped.intersection(names)):
+                if not connection.is_exiting and (known := connection.mapped.intersection(names)):
                     connection.mapped -= known
                     connection.send(protocol.Forget(slab_names=list(known)))
 
@@ -195,7 +195,7 @@ class LocalExecutor:
         if (started_at := time.perf_counter()) < self._next_probe_at:
             return events.Probed({})
         connections = (self._connections.get(worker) for worker in command.workers)
-        started = (each for each in connections if each and each.process and not each.is_leaving)
+        started = (each for each in connections if each and each.process and not each.is_exiting)
         activities = {each.id: self._activity(each, command) for each in started}
         self._next_probe_at = 2 * time.perf_counter() - started_at
         return events.Probed(activities)
@@ -204,16 +204,16 @@ class LocalExecutor:
         if in_loop_thread:
             for connection in [each for each in self._connections.values() if each.their_end]:
                 self._launch(connection)
-        is_leaving = False
+        is_exiting = False
         for connection in self._connections.values():
-            if connection.is_leaving:
-                is_leaving = True
+            if connection.is_exiting:
+                is_exiting = True
             elif connection.channel.unsent:
                 timeout_seconds = min(timeout_seconds, _EXIT_POLL_SECONDS)
                 with contextlib.suppress(ConnectionError):
                     connection.channel.flush()
         timeout_seconds = (
-            0 if self._events else min(timeout_seconds, _EXIT_POLL_SECONDS) if is_leaving else timeout_seconds
+            0 if self._events else min(timeout_seconds, _EXIT_POLL_SECONDS) if is_exiting else timeout_seconds
         )
         checks_liveness = time.monotonic() - self._liveness_checked_at > _LIVENESS_SECONDS
         # A dead worker's socket may stay open if another process has a copy. Its last messages are read first.
@@ -229,10 +229,10 @@ class LocalExecutor:
         if checks_liveness:
             self._liveness_checked_at = time.monotonic()
             self._obey_sigterm()
-        if is_leaving or dead:
+        if is_exiting or dead:
             for connection in list(self._connections.values()):
                 if connection in dead or (
-                    connection.is_leaving and not (connection.process and connection.process.is_alive())
+                    connection.is_exiting and not (connection.process and connection.process.is_alive())
                 ):
                     self._report_death(connection)
         found, self._events = self._events, []
@@ -241,7 +241,7 @@ class LocalExecutor:
     def close(self, grace_seconds: float) -> None:
         connections = list(self._connections.values())
         for connection in connections:
-            self._hang_up(connection)
+            self._disconnect(connection)
             # A worker that has not loaded the dataset yet would finish importing torch before it exited.
             if connection.launched and connection.launched.pickled and connection.init_lane is None:
                 connection.process.kill()
@@ -417,9 +417,9 @@ class LocalExecutor:
             events.Died(worker=connection.id, how=how, description=text, sample=progress.sample_to_blame)
         )
 
-    def _hang_up(self, connection: _Connection) -> None:
-        if not connection.is_leaving:
-            connection.is_leaving = True
+    def _disconnect(self, connection: _Connection) -> None:
+        if not connection.is_exiting:
+            connection.is_exiting = True
             self._selector.unregister(connection.channel.socket)
             with contextlib.suppress(OSError):  # Closing is not enough if another process has a copy of the socket.
                 connection.channel.socket.shutdown(socket.SHUT_RDWR)
@@ -433,14 +433,14 @@ class LocalExecutor:
 
         Return its exit code, and the note that it left if it died of a missing `__main__` guard.
         """
-        self._hang_up(connection)
+        self._disconnect(connection)
         exit_code, note = None, ""
         if process := connection.process:
             process.join(max(0.0, deadline - time.monotonic()))
             if (exit_code := process.exitcode) is None:
                 process.kill()
                 process.join(GRACE_SECONDS)  # Bounded, since a process stuck in the kernel may never exit.
-            note = main_guard.collect_note(process)
+            note = main_guard.read_error_file(process)
         stack_dumps.remove(connection.stack_path)
         self._take_back_slabs(connection)  # Not sooner, since the worker could write to them until it exited.
         self._page.free_slot(connection.slot)

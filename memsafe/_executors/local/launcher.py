@@ -87,7 +87,7 @@ class Launcher:
         self._pickled = pickled if self._keeps_pickle else None
         arguments = connection, slot, replace(self._setup, handles=pickled.handles)
         process = self._context.Process(target=main.main, args=arguments, daemon=True)
-        with main_guard.offering_note(process):
+        with main_guard.with_error_file(process):
             process.start()
         return Launched(sigterm.adopt(process), pickled)
 

@@ -20,12 +20,12 @@ def is_handled() -> bool:
 
 def adopt(process: Any) -> Any:
     """Adapt a newly started `multiprocessing` process to a worker that survives SIGTERM, and return it."""
-    process._popen.__class__ = _outliving(process._popen.__class__)
+    process._popen.__class__ = _sigterm_proof_class(process._popen.__class__)
     return process
 
 
 @functools.cache
-def _outliving(base: Any) -> type:
+def _sigterm_proof_class(base: Any) -> type:
     class Popen(base):  # type: ignore[misc]
         """A process handle whose `terminate` sends SIGKILL."""
 

@@ -26,7 +26,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from memsafe._inspection import generators, passive, reachable
-from memsafe._inspection.held_generators import HeldGenerators
+from memsafe._inspection.dataset_generators import DatasetGenerators
 from memsafe._inspection.reachable import Found, Slot
 from memsafe._lanes.concurrent_reads.watch import GeneratorWatch
 
@@ -73,7 +73,7 @@ class DrawHooks:
 
     def __init__(self, dataset: object, watch: GeneratorWatch) -> None:
         self._dataset, self._watch = dataset, watch
-        self._held: HeldGenerators | None = None
+        self._held: DatasetGenerators | None = None
         self._undo = contextlib.ExitStack()
 
     def install(self) -> None:
@@ -83,7 +83,7 @@ class DrawHooks:
             self._add("Python's random generator", vars(random)["_inst"])
             self._add("NumPy's random generator", np.random.mtrand._rand)
             self._add("torch's random generator", torch.default_generator)
-        self._held = HeldGenerators(self._dataset)
+        self._held = DatasetGenerators(self._dataset)
         for held in self._held.current():
             if held.access.generator not in self._watch:
                 self._add(f"`{held.path}`", held.access.generator)

@@ -134,12 +134,12 @@ class ConcurrentReads:
         return 1 if self._failure else max(1, width if self._can_add_threads else min(width, self._threads))
 
     @property
-    def turn_holder(self) -> int | None:
+    def blocking_thread(self) -> int | None:
         """The id of the thread that has the turn, and for which the others therefore wait."""
         return self._turn_holder
 
     @property
-    def can_bypass(self) -> bool:
+    def is_too_quick(self) -> bool:
         """Whether `auto` has found the samples so quick that, for now, the caller should read them directly."""
         return self._tuner is not None and time.perf_counter() < self._tuner.paused_until
 

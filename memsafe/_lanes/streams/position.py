@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 from memsafe._inspection import digests
 from memsafe._inspection.randomness import RandomState
-from memsafe._lanes.state_hooks import OwnState
+from memsafe._lanes.state_hooks import PickledState
 
 # How much is read again and compared after a seek. A small shuffle buffer could pass a shorter check by chance.
 _CHECKED_ROWS, _CHECKED_FETCHES = 8, 2
 _MAX_EPOCH_RUNS = 64
 _DIGEST_BYTES = 4
-_TRAIL_BITS = 7
+_HISTORY_BITS = 7
 
 
 class Fetch(NamedTuple):
@@ -20,18 +20,18 @@ class Fetch(NamedTuple):
     dry: bool
     batch_size: int | None
     first_row: int | None
-    own_state: OwnState | None
+    dataset_state: PickledState | None
     stateless: bool
     settled: bool
     has_hooks: bool
-    """Whether the dataset's `state_dict` is in use. If it was skipped after this fetch, `own_state` is still None."""
+    """Whether the dataset's `state_dict` is in use. Even so, `dataset_state` is None where it was not due."""
 
 
-class Mark(NamedTuple):
+class RestorePoint(NamedTuple):
     """A restore point: the stream's digest, its `state_dict` and the random state just before one fetch."""
 
     digest: int
-    own_state: OwnState | None
+    dataset_state: PickledState | None
     random: RandomState | None
 
 
@@ -43,14 +43,14 @@ class StreamPosition(NamedTuple):
     batch_size: int | None = None
     digest: int = 0
     """The chained digest of all fetches in this epoch."""
-    trail: bytes | None = b""
+    digest_history: bytes | None = b""
     """The digest history: `digest` after each of the first 128 fetches, then 64 times per doubling. None if unknown."""
     first_row: int | None = None
     """The digest of the epoch's first row."""
-    own_state: OwnState | None = None
-    recent: tuple[Mark, ...] = ()
+    dataset_state: PickledState | None = None
+    restore_points: tuple[RestorePoint, ...] = ()
     """Restore points before the last few fetches, going back to one that has the dataset's `state_dict`."""
-    own_state_at_start: OwnState | None = None
+    dataset_state_at_start: PickledState | None = None
     random_at_start: RandomState | None = None
     """The global generators just before `iter(dataset)`. None until that has been called."""
     random_at_first_row: RandomState | None = None
@@ -81,48 +81,60 @@ class StreamPosition(NamedTuple):
         """Return whether this position can be restored without replaying the epoch, or all of the last one."""
         if not self.fetches:
             return self.stateless or not self.previous or self.previous.settled or self.previous.can_seek
-        return bool((own_state := self.last_own_state) and own_state.pickled) and not self.lossy
+        return bool((dataset_state := self.last_dataset_state) and dataset_state.pickled) and not self.lossy
 
     @property
-    def last_own_state(self) -> OwnState | None:
-        return self.own_state or next((mark.own_state for mark in reversed(self.recent) if mark.own_state), None)
+    def last_dataset_state(self) -> PickledState | None:
+        return self.dataset_state or next(
+            (point.dataset_state for point in reversed(self.restore_points) if point.dataset_state), None
+        )
 
     def after(self, fetch: Fetch, random_before: RandomState | None) -> "StreamPosition":
-        fetches, digest, trail = self.fetches + 1, digests.chained(self.digest, fetch.digest), self.trail
-        if trail is not None and _trail_slot(fetches) is not None:
-            trail += digest.to_bytes(_DIGEST_BYTES, "little")
-        recent: tuple[Mark, ...] = ()
+        fetches, digest, digest_history = (
+            self.fetches + 1,
+            digests.chained(self.digest, fetch.digest),
+            self.digest_history,
+        )
+        if digest_history is not None and _history_slot(fetches) is not None:
+            digest_history += digest.to_bytes(_DIGEST_BYTES, "little")
+        restore_points: tuple[RestorePoint, ...] = ()
         if fetch.has_hooks:
             kept = max(_CHECKED_FETCHES, -(-_CHECKED_ROWS // (fetch.batch_size or 1)))
-            recent = (*self.recent, Mark(self.digest, self.own_state, random_before))
-            if len(recent) > kept and (recent[-kept].own_state or not recent[0].own_state):
-                recent = recent[-kept:]
+            restore_points = (*self.restore_points, RestorePoint(self.digest, self.dataset_state, random_before))
+            if len(restore_points) > kept and (
+                restore_points[-kept].dataset_state or not restore_points[0].dataset_state
+            ):
+                restore_points = restore_points[-kept:]
         return self._replace(
             fetches=fetches,
             dry=fetch.dry,
             batch_size=fetch.batch_size,
             digest=digest,
-            trail=trail,
+            digest_history=digest_history,
             first_row=fetch.first_row,
-            own_state=fetch.own_state,
-            recent=recent,
+            dataset_state=fetch.dataset_state,
+            restore_points=restore_points,
             previous=None,
             stateless=fetch.stateless,
             settled=fetch.settled,
         )
 
-    def mark_after(self, fetches: int) -> Mark | None:
-        return self.recent[fetches - self.fetches] if 0 < self.fetches - fetches <= len(self.recent) else None
+    def restore_point_after(self, fetches: int) -> RestorePoint | None:
+        return (
+            self.restore_points[fetches - self.fetches]
+            if 0 < self.fetches - fetches <= len(self.restore_points)
+            else None
+        )
 
     def digest_after(self, fetches: int) -> int | None:
         """Return the digest as it was after that many fetches, or None if it was not kept."""
-        if mark := self.mark_after(fetches):
-            return mark.digest
+        if point := self.restore_point_after(fetches):
+            return point.digest
         if fetches == self.fetches:
-            return self.digest if self.trail is not None or self.recent else None
-        if self.trail is None or (slot := _trail_slot(fetches)) is None:
+            return self.digest if self.digest_history is not None or self.restore_points else None
+        if self.digest_history is None or (slot := _history_slot(fetches)) is None:
             return None
-        return int.from_bytes(self.trail[slot * _DIGEST_BYTES : (slot + 1) * _DIGEST_BYTES], "little")
+        return int.from_bytes(self.digest_history[slot * _DIGEST_BYTES : (slot + 1) * _DIGEST_BYTES], "little")
 
     def for_next_epoch(self) -> "StreamPosition":
         if not self.fetches and self.random_at_start is None:
@@ -134,7 +146,7 @@ class StreamPosition(NamedTuple):
         return StreamPosition(
             batch_size=self.batch_size,
             earlier_epochs=tuple(runs),
-            first_epoch=self.first_epoch or self.without_own_states(),
+            first_epoch=self.first_epoch or self.without_dataset_states(),
             previous=self._replace(previous=self.previous and self.previous._replace(previous=None)),
             stateless=self.stateless,
             lossy=self.lossy,
@@ -142,11 +154,13 @@ class StreamPosition(NamedTuple):
         )
 
     def after_first_fetch(self) -> "StreamPosition":
-        return self._replace(fetches=1, dry=False, digest=self.digest_after(1) or 0, own_state=None, recent=())
+        return self._replace(
+            fetches=1, dry=False, digest=self.digest_after(1) or 0, dataset_state=None, restore_points=()
+        )
 
-    def without_own_states(self) -> "StreamPosition":
-        previous = self.previous and self.previous.without_own_states()
-        return self._replace(own_state=None, own_state_at_start=None, recent=(), previous=previous)
+    def without_dataset_states(self) -> "StreamPosition":
+        previous = self.previous and self.previous.without_dataset_states()
+        return self._replace(dataset_state=None, dataset_state_at_start=None, restore_points=(), previous=previous)
 
     def counts_only(self, keeps_random: bool) -> "StreamPosition":
         """Return this position without digests or `state_dict`s, for a stream with other rows, as on another rank."""
@@ -154,7 +168,7 @@ class StreamPosition(NamedTuple):
             self.fetches,
             self.dry,
             self.batch_size,
-            trail=None,
+            digest_history=None,
             random_at_start=self.random_at_start if keeps_random else None,
             random_at_first_row=self.random_at_first_row if keeps_random else None,
             earlier_epochs=self.earlier_epochs,
@@ -163,7 +177,7 @@ class StreamPosition(NamedTuple):
         )
 
 
-def _trail_slot(fetches: int) -> int | None:
+def _history_slot(fetches: int) -> int | None:
     """Return where the digest after that many fetches is in the digest history, or None if it is not kept."""
-    shift = max(0, fetches.bit_length() - _TRAIL_BITS)
-    return None if fetches % (1 << shift) else (shift << _TRAIL_BITS - 1) + (fetches >> shift) - 1
+    shift = max(0, fetches.bit_length() - _HISTORY_BITS)
+    return None if fetches % (1 << shift) else (shift << _HISTORY_BITS - 1) + (fetches >> shift) - 1

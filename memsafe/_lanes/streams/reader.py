@@ -9,7 +9,7 @@ from memsafe._inspection.digests import digest
 from memsafe._inspection.randomness import RandomState
 from memsafe._lanes import state_hooks
 from memsafe._lanes.positions import PositionReader
-from memsafe._lanes.state_hooks import OwnState
+from memsafe._lanes.state_hooks import PickledState
 from memsafe._lanes.streams.position import Fetch, StreamPosition
 
 OnRow = Callable[[Any], None]
@@ -36,20 +36,24 @@ class StreamReader:
         dataset, self._stream = stream.dataset, stream
         state_hooks.forget_loaded(dataset)
         self._snapshot: DatasetSnapshot | None = DatasetSnapshot(dataset)
-        self._watcher, self._random = randomness.Watcher(), randomness.capture()
+        self._watcher, self._random = randomness.ChangeTracker(), randomness.capture()
         self.fetcher = fetcher = (open_fetcher or stream.make_fetcher)()
         self._saves = stream.uses_hooks and any(map(state_hooks.has_hooks, (dataset, fetcher.dataset_iter)))
         self._positions = PositionReader(dataset, is_stream=True)
         if self._saves and state_hooks.has_hooks(dataset) and not dataset_contents.is_hugging_face_stream(dataset):
             self._snapshot = None  # The dataset declares that it has state, which a snapshot might not see.
         # Until its first row, a Hugging Face stream still reports the state of its previous iteration.
-        own_state = None if self._saves and dataset_contents.hugging_face_streams(dataset) else self._own_state()
+        dataset_state = (
+            None if self._saves and dataset_contents.hugging_face_streams(dataset) else self._dataset_state()
+        )
         self._rows, self._may_start_again = fetcher.dataset_iter, False
         self._rows_ahead: list[Any] = []
         self.records_random = stream.shares_random
         self.last_fetch: Fetch | None = None
         self.generators_set: set[str] = set()  # The global generators that the dataset's `load_state_dict` set.
-        self.position = start._replace(own_state=own_state, own_state_at_start=own_state, random_at_start=self._random)
+        self.position = start._replace(
+            dataset_state=dataset_state, dataset_state_at_start=dataset_state, random_at_start=self._random
+        )
 
     def fetch(self, index: Any, on_row: OnRow | None = None, on_first_row: Callable[[int], None] | None = None) -> Any:
         """Return the next batch. `on_first_row` gets the digest of the epoch's first row as soon as that is read."""
@@ -128,20 +132,20 @@ class StreamReader:
         if self._stream.shares_random and not position.fetches:
             position = position._replace(random_at_first_row=random)
         is_last = dry or self.fetcher.ended
-        own_state = self._own_state() if self._saves and (self._positions.is_due() or is_last) else None
+        dataset_state = self._dataset_state() if self._saves and (self._positions.is_due() or is_last) else None
         self.last_fetch = Fetch(
             batch_digest,
             dry,
             None if index is None else len(index),
             self._first_row,
-            own_state,
+            dataset_state,
             stateless=position.stateless and not has_changed,
             settled=bool(self._snapshot) and (position.settled or not position.fetches),
             has_hooks=self._saves,
         )
         self.position = position.after(self.last_fetch, random)
 
-    def _own_state(self) -> OwnState | None:
+    def _dataset_state(self) -> PickledState | None:
         state = self._positions.read(lambda: state_hooks.stream_state(self.fetcher)) if self._saves else None
         self._saves = self._saves and not self._positions.holds_data
         return state

@@ -18,7 +18,7 @@ from memsafe._inspection import dataset_contents, randomness
 from memsafe._inspection.dataset_contents import DatasetSnapshot
 from memsafe._inspection.randomness import RandomState
 from memsafe._lanes import positions, state_hooks
-from memsafe._lanes.state_hooks import OwnState
+from memsafe._lanes.state_hooks import PickledState
 from memsafe._lanes.streams.position import StreamPosition
 from memsafe._lanes.streams.reader import Stream, StreamReader
 
@@ -57,8 +57,8 @@ def open_at(
     At the start of an epoch they are set before `iter(dataset)`, which may then draw from them.
     """
     if not stream.uses_hooks:
-        target = target.without_own_states()
-    if not (target.fetches or target.earlier_epochs or target.random_at_start or target.own_state):
+        target = target.without_dataset_states()
+    if not (target.fetches or target.earlier_epochs or target.random_at_start or target.dataset_state):
         return StreamReader(stream, StreamPosition())
     reader = _Rebuild(stream, target.tolerant, on_replayed).reach(target, random)
     reader.position, reader.records_random = reader.position._replace(tolerant=False), stream.shares_random
@@ -93,38 +93,38 @@ class _Rebuild:
 
     def _start(self, target: StreamPosition, random: RandomState | None) -> StreamReader:
         """Return a reader at the start of an epoch, where at most the first row can be checked."""
-        previous, own_state, new_epoch = target.previous, target.own_state, True
+        previous, dataset_state, new_epoch = target.previous, target.dataset_state, True
         if previous and not target.stateless:
             try:
                 if previous.fetches:
                     self._checked(previous.after_first_fetch() if previous.settled else previous)
                 else:
                     self._start(previous, None)
-                own_state = None
+                dataset_state = None
             except _Mismatch as mismatch:
                 if not previous.dry:  # After a complete epoch, the next has every row even if its order differs.
                     self._give_up(mismatch)
-                own_state = previous.own_state
-                if not own_state:
-                    self._touch_earlier_epochs(target)
+                dataset_state = previous.dataset_state
+                if not dataset_state:
+                    self._start_earlier_epochs(target)
         elif previous:
-            own_state = None
-        elif own_state:
-            new_epoch = target.trail is None  # Format 1 stored the state from the end of the last epoch.
+            dataset_state = None
+        elif dataset_state:
+            new_epoch = target.digest_history is None  # Format 1 stored the state from the end of the last epoch.
         else:
-            self._touch_earlier_epochs(target)
-        reader = self._open(target, own_state, random=random, new_epoch=new_epoch)
+            self._start_earlier_epochs(target)
+        reader = self._open(target, dataset_state, random=random, new_epoch=new_epoch)
         if target.first_row is not None and reader.peek() != target.first_row:
             self._give_up(_Mismatch("its first row differs"))
         return reader
 
     def _checked(self, target: StreamPosition) -> StreamReader:
-        if target.trail is None and not target.recent:
+        if target.digest_history is None and not target.restore_points:
             return self._unchecked(target)
-        ways, failure = list(self._ways(target)), _Mismatch("its own state was the only way back")
-        for way in ways:
+        methods, failure = list(self._methods(target)), _Mismatch("its own state was the only way back")
+        for method in methods:
             try:
-                reader = way(target)
+                reader = method(target)
             except _Mismatch as mismatch:
                 failure = _Mismatch(*mismatch.args)  # Drop the traceback, which would keep the iterator open.
             except MemoryError:
@@ -132,56 +132,64 @@ class _Rebuild:
             except Exception as error:
                 failure = _Mismatch(f"it raised {error!r}")
             else:
-                reader.position = target._replace(lossy=target.lossy or (ways[0] == self._seek != way))
+                reader.position = target._replace(lossy=target.lossy or (methods[0] == self._seek != method))
                 return reader
             self._undo()
         raise failure
 
-    def _ways(self, target: StreamPosition) -> Iterator[Callable[[StreamPosition], StreamReader]]:
-        if target.can_seek and 0 < len(target.recent) < target.fetches and self._is_usable(target.recent[0].own_state):
+    def _methods(self, target: StreamPosition) -> Iterator[Callable[[StreamPosition], StreamReader]]:
+        if (
+            target.can_seek
+            and 0 < len(target.restore_points) < target.fetches
+            and self._is_usable(target.restore_points[0].dataset_state)
+        ):
             yield self._seek
-        if target.trail is not None:
-            if self._is_usable(target.own_state_at_start):
-                yield self._replay_from_own_state
+        if target.digest_history is not None:
+            if self._is_usable(target.dataset_state_at_start):
+                yield self._replay_from_dataset_state
             yield self._replay
             # A live source loses each row that is replayed.
             if target.first_epoch and not (self._is_live and target.stateless):
                 yield self._replay_every_epoch
 
     def _seek(self, target: StreamPosition) -> StreamReader:
-        mark = target.recent[0]
-        assert mark.own_state
-        reader = StreamReader(self._stream, StreamPosition(stateless=target.stateless), self._opener(mark.own_state))
-        reader.position = target._replace(fetches=target.fetches - len(target.recent), digest=mark.digest, dry=False)
-        return self._read_on(reader, target)
+        point = target.restore_points[0]
+        assert point.dataset_state
+        reader = StreamReader(
+            self._stream, StreamPosition(stateless=target.stateless), self._opener(point.dataset_state)
+        )
+        reader.position = target._replace(
+            fetches=target.fetches - len(target.restore_points), digest=point.digest, dry=False
+        )
+        return self._replay_to(reader, target)
 
-    def _replay_from_own_state(self, target: StreamPosition) -> StreamReader:
-        return self._read_on(self._open(target, target.own_state_at_start), target)
+    def _replay_from_dataset_state(self, target: StreamPosition) -> StreamReader:
+        return self._replay_to(self._open(target, target.dataset_state_at_start), target)
 
     def _replay(self, target: StreamPosition) -> StreamReader:
-        self._touch_earlier_epochs(target)
-        return self._read_on(self._open(target), target)
+        self._start_earlier_epochs(target)
+        return self._replay_to(self._open(target), target)
 
     def _replay_every_epoch(self, target: StreamPosition) -> StreamReader:
         assert target.first_epoch
-        self._read_on(self._open(target.first_epoch), target.first_epoch)
+        self._replay_to(self._open(target.first_epoch), target.first_epoch)
         for fetches in [fetches for epochs, fetches in target.earlier_epochs for _ in range(epochs)][1:]:
-            counts = StreamPosition(fetches, batch_size=target.batch_size, trail=None)
-            self._read_on(self._open(counts), counts)
-        return self._read_on(self._open(target), target)
+            counts = StreamPosition(fetches, batch_size=target.batch_size, digest_history=None)
+            self._replay_to(self._open(counts), counts)
+        return self._replay_to(self._open(target), target)
 
     def _unchecked(self, target: StreamPosition) -> StreamReader:
         """Get as near to `target` as possible, when there are no digests to compare or the comparison has failed."""
-        if target.own_state and self._is_usable(target.own_state):
-            reader = StreamReader(self._stream, StreamPosition(stateless=False), self._opener(target.own_state))
-            reader.position = target._replace(trail=None, recent=())
+        if target.dataset_state and self._is_usable(target.dataset_state):
+            reader = StreamReader(self._stream, StreamPosition(stateless=False), self._opener(target.dataset_state))
+            reader.position = target._replace(digest_history=None, restore_points=())
             return reader
         if self._is_live and self._notice:  # A live source has moved on, so skipping rows would only lose more.
             return self._open(target)
-        self._touch_earlier_epochs(target)
-        return self._read_on(self._open(target), target.counts_only(keeps_random=True))
+        self._start_earlier_epochs(target)
+        return self._replay_to(self._open(target), target.counts_only(keeps_random=True))
 
-    def _touch_earlier_epochs(self, target: StreamPosition) -> None:
+    def _start_earlier_epochs(self, target: StreamPosition) -> None:
         """Start each earlier epoch and read one row of it, unless the dataset is stateless."""
         for epochs, fetches in () if target.stateless else target.earlier_epochs:
             for _ in range(epochs):
@@ -194,7 +202,7 @@ class _Rebuild:
     def _open(
         self,
         target: StreamPosition,
-        own_state: OwnState | None = None,
+        dataset_state: PickledState | None = None,
         *,
         random: RandomState | None = None,
         new_epoch: bool = False,
@@ -210,21 +218,21 @@ class _Rebuild:
         )
         if random := target.random_at_start or random:
             randomness.restore(random)
-        if not own_state or not self._is_usable(own_state):
+        if not dataset_state or not self._is_usable(dataset_state):
             return StreamReader(self._stream, start)
-        reader = StreamReader(self._stream, start, self._opener(own_state, new_epoch))
+        reader = StreamReader(self._stream, start, self._opener(dataset_state, new_epoch))
         if target.earlier_epochs or new_epoch:
             # Given a state from an epoch's end, some datasets start the next epoch and others yield nothing.
             reader.start_again_if_empty()
         return reader
 
-    def _opener(self, own_state: OwnState, new_epoch: bool = False) -> Callable[[], object]:
+    def _opener(self, dataset_state: PickledState, new_epoch: bool = False) -> Callable[[], object]:
         stream = self._stream
         return functools.partial(
-            state_hooks.open_stream, stream.dataset, stream.make_fetcher, own_state, new_epoch, self._generators_set
+            state_hooks.open_stream, stream.dataset, stream.make_fetcher, dataset_state, new_epoch, self._generators_set
         )
 
-    def _read_on(self, reader: StreamReader, target: StreamPosition) -> StreamReader:
+    def _replay_to(self, reader: StreamReader, target: StreamPosition) -> StreamReader:
         def check_first_row(row_digest: int) -> None:
             if target.first_row not in (None, row_digest):
                 raise _Mismatch("its first row differs")
@@ -232,8 +240,8 @@ class _Rebuild:
         index = None if target.batch_size is None else [None] * target.batch_size
         reader.records_random, reader.position = True, reader.position._replace(old_digests=target.old_digests)
         for fetches in range(reader.position.fetches, target.fetches):
-            mark, how = target.mark_after(fetches), "differs"
-            if random := mark.random if mark else None if fetches else target.random_at_first_row:
+            point, how = target.restore_point_after(fetches), "differs"
+            if random := point.random if point else None if fetches else target.random_at_first_row:
                 randomness.restore(random)
             try:
                 reader.fetch(index, self._on_replayed and (lambda _: self._note_progress(False)), check_first_row)
@@ -266,5 +274,5 @@ class _Rebuild:
             ) from None
         self._notice = _LOST.format(mismatch)
 
-    def _is_usable(self, own_state: OwnState | None) -> bool:
-        return bool(own_state and positions.may_load(self._stream.dataset, own_state))
+    def _is_usable(self, dataset_state: PickledState | None) -> bool:
+        return bool(dataset_state and positions.may_load(self._stream.dataset, dataset_state))

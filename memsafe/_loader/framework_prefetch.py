@@ -10,11 +10,11 @@ from typing import Any
 from memsafe._checkpoint import checkpoint
 from memsafe._checkpoint.checkpoint import Checkpoint
 from memsafe._inspection import randomness
-from memsafe._inspection.held_generators import HeldGenerators
+from memsafe._inspection.dataset_generators import DatasetGenerators
 from memsafe._sampling.epoch import Epoch
 
 
-class ReadAhead:
+class FrameworkPrefetch:
     """Remembers, during one pass, the position before the batches that a framework has prefetched.
 
     The framework takes `group_batches` batches at a time, and stays one group ahead of its loop.
@@ -23,16 +23,18 @@ class ReadAhead:
     def __init__(self, loader: Any, group_batches: int = 1) -> None:
         self._loader, self._group_batches = weakref.ref(loader), group_batches
         self._before_last: Checkpoint | None = None
-        self._held: HeldGenerators | None = None  # Cached, since finding them means walking the dataset.
+        self._dataset_generators: DatasetGenerators | None = (
+            None  # Cached, since finding them means walking the dataset.
+        )
 
     def note_position(self, epoch: Epoch) -> None:
         """Record the position if a new group starts here. Call this before each batch."""
         if (loader := self._loader()) is None or epoch.batches % self._group_batches:
             return
-        if self._held is None and not (epoch.schedule or epoch.without_workers.stream):
-            self._held = HeldGenerators(loader.dataset, loader.collate_fn)
+        if self._dataset_generators is None and not (epoch.schedule or epoch.without_workers.stream):
+            self._dataset_generators = DatasetGenerators(loader.dataset, loader.collate_fn)
         self._before_last = None
-        saved = checkpoint.take(loader, epoch, self._held, is_routine=True)
+        saved = checkpoint.take(loader, epoch, self._dataset_generators, is_routine=True)
         self._before_last = replace(saved, random_before_read_ahead=randomness.capture())
 
     def position(self) -> Checkpoint | None:

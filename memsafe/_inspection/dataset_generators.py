@@ -30,7 +30,7 @@ Address = tuple[str, Any, bool]
 
 If the key is None, the path is that of the slot itself.
 """
-HeldState = dict[str, Any]
+GeneratorStates = dict[str, Any]
 """Maps each generator's path to its kind, its state and its addresses. In a set of changes, None means it has gone."""
 
 
@@ -47,8 +47,8 @@ class Snapshot(NamedTuple):
     additions: int
 
 
-def merged(state: HeldState | None, changes: HeldState | None) -> HeldState | None:
-    """Return a new state with the result of `HeldGenerators.changes` applied."""
+def merged(state: GeneratorStates | None, changes: GeneratorStates | None) -> GeneratorStates | None:
+    """Return a new state with the result of `DatasetGenerators.changes` applied."""
     if not changes:
         return state
     return {path: entry for path, entry in {**(state or {}), **changes}.items() if entry is not None}
@@ -62,13 +62,13 @@ def is_own_generator(value: Any) -> bool:
     return not issubclass(kind, torch.Generator) or _device_of(value).type == "cpu"
 
 
-class HeldGenerators:
+class DatasetGenerators:
     """Tracks a dataset's generators as it replaces them or makes new ones. Create it after `worker_init_fn`."""
 
     def __init__(self, dataset: object, collate_fn: object = None) -> None:
         self._roots = {"dataset": dataset, "collate_fn": collate_fn}
         self._held: list[Held] = []
-        self._reported: HeldState = {}
+        self._reported: GeneratorStates = {}
         self._additions: list[_EmptyPlaces] = []
         self._seeded_paths: set[str] = set()
         self._batches = 0
@@ -90,7 +90,7 @@ class HeldGenerators:
                 self._group()
         return self._held
 
-    def changes(self) -> HeldState | None:
+    def changes(self) -> GeneratorStates | None:
         """Return the entries that have changed since the last call or `restore`. Call this after each batch."""
         self._count_batch()
         if not self.current() and not self._reported:
@@ -100,14 +100,14 @@ class HeldGenerators:
         changes = {path: entry for path, entry in now.items() if entry != last.get(path)}
         return changes | dict.fromkeys(last.keys() - now.keys()) or None
 
-    def state(self) -> HeldState:
+    def state(self) -> GeneratorStates:
         return {held.path: (held.access.kind, held.access.read(), held.addresses) for held in self.current()}
 
     def forget(self) -> None:
         """Make the next call of `changes` return every generator, as the first one does."""
         self._reported = {}
 
-    def restore(self, state: HeldState | None) -> list[str]:
+    def restore(self, state: GeneratorStates | None) -> list[str]:
         """Load a state, creating any generator that the dataset has yet to make. Return the paths that do not fit."""
         self._reported = dict(state or {})
         if not state:
@@ -137,7 +137,7 @@ class HeldGenerators:
             name = f"{base_seed} {position} {self._stream_names.get(held.path, held.path)}"
             held.access.seed(int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little"))
 
-    def missed_seeding(self) -> bool:
+    def made_unseeded_generator(self) -> bool:
         """Return whether the batch created a generator after `seed_by_position`. It must then be made again."""
         self._count_batch()
         return any(held.path not in self._seeded_paths for held in self.current())

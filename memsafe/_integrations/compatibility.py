@@ -13,7 +13,7 @@ from memsafe._integrations import rebuild_detection
 from memsafe._loader import service
 from memsafe._torch import torch_private
 
-_OUR_ATTRIBUTES = ("memory_budget", "exact", "plan", "_memory", "_options")
+_OUR_ATTRIBUTES = ("memory_budget", "exact", "plan", "_loader_state", "_options")
 
 
 def why_engine_cannot_serve(loader: DataLoader[Any]) -> str:

@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from memsafe._checkpoint import state_codec
 from memsafe._inspection import reachable
-from memsafe._inspection.held_generators import HeldGenerators, merged
+from memsafe._inspection.dataset_generators import DatasetGenerators, merged
 
 KINDS = {
     "torch": lambda seed: torch.Generator().manual_seed(seed),
@@ -133,13 +133,13 @@ def through_a_checkpoint(state):
 def assert_resumes(build, steps=5):
     """From the state after each sample, a new dataset goes on as the first did."""
     dataset = build()
-    held, state, states, samples = HeldGenerators(dataset), None, [], []
+    held, state, states, samples = DatasetGenerators(dataset), None, [], []
     for index in range(steps + 3):
         samples.append(dataset[index])
         states.append(state := merged(state, held.changes()))
     for done in range(1, steps):
         dataset = build()
-        assert HeldGenerators(dataset).restore(through_a_checkpoint(states[done - 1])) == []
+        assert DatasetGenerators(dataset).restore(through_a_checkpoint(states[done - 1])) == []
         np.testing.assert_equal([dataset[index] for index in range(done, done + 3)], samples[done : done + 3])
 
 
@@ -252,12 +252,12 @@ def test_replaced_generators_and_their_aliases_resume():
 
 def test_a_generator_with_no_place_yet_is_named():
     dataset = Data(Plain(random.Random(0)))
-    assert HeldGenerators(Data(None)).restore(HeldGenerators(dataset).state()) == ["dataset.transform.rng"]
+    assert DatasetGenerators(Data(None)).restore(DatasetGenerators(dataset).state()) == ["dataset.transform.rng"]
 
 
 def test_only_what_moved_is_a_change():
     dataset, collate_fn = Data(Plain(random.Random(0))), Plain(random.Random(1))
-    held = HeldGenerators(dataset, collate_fn)
+    held = DatasetGenerators(dataset, collate_fn)
     assert set(held.changes()) == {"dataset.transform.rng", "collate_fn.rng"}
     assert held.changes() is None
     collate_fn()
@@ -266,11 +266,11 @@ def test_only_what_moved_is_a_change():
 
 def test_global_and_stateless_generators_are_not_held():
     others = [torch.default_generator, np.random.mtrand._rand, random.random, np.random.rand, random.SystemRandom()]
-    assert HeldGenerators(Data(others)).changes() is None
+    assert DatasetGenerators(Data(others)).changes() is None
 
 
 def state_in_new_process(queue):
-    queue.put(HeldGenerators(Data(in_module(random.Random(5))), on_class(np.random.default_rng(5))).state())
+    queue.put(DatasetGenerators(Data(in_module(random.Random(5))), on_class(np.random.default_rng(5))).state())
 
 
 def test_paths_are_the_same_in_a_spawned_process():
@@ -301,7 +301,7 @@ class TouchyList(list):
 
 
 def test_none_of_the_datasets_code_runs():
-    held = HeldGenerators(Data([Touchy(), TouchyList([random.Random(0)])]))
+    held = DatasetGenerators(Data([Touchy(), TouchyList([random.Random(0)])]))
     assert list(held.changes()) == ["dataset.transform[1][0]"] and held.changes() is None
 
 
@@ -312,7 +312,7 @@ def test_a_huge_dataset_is_sampled_and_all_its_parts_are_found():
         part.records = records[:100]
     parts[0].records = records
     dataset = Subset(ConcatDataset(parts), range(9))
-    assert len(HeldGenerators(dataset).current()) == 300
+    assert len(DatasetGenerators(dataset).current()) == 300
     assert sum(1 for _ in reachable.walk({"dataset": dataset})) < 300 * 10
 
 
@@ -320,7 +320,7 @@ def test_a_huge_dataset_is_sampled_and_all_its_parts_are_found():
 def test_seeding_by_position_depends_on_nothing_else(kind):
     def draws(seeds, base_seed, position):
         parts = [Plain(kind(seed)) for seed in seeds]
-        held = HeldGenerators(parts)
+        held = DatasetGenerators(parts)
         draw(parts[0].rng)
         held.seed_by_position(base_seed, position)
         return [part() for part in parts]
@@ -333,11 +333,11 @@ def test_seeding_by_position_depends_on_nothing_else(kind):
 
 def test_a_batch_that_made_a_generator_is_to_be_made_again():
     dataset = Lazy(random.Random, "none", first_use=3)
-    held, missed = HeldGenerators(dataset), []
+    held, missed = DatasetGenerators(dataset), []
     for position in range(6):
         held.seed_by_position(0, position)
         dataset[position]
-        missed.append(held.missed_seeding())
+        missed.append(held.made_unseeded_generator())
     assert missed == [False, False, False, True, False, False]
 
 
@@ -354,7 +354,7 @@ class Flagged:
 @pytest.mark.parametrize("build", [Replacing, Flagged, lambda: Lazy(random.Random, "dict", 2)])
 def test_a_sample_that_is_tried_again_draws_the_same(build):
     dataset, undisturbed = build(), build()
-    held = HeldGenerators(dataset)
+    held = DatasetGenerators(dataset)
     for index in range(9):
         with held.preserved():
             dataset[index]
@@ -397,9 +397,9 @@ def test_augmentation_libraries_resume_and_are_seeded_by_position(build, monkeyp
 
     def at(positions):
         dataset, samples = build(), {}
-        held = HeldGenerators(dataset)
+        held = DatasetGenerators(dataset)
         for position in positions:
-            while position not in samples or held.missed_seeding():
+            while position not in samples or held.made_unseeded_generator():
                 held.seed_by_position(1, position)
                 samples[position] = dataset[0].tobytes()
         return samples
