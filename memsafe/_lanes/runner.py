@@ -345,6 +345,8 @@ class LaneRunner:
             self._replay(state.replay)
         if state.random or not is_untouched:
             self._set_generators(state if state.random else start)
+        if self.dataset_generators and not state.random:  # The pool knows none of this lane's generators yet.
+            self.dataset_generators.forget()
 
     def _set_generators(self, source: LaneState | Replay) -> None:
         if self.dataset_generators:

@@ -223,9 +223,16 @@ class IteratorWithWorkers(BaseIterator):
                 answer = self._pool.take(self._while_waiting)
                 if isinstance(answer, LoadInCaller):
                     self._close_pool()
+                    self._open_caller(self._tuner)
                 else:
                     schedule.hand_over(answer.job.position, answer.state_after, answer.result is not None)
                     self._pool.confirm(None, sampler_ended=False)
+        while self._caller and not self._tuner and schedule.pending:  # Under "auto" there is no state to advance.
+            jobs = (self._job(self._epoch, draw) for draw in schedule.pending.values())
+            delivery = self._caller.take(jobs, schedule.lanes)
+            assert delivery
+            schedule.hand_over(delivery.job.position, delivery.state_after, True)
+            self._caller.confirm()
         return schedule.lanes
 
     def _next_batch(self) -> tuple[Any, Exception | None]:
