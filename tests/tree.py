@@ -1,4 +1,4 @@
-"""What a loader's workers and slabs hold at one moment, read from /proc without memsafe's own code.
+"""What a loader's workers and buffers hold at one moment, read from /proc without memsafe's own code.
 
 An exact reading of one worker takes so long that others finish a batch meanwhile, and a sum of such readings counts
 memory that was never held at once. So only what a worker still shares with its parent, which can only shrink, is read
@@ -19,14 +19,14 @@ _MOMENTS_PER_SLOW_READING = 20
 
 
 class Tree:
-    """This process's slabs, and the children that it starts from now on."""
+    """This process's buffers, and the children that it starts from now on."""
 
     def __init__(self):
         self._parent = os.getpid()
         self._bystanders = self._children()
 
     def held_bytes(self, moments=1):
-        """The most seen of the workers' anonymous memory that is theirs alone, plus every slab once."""
+        """The most seen of the workers' anonymous memory that is theirs alone, plus every buffer once."""
         inherited_bytes = {}
         for pid in self._children() - self._bystanders - {os.getpid()}:
             with contextlib.suppress(OSError):
@@ -50,13 +50,13 @@ class Tree:
     def _moment_bytes(self, inherited_bytes):
         """The lesser of two readings of a part is no more than it held between them, whether it rose or fell."""
         while True:
-            slabs = self._slab_links()
+            buffers = self._buffer_links()
             started_at = time.perf_counter()
-            first, second = (self._parts_bytes(inherited_bytes, slabs) for _ in range(2))
+            first, second = (self._parts_bytes(inherited_bytes, buffers) for _ in range(2))
             if time.perf_counter() - started_at < _MOMENT_SECONDS:
                 return sum(min(size_bytes, second.get(part, 0)) for part, size_bytes in first.items())
 
-    def _slab_links(self):
+    def _buffer_links(self):
         links = {}
         for link in Path(f"/proc/{self._parent}/fd").iterdir():
             with contextlib.suppress(OSError):
@@ -64,16 +64,16 @@ class Tree:
                     links[name] = link
         return links.values()
 
-    def _parts_bytes(self, inherited_bytes, slabs):
+    def _parts_bytes(self, inherited_bytes, buffers):
         parts = {}
         for pid, shared_bytes in inherited_bytes.items():
             with contextlib.suppress(OSError):
                 _, resident_pages, file_pages, *_ = map(int, Path(f"/proc/{pid}/statm").read_bytes().split())
                 parts["worker", pid] = max(0, (resident_pages - file_pages) * mmap.PAGESIZE - shared_bytes)
-        for link in slabs:
+        for link in buffers:
             with contextlib.suppress(OSError):
                 status = link.stat()
-                parts["slab", status.st_ino] = status.st_blocks * 512
+                parts["buffer", status.st_ino] = status.st_blocks * 512
         return parts
 
 

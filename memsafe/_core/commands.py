@@ -27,7 +27,7 @@ class Submit:
     """The worker id that the dataset sees."""
     state: LaneState | None
     """The lane's state, or None if the worker has it already."""
-    slab_bytes: int = 0
+    buffer_bytes: int = 0
     ceiling_bytes: int = 0
     """The worker measures itself if it may have grown past this size. Zero also asks for an early estimate."""
     batch_bytes: int = 0
@@ -89,9 +89,9 @@ class KeepTemplate:
 
 @dataclass(slots=True)
 class ReadLimits:
-    """Close idle slabs until at most `keep_slabs` are held, and then answer with `Limits`."""
+    """Close idle buffers until at most `keep_buffers` are held, and then answer with `Limits`."""
 
-    keep_slabs: int
+    keep_buffers: int
     measures_template: bool = False
     """Whether the template must be measured now, because an old figure could let the pool pass its budget."""
 

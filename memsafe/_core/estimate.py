@@ -57,11 +57,11 @@ class UsageEstimate:
         self.started: ProcessUsage | None = None
         """The size of a worker that was not forked, once it has loaded the dataset."""
         self.worker = NOTHING
-        self.working_bytes = self.batch_bytes = self.slab_bytes = 0
+        self.working_bytes = self.batch_bytes = self.buffer_bytes = 0
         self.useful_concurrency = 0
         """How many workers it takes to keep the CPUs busy."""
         self.epoch_working_bytes = self._epoch_unreported_bytes = 0
-        self._epoch_batch_bytes = self._epoch_slab_bytes = 0
+        self._epoch_batch_bytes = self._epoch_buffer_bytes = 0
         self._growths: deque[ProcessUsage] = deque(maxlen=4)
         self._young_growth = NOTHING
         self._failed_growth = NOTHING
@@ -90,8 +90,8 @@ class UsageEstimate:
         """Stop planning for an outlier that this whole epoch has not shown again."""
         if self._epoch_batch_bytes:
             self.working_bytes = min(self.working_bytes, self.epoch_working_bytes + self._epoch_unreported_bytes)
-            self.batch_bytes, self.slab_bytes = self._epoch_batch_bytes, self._epoch_slab_bytes
-        self.epoch_working_bytes = self._epoch_unreported_bytes = self._epoch_batch_bytes = self._epoch_slab_bytes = 0
+            self.batch_bytes, self.buffer_bytes = self._epoch_batch_bytes, self._epoch_buffer_bytes
+        self.epoch_working_bytes = self._epoch_unreported_bytes = self._epoch_batch_bytes = self._epoch_buffer_bytes = 0
 
     def forget_sizes(self) -> None:
         vars(self).update(vars(UsageEstimate()), started=self.started)
@@ -128,13 +128,13 @@ class UsageEstimate:
             elif report.batches > before.batches:
                 self._failed_growth = larger(self._failed_growth, growth)
 
-    def record_batch(self, size_bytes: int, slab_bytes: int) -> bool:
+    def record_batch(self, size_bytes: int, buffer_bytes: int) -> bool:
         """Record a batch's size, and return whether it is the largest yet."""
-        if size_bytes <= self._epoch_batch_bytes and slab_bytes <= self._epoch_slab_bytes and self.has_seen_batch:
+        if size_bytes <= self._epoch_batch_bytes and buffer_bytes <= self._epoch_buffer_bytes and self.has_seen_batch:
             return False
         self._epoch_batch_bytes = max(self._epoch_batch_bytes, size_bytes)
-        self._epoch_slab_bytes = max(self._epoch_slab_bytes, slab_bytes)
-        self.slab_bytes = max(self.slab_bytes, slab_bytes)
+        self._epoch_buffer_bytes = max(self._epoch_buffer_bytes, buffer_bytes)
+        self.buffer_bytes = max(self.buffer_bytes, buffer_bytes)
         is_largest = size_bytes > self.batch_bytes or not self.has_seen_batch
         self.batch_bytes, self.has_seen_batch = max(self.batch_bytes, size_bytes), True
         return is_largest

@@ -21,8 +21,8 @@ class Limits:
     """For each limit, the most that was ever free or held by this process's pools."""
     descriptors: int
     """How many open files all the pools of this process may have together."""
-    slab_bytes: int = 0
-    slabs: int = 0
+    buffer_bytes: int = 0
+    buffers: int = 0
     template: ProcessUsage = NOTHING
     template_workers: Sequence[int] = ()
     """The workers that were forked from the template. It cannot end before they do."""
@@ -149,7 +149,7 @@ class Finished:
     result: Any = None
     """The batch or the error. The core hands it to exactly one `Deliver` or `Discard`."""
     size_bytes: int = 0
-    slab_bytes: int = 0
+    buffer_bytes: int = 0
     state_changes: Any = None
     timing: tuple[float, float] | None = None
     """The seconds that the batch took, and how many of them were spent waiting. Not every quick batch is timed."""

@@ -64,7 +64,7 @@ def _on_tick(state: PoolState, event: events.Tick | events.Taken) -> None:
                 pressure.release(state)
             admission.admit(state)
         if state.plan_is_stale or now >= state.replan_at:
-            state.emit(commands.ReadLimits(_slabs_to_keep(state), state.memory.is_near_refusal))
+            state.emit(commands.ReadLimits(_buffers_to_keep(state), state.memory.is_near_refusal))
             return
     elif state.release_asked_for_memory is not None:
         pressure.confirm_release(state)
@@ -74,9 +74,9 @@ def _on_tick(state: PoolState, event: events.Tick | events.Taken) -> None:
         _prepare_ahead(state)
 
 
-def _slabs_to_keep(state: PoolState) -> int:
+def _buffers_to_keep(state: PoolState) -> int:
     is_asked = state.release_asked_for_memory or state.is_paused_for_memory
-    is_of_no_use = state.memory.outsized_slab_bytes or not state.estimate.slab_bytes
+    is_of_no_use = state.memory.outsized_buffer_bytes or not state.estimate.buffer_bytes
     return 0 if is_asked or is_of_no_use else state.memory.max_in_flight + 1
 
 
@@ -85,7 +85,7 @@ def _on_wanted(state: PoolState, event: events.Wanted) -> None:
     state.waiting_since = state.unsuspended_seconds
     if state.is_paused_for_memory:
         pressure.resume(state)
-    if state.memory.holds_one_batch:  # The loop may have let go of a slab, and the plan has no memory to keep it.
+    if state.memory.holds_one_batch:  # The loop may have let go of a buffer, and the plan has no memory to keep it.
         state.plan_is_stale = True
     if state.delivered_at is not None:
         step_seconds = event.now - state.delivered_at
@@ -181,9 +181,9 @@ def _on_limits(state: PoolState, event: events.Limits) -> None:
     memory, estimate, running = state.memory, state.estimate, len(state.tasks.attempts)
     if state.config.may_replace and not memory.request.may_share:
         memory.allow_restarts(all(lane.exhausted or lane.state.can_seek for lane in state.tasks.lanes))
-    slabs_kept = _slabs_to_keep(state)
+    buffers_kept = _buffers_to_keep(state)
     memory.replan(event, state.workers.all.values(), state.tasks.attempts, state.tasks.count_early())
-    state.plan_is_stale, state.replan_at = _slabs_to_keep(state) < min(slabs_kept, event.slabs), None
+    state.plan_is_stale, state.replan_at = _buffers_to_keep(state) < min(buffers_kept, event.buffers), None
     pressure.record_reading(state)
     if state.is_idle:
         memory.drop_reservation()
@@ -252,7 +252,7 @@ def _record_batch(state: PoolState, worker: Worker, event: events.Finished) -> N
     # The second batch may have come ahead of its turn, and it takes memory.
     if estimate.awaits_second_batch and worker.batches > 1:
         estimate.awaits_second_batch, state.plan_is_stale = False, True
-    if estimate.record_batch(event.size_bytes, event.slab_bytes):
+    if estimate.record_batch(event.size_bytes, event.buffer_bytes):
         state.plan_is_stale = True
     if event.timing:
         seconds, waited_seconds = event.timing

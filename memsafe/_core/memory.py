@@ -25,13 +25,13 @@ _BATCH_TOLERANCE = 1.1
 _UNKNOWN_WORKER_BYTES = 256 * MIB
 _UNKNOWN_WORKER_SECONDS = 5.0
 _TEMPLATE_SHARE_OF_BUDGET = 0.06
-# A worker has a socket and `multiprocessing`'s two pipes. A slab has a mapping and its file. A pool has the template's
-# socket and the progress page.
-_WORKER_DESCRIPTORS, _SLAB_DESCRIPTORS, _POOL_DESCRIPTORS = 3, 2, 3
+# A worker has a socket and `multiprocessing`'s two pipes. A buffer has a mapping and its file. A pool has the
+# template's socket and the progress page.
+_WORKER_DESCRIPTORS, _BUFFER_DESCRIPTORS, _POOL_DESCRIPTORS = 3, 2, 3
 
 
-def _descriptors(processes: int, slabs: int) -> int:
-    return _POOL_DESCRIPTORS + processes * _WORKER_DESCRIPTORS + slabs * _SLAB_DESCRIPTORS
+def _descriptors(processes: int, buffers: int) -> int:
+    return _POOL_DESCRIPTORS + processes * _WORKER_DESCRIPTORS + buffers * _BUFFER_DESCRIPTORS
 
 
 def _with_tolerance(batch_bytes: int) -> int:
@@ -93,9 +93,9 @@ class MemoryController:
         return self._descriptors_left() < _descriptors(1, 1 + BATCHES_IN_HAND)
 
     @property
-    def outsized_slab_bytes(self) -> int:
-        """The memory that one large batch has left in slabs that now carry smaller ones."""
-        return max(0, self.reading.slab_bytes - self.reading.slabs * _with_tolerance(self.estimate.batch_bytes))
+    def outsized_buffer_bytes(self) -> int:
+        """The memory that one large batch has left in buffers that now carry smaller ones."""
+        return max(0, self.reading.buffer_bytes - self.reading.buffers * _with_tolerance(self.estimate.batch_bytes))
 
     @property
     def has_slack_for_worker(self) -> bool:
@@ -272,17 +272,17 @@ class MemoryController:
 
     def _update_usage(self, workers: Collection[Worker]) -> None:
         reading, request = self.reading, self.request
-        batches_bytes = reading.slab_bytes
+        batches_bytes = reading.buffer_bytes
         if self.allowances and self.decision.plan.pin_memory:
             batches_bytes += pinned_bytes(self.estimate.batch_bytes)
         usages = [reading.template, *map(self.usage, workers)]
-        wanted_slabs = min(request.num_workers, self.config.cpus) * (request.prefetch_factor or 0) + BATCHES_IN_HAND
+        wanted_buffers = min(request.num_workers, self.config.cpus) * (request.prefetch_factor or 0) + BATCHES_IN_HAND
         self.reservation = self.reservation._replace(
             held=ProcessUsage(*(batches_bytes + sum(counted(each, c) for each in usages) for c in (False, True))),
-            mapped_bytes=reading.slab_bytes,
-            descriptors=_descriptors(len(workers), reading.slabs),
-            wanted_descriptors=_descriptors(request.num_workers, wanted_slabs),
-            can_release=bool(workers or reading.slabs),
+            mapped_bytes=reading.buffer_bytes,
+            descriptors=_descriptors(len(workers), reading.buffers),
+            wanted_descriptors=_descriptors(request.num_workers, wanted_buffers),
+            can_release=bool(workers or reading.buffers),
         )
 
     def _footprint(self, limit: Limit | None, workers: Collection[Worker], early_batches: int) -> Footprint:
@@ -292,7 +292,7 @@ class MemoryController:
         commit = bool(limit and limit.counts_commit)
         young = len(workers) < self.request.num_workers or any(worker.replies < YOUNG_BATCHES for worker in workers)
         usual = estimate.footprint(commit, young)
-        grown_bytes, other_bytes, planned = 0, self._template_bytes(limit) + self.outsized_slab_bytes, 0
+        grown_bytes, other_bytes, planned = 0, self._template_bytes(limit) + self.outsized_buffer_bytes, 0
         for worker in workers:
             planned += worker.state is not STOPPING
             if worker.state is STOPPING or planned > self.processes:
@@ -334,14 +334,14 @@ class MemoryController:
         config, estimate, left = self.config, self.estimate, self._descriptors_left()
         max_processes = max(1, (left - _descriptors(0, 1 + BATCHES_IN_HAND)) // _WORKER_DESCRIPTORS)
         spare = left - _descriptors(min(max_processes, request.num_workers), BATCHES_IN_HAND)
-        max_batches = max(1, min(config.max_batches, spare // _SLAB_DESCRIPTORS))
+        max_batches = max(1, min(config.max_batches, spare // _BUFFER_DESCRIPTORS))
         facts = PlannerInput(
             allowances=tuple(self.allowances),
             cpus=config.cpus,
             useful_concurrency=sys.maxsize if config.by_position else max(config.cpus, estimate.useful_concurrency),
             accelerator=config.accelerator,
             ram_bytes=config.ram_bytes,
-            max_batches=max_batches if estimate.slab_bytes else sys.maxsize,
+            max_batches=max_batches if estimate.buffer_bytes else sys.maxsize,
             processes=processes,
             max_processes=max_processes,
         )

@@ -243,7 +243,7 @@ def _kept_worker_refusal(state: PoolState, worker: Worker | None, allowance: All
         kept_bytes = max(0, footprint.worker_bytes - (counted(memory.usage(worker), commit) if worker else 0))
     batches_bytes = (footprint.early_batches + 1) * footprint.batch_bytes
     # The batches that are done early are held already, and may be far smaller than the largest.
-    new_batch_bytes = min(footprint.batch_bytes, max(0, batches_bytes - memory.reading.slab_bytes))
+    new_batch_bytes = min(footprint.batch_bytes, max(0, batches_bytes - memory.reading.buffer_bytes))
     more_bytes = kept_bytes + footprint.working_bytes + new_batch_bytes
     held_bytes = counted(memory.reservation.held, commit)
     if allowance.limit:

@@ -110,7 +110,7 @@ class PoolState:
             job=task.job,
             lane=worker.number if by_position else task.lane.id,
             state=None if worker.has_state or by_position else task.lane.state,
-            slab_bytes=self.estimate.slab_bytes,
+            buffer_bytes=self.estimate.buffer_bytes,
             ceiling_bytes=memory.ceiling_bytes(worker),
             batch_bytes=memory.batch_ceiling_bytes,
             spare_bytes=memory.spare_bytes_per_worker,

@@ -136,7 +136,7 @@ class Tuner:
             starting_seconds = self.start_seconds * (new if self._forks else math.ceil(new / self._cpus))
             if not workers:
                 return left * (step_seconds + batch_seconds)
-            # The first worker brings the template and the slabs with it, and all must be ended again.
+            # The first worker brings the template and the buffers with it, and all must be ended again.
             starting_seconds += _FIRST_WORKER_STARTS * self.start_seconds * (self._forks and not started)
             at_once = min(workers, self._cpus) if computes else workers
             return starting_seconds + left * (max(step_seconds, batch_seconds / at_once) + _HANDOVER_SECONDS)

@@ -24,7 +24,7 @@ from memsafe._system.current import host
 from memsafe._system.processes import rough_own_usage
 from memsafe._torch import torch_private
 
-_DESCRIPTORS_PER_SLAB_ALLOWED = 8  # A shared buffer takes two, so the program keeps three quarters of its limit.
+_DESCRIPTORS_PER_BUFFER_ALLOWED = 8  # A shared buffer takes two, so the program keeps three quarters of its limit.
 _AUTO_WINDOW_INDICES, _MIN_AUTO_WINDOW, _MAX_AUTO_WINDOW = 1 << 20, 16, 256
 _INDEX_BYTES = 40
 
@@ -65,7 +65,7 @@ def read_config(loader: DataLoader[Any], options: Options, loader_id: int, *, st
         accelerator=pins and (_can_pin() if starting else _can_likely_pin()),
         ram_bytes=ram_bytes,
         swap_free_bytes=0 if may_share else (host.swap().free_bytes or 0) + host.swap_growth_bytes(),
-        max_batches=max(1, (host.open_files_limit() or sys.maxsize) // _DESCRIPTORS_PER_SLAB_ALLOWED),
+        max_batches=max(1, (host.open_files_limit() or sys.maxsize) // _DESCRIPTORS_PER_BUFFER_ALLOWED),
         parent=parent,
         new_worker=expected_worker(forks, torch_has_gpu_support(), parent),
     )

@@ -180,7 +180,7 @@ class CallerLane:
     def _copy(self, batch: Any) -> Any:
         """Return a copy that shares nothing with the dataset, as a batch from a worker would."""
         packer = self._packer
-        *outgrown, last = [*packer.slabs] or [""]
+        *outgrown, last = [*packer.buffers] or [""]
         packer.forget(outgrown)
         packer.begin(last)
         return unpack(packer.pack(batch), lambda *_: None, packer.view, packer.shared)

@@ -252,10 +252,10 @@ class Pool:
             self._account.wake = self._background.wake
 
     def _read_limits(self, command: commands.ReadLimits) -> None:
-        self._executor.release_buffers(command.keep_slabs)
+        self._executor.release_buffers(command.keep_buffers)
         reading = self._machine.accounts.read(self._account)
         usage = self._executor.usage(is_urgent=command.measures_template)
-        reading.slab_bytes, reading.slabs, reading.template, reading.template_workers = usage
+        reading.buffer_bytes, reading.buffers, reading.template, reading.template_workers = usage
         self._reply(reading)
 
     def _publish(self, command: commands.Publish) -> None:

@@ -1,6 +1,6 @@
 """What must happen when this process forks, whoever forks it.
 
-A child that kept a worker's socket would hide the parent's death from that worker, and one that kept a slab would
+A child that kept a worker's socket would hide the parent's death from that worker, and one that kept a buffer would
 keep its memory. A child that reads a batch must not see the parent write over it.
 """
 

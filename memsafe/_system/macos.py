@@ -121,7 +121,7 @@ def _footprint_bytes(pid: int) -> int | None:
 
 
 def _own_shared_bytes() -> int:
-    """The part of the footprint that lies in shared mappings: slabs, shared lists and shared tensors."""
+    """The part of the footprint that lies in shared mappings: buffers, shared lists and shared tensors."""
     sysctl, name = getattr(_libsystem(), "sysctlbyname", None), b"vm.self_region_footprint"
     before, size = ctypes.c_int(), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
     # With this setting, our own queries count the pages that we are charged for, and not all that anyone has touched.

@@ -59,12 +59,12 @@ class Packed(NamedTuple):
     size_bytes: int
 
     @property
-    def slab_bytes(self) -> int:
+    def buffer_bytes(self) -> int:
         """Return the size of a single shared buffer that could hold the whole batch."""
         return sum(size_bytes + -size_bytes % ALIGNMENT_BYTES for size_bytes in self.used_bytes.values())
 
 
-def slab_size_bytes(needed_bytes: int) -> int:
+def buffer_size_bytes(needed_bytes: int) -> int:
     """Round a size up a little, so that the buffer can also hold slightly larger batches."""
     step_bytes = max(64 * KIB, 1 << (needed_bytes // 8).bit_length() >> 1)
     return -(-needed_bytes // step_bytes) * step_bytes
@@ -74,7 +74,7 @@ class Packer:
     """Packs batches, one after each `begin`. It keeps every shared buffer mapped until it is told to `forget` it."""
 
     def __init__(self) -> None:
-        self.slabs: dict[str, Segment] = {}
+        self.buffers: dict[str, Segment] = {}
         self._stock_reducers: dict[type, Any] = {
             **copyreg.dispatch_table,
             **ForkingPickler(io.BytesIO()).dispatch_table,
@@ -88,9 +88,9 @@ class Packer:
         }
         self.begin(None)
 
-    def begin(self, slab_name: str | None) -> None:
+    def begin(self, buffer_name: str | None) -> None:
         self.created: list[Segment] = []
-        self._slab = self.slabs[slab_name] if slab_name else None
+        self._buffer = self.buffers[buffer_name] if buffer_name else None
         self._used_bytes: dict[str, int] = {}
         self._stacked: dict[int, tuple[torch.Tensor, Place]] = {}
         self.shared: list[torch.UntypedStorage] = []
@@ -131,8 +131,8 @@ class Packer:
 
     def forget(self, names: list[str]) -> None:
         for name in names:
-            if slab := self.slabs.pop(name, None):
-                slab.close()
+            if buffer := self.buffers.pop(name, None):
+                buffer.close()
 
     def _pickle_outline(self, batch: Any) -> bytes | None:
         tensors: list[torch.Tensor] = []
@@ -157,21 +157,21 @@ class Packer:
         self._inline_bytes = 0
 
     def _allocate(self, size_bytes: int) -> Place:
-        slab = self._slab
-        offset = self._used_bytes.get(slab.name, 0) if slab else 0
+        buffer = self._buffer
+        offset = self._used_bytes.get(buffer.name, 0) if buffer else 0
         offset += -offset % ALIGNMENT_BYTES
-        if slab is None or offset + size_bytes > slab.size_bytes:
+        if buffer is None or offset + size_bytes > buffer.size_bytes:
             # Each new buffer at least doubles the space, so that a batch of many parts needs few buffers.
-            slab = self._slab = Segment.create(slab_size_bytes(max(size_bytes, sum(self._used_bytes.values()))))
-            self.slabs[slab.name], offset = slab, 0
-            self.created.append(slab)
-        slab.reserve(offset + size_bytes)
-        self._used_bytes[slab.name] = offset + size_bytes
-        return slab.name, offset, size_bytes
+            buffer = self._buffer = Segment.create(buffer_size_bytes(max(size_bytes, sum(self._used_bytes.values()))))
+            self.buffers[buffer.name], offset = buffer, 0
+            self.created.append(buffer)
+        buffer.reserve(offset + size_bytes)
+        self._used_bytes[buffer.name] = offset + size_bytes
+        return buffer.name, offset, size_bytes
 
     def view(self, place: Place) -> memoryview:
         name, offset, size_bytes = place
-        return memoryview(self.slabs[name].memory)[offset : offset + size_bytes]
+        return memoryview(self.buffers[name].memory)[offset : offset + size_bytes]
 
     def _contents(self, part: Part) -> memoryview:
         if isinstance(part, int):

@@ -12,8 +12,8 @@ class FetchRequest(NamedTuple):
 
     lane_request: tuple[Any, ...]
     """The fields of a `LaneRequest`."""
-    slab_name: str | None
-    new_slab: SegmentRef | None
+    buffer_name: str | None
+    new_buffer: SegmentRef | None
     ceiling_bytes: int
     batch_bytes: int
     sample_limit_bytes: int
@@ -36,7 +36,7 @@ class Load(NamedTuple):
 class Forget(NamedTuple):
     """Asks a worker to unmap these shared buffers."""
 
-    slab_names: list[str]
+    buffer_names: list[str]
 
 
 class Trim(NamedTuple):
@@ -100,7 +100,7 @@ class Reply(NamedTuple):
     task: int
     outcome: Encoded
     """`Ok`, `Raised`, `OutOfMemory` or `Exhausted`."""
-    new_slabs: list[SegmentRef]
+    new_buffers: list[SegmentRef]
     state_changes: Any
     timing: tuple[float, float] | None
     report: Any

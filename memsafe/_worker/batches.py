@@ -49,7 +49,7 @@ class BatchMaker:
             on_first_row=lambda changes: send(protocol.Advanced(state_changes=changes)),
             notify=lambda text: send(protocol.Notice(topic="concurrency", text=text)),
         )
-        self._slab_name: str | None = None
+        self._buffer_name: str | None = None
         self._has_started = False
         self._growth: Growth | None = None
         self._named_bytes, self._what_grew = _LEAST_NAMED_GROWTH_BYTES // 2, ""
@@ -62,8 +62,8 @@ class BatchMaker:
         lane_request, concurrent = LaneRequest._make(request.lane_request), self.runner.concurrent
         packer, monitor, progress = self._packer, self._monitor, self._progress
         monitor.start(request.ceiling_bytes)
-        self._slab_name = request.slab_name
-        packer.begin(request.slab_name)
+        self._buffer_name = request.buffer_name
+        packer.begin(request.buffer_name)
         progress.begin(0)
         outcome: tuple[Any, ...]
         audit_sample, size_bytes, suits_caller = None, 0, None
@@ -87,7 +87,7 @@ class BatchMaker:
         except Exception as error:
             outcome = self._failure(lane_request.lane, error)
             monitor.failed_batches += 1
-            packer.forget([slab.name for slab in packer.created])
+            packer.forget([buffer.name for buffer in packer.created])
             packer.begin(None)
         progress.begin(0)
         timing = monitor.lap()
@@ -100,7 +100,7 @@ class BatchMaker:
         return protocol.Reply(
             task=lane_request.task,
             outcome=protocol.encode(outcome),
-            new_slabs=[ref(slab) for slab in packer.created],
+            new_buffers=[ref(buffer) for buffer in packer.created],
             state_changes=None if lane_request.batch_seed else self.runner.changes(),
             timing=timing,
             report=report,
@@ -158,8 +158,8 @@ class BatchMaker:
 
     def _start_batch(self) -> None:
         """Discard a replayed batch, so that the next one can use its shared buffer."""
-        self._packer.forget([slab.name for slab in self._packer.created])
-        self._packer.begin(self._slab_name)
+        self._packer.forget([buffer.name for buffer in self._packer.created])
+        self._packer.begin(self._buffer_name)
         self._progress.begin(0)
 
     def _check(self, request: FetchRequest, size_bytes: int) -> tuple[Report | None, bool]:

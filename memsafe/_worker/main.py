@@ -134,11 +134,11 @@ class _Server:
     def _handle(self, message: Any) -> None:
         match message:
             case FetchRequest():
-                if message.new_slab:
+                if message.new_buffer:
                     # On Windows, a cancelled request's buffer may be gone.
                     with contextlib.suppress(FileNotFoundError):
-                        slab = self._packer.slabs[message.new_slab[0]] = self._channel.attach(message.new_slab)
-                        slab.stop_sharing()
+                        buffer = self._packer.buffers[message.new_buffer[0]] = self._channel.attach(message.new_buffer)
+                        buffer.stop_sharing()
                 if not self._is_paused:
                     self._requests.append(message)
             case protocol.Init():
@@ -150,7 +150,7 @@ class _Server:
             case protocol.Load():
                 self._load(self._channel.attach(message.segment))
             case protocol.Forget():
-                self._packer.forget(message.slab_names)
+                self._packer.forget(message.buffer_names)
                 processes.forget_peak()
             case protocol.Trim():
                 self._send(protocol.Measured(report=self._maker.report()))
@@ -166,8 +166,8 @@ class _Server:
             self._send(protocol.SharedStorages(handles), handles)
         self._packer.shared.clear()
         self._send(reply, self._packer.created)
-        for slab in self._packer.created:
-            slab.stop_sharing()
+        for buffer in self._packer.created:
+            buffer.stop_sharing()
 
     def _send(self, message: tuple[Any, ...], segments: Sequence[HasDescriptor] = ()) -> None:
         with self._sending:

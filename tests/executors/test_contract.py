@@ -204,7 +204,7 @@ def test_a_call_about_a_worker_that_has_gone_does_nothing(start):
     rig.executor.stop(1, kill=True)
     rig.take(Died)
     rig.events.clear()
-    rig.submit(0, slab_bytes=MIB)
+    rig.submit(0, buffer_bytes=MIB)
     rig.executor.cancel(1)
     rig.executor.trim(1)
     rig.executor.stop(1, kill=False)

@@ -137,12 +137,12 @@ def test_with_no_workers_results_and_errors_are_stocks(seed):
 
 @not_under_wine
 @pytest.mark.parametrize("seed", range(3, 6))
-def test_through_a_slab_results_and_errors_are_stocks(seed):
+def test_through_a_buffer_results_and_errors_are_stocks(seed):
     packer = Packer()
     collate = collation.collate_with(collation.Stacker(packer.empty))
 
     def delivered(samples):
-        packer.forget([*packer.slabs])
+        packer.forget([*packer.buffers])
         packer.begin(None)
         return unpack(packer.pack(collate(samples)), lambda *_: None, packer.view)
 
@@ -154,7 +154,7 @@ def test_through_a_slab_results_and_errors_are_stocks(seed):
                 assert ours[0] is RuntimeError and ours[1].startswith("stack")
             else:
                 assert ours == stocks
-    packer.forget([*packer.slabs])
+    packer.forget([*packer.buffers])
 
 
 @pytest.mark.parametrize("kind", [int, float, str, list, dict, np.ndarray, np.float32, np.generic, object])

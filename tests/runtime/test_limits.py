@@ -154,7 +154,7 @@ def test_budgets_that_add_up_to_more_than_the_node_get_one_notice(budget, rank, 
     assert sum("8 ranks of this node" in text for text in texts) == notices
 
 
-def slabs_of(pid):
+def buffers_of(pid):
     return {each.path for each in psutil.Process(pid).memory_maps(False) if "memfd:memsafe" in each.path}
 
 
@@ -184,4 +184,4 @@ def test_a_worker_that_starts_while_the_loop_holds_a_batch_does_not_keep_it():
         for start, end in [each.addr.split("-")]
         if any(int(start, 16) <= image.data_ptr() < int(end, 16) for image in kept)
     }
-    assert late is not first and len(held) == 4 and not held & slabs_of(late.pid)
+    assert late is not first and len(held) == 4 and not held & buffers_of(late.pid)

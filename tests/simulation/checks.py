@@ -69,7 +69,7 @@ class PoolChecks:
 
     def _poll(self, timeout_seconds, *, in_loop_thread):
         self._steps_since_poll = 0
-        self._results_and_slabs()
+        self._results_and_buffers()
         return self.executor.poll(timeout_seconds, in_loop_thread=in_loop_thread)
 
     def _stop(self, worker, *, kill):
@@ -99,18 +99,18 @@ class PoolChecks:
         assert all(attempts and workers.all[number] in staying for number, attempts in tasks.attempts.items())
         assert workers.hosts == {worker.lane: worker for worker in workers.all.values() if worker.lane is not None}
 
-    def _results_and_slabs(self):
-        """Once the core has heard all that there is to hear, every slab is idle, lent, or holds a result."""
+    def _results_and_buffers(self):
+        """Once the core has heard all that there is to hear, every buffer is idle, lent, or holds a result."""
         executor, tasks = self.executor, self.state.tasks
         kept = {task.result for task in tasks.pending if task.result}
         assert kept == executor.results, "a result was neither kept, delivered nor discarded"
-        used = len(executor.idle_slabs) + sum([result.slab is not None for result in kept])
+        used = len(executor.idle_buffers) + sum([result.buffer is not None for result in kept])
         for number, worker in executor.workers.items():
             used += len(worker.lent)
             assert number in self.state.workers.all, "the core has forgotten a process"
             if worker.lent and not worker.is_leaving:
-                assert {task.id for task in tasks.attempts.get(number, ())} >= {*worker.lent}, "a lent slab is lost"
-        assert used == len(executor.slabs), "a slab is lost"
+                assert {task.id for task in tasks.attempts.get(number, ())} >= {*worker.lent}, "a lent buffer is lost"
+        assert used == len(executor.buffers), "a buffer is lost"
 
     def _on_allocation(self):
         loader, loop = self.loader, self.loop

@@ -6,7 +6,7 @@ from memsafe._core.estimate import NOTHING
 from memsafe._core.events import Exit
 from memsafe._executors.base import ExecutorUsage
 from memsafe._system.limits import ProcessUsage
-from tests.simulation.workers import Process, RemoteProcess, Slab
+from tests.simulation.workers import Process, RemoteProcess, SharedBuffer
 
 TEMPLATE_BYTES = MIB
 
@@ -19,9 +19,9 @@ class FakeExecutor:
     def __init__(self, machine, dataset):
         self.machine, self.dataset, self.loader = machine, dataset, dataset.loader
         self.workers, self.has_template, self._keeps_template = {}, False, False
-        self.slabs, self.idle_slabs = [], []
-        """The slabs that no opened batch uses, and the idle ones among them."""
-        self.leased_slabs = []
+        self.buffers, self.idle_buffers = [], []
+        """The buffers that no opened batch uses, and the idle ones among them."""
+        self.leased_buffers = []
         self.results = set()
         """The results that `poll` has returned, and that have been neither opened nor discarded."""
         self.initialized_lanes = set()
@@ -37,13 +37,13 @@ class FakeExecutor:
     def submit(self, request):
         if worker := self.workers.get(request.worker):
             assert not worker.is_leaving, "a request went to a worker that was told to go"
-            if request.slab_bytes:
-                worker.lent[request.task] = self._lend(request.slab_bytes)
+            if request.buffer_bytes:
+                worker.lent[request.task] = self._lend(request.buffer_bytes)
             worker.send(request)
 
     def cancel(self, worker):
         if found := self.workers.get(worker):
-            self._take_back_slabs(found)
+            self._take_back_buffers(found)
             found.send("resume")
 
     def trim(self, worker):
@@ -73,7 +73,7 @@ class FakeExecutor:
                     self._receive(worker, event)
             self._events += said
             if worker.exit:
-                self._take_back_slabs(self.workers.pop(worker.id))
+                self._take_back_buffers(self.workers.pop(worker.id))
                 died = events.Died(worker=worker.id, how=worker.exit, description="it died", sample=worker.sample)
                 self._events.append(died)
                 self.keep_dataset_copy(self._keeps_template)
@@ -85,13 +85,13 @@ class FakeExecutor:
         self.has_template = (keep and self.loader.forks) or bool(self._template_workers)
 
     def release_buffers(self, keep):
-        while self.idle_slabs and len(self.slabs) > keep:
-            self.slabs.remove(self.idle_slabs.pop(0))
+        while self.idle_buffers and len(self.buffers) > keep:
+            self.buffers.remove(self.idle_buffers.pop(0))
 
     def usage(self, *, is_urgent):
         template = ProcessUsage(TEMPLATE_BYTES, 300 * MIB) if self.has_template else NOTHING
-        slabs = len(self.slabs) + len(self.leased_slabs)
-        return ExecutorUsage(self._slab_bytes, slabs, template, self._template_workers)
+        buffers = len(self.buffers) + len(self.leased_buffers)
+        return ExecutorUsage(self._buffer_bytes, buffers, template, self._template_workers)
 
     def processes(self):
         return [worker for worker in self.workers.values() if worker.is_launched and not worker.is_leaving]
@@ -108,7 +108,7 @@ class FakeExecutor:
             self.machine.sleep(grace_seconds, until=lambda before=living: count_living() < before)
         for worker in self.workers.values():
             worker.die(Exit.KILLED)
-        self.workers, self.slabs, self.idle_slabs, self.has_template = {}, [], [], False
+        self.workers, self.buffers, self.idle_buffers, self.has_template = {}, [], [], False
         self.machine.executors.remove(self)
 
     # The rest is for the fake machine, the fake workers and the checks. The driver is not shown it.
@@ -116,15 +116,15 @@ class FakeExecutor:
     @property
     def held_bytes(self):
         workers_bytes = sum([worker.private_bytes for worker in self.workers.values()])
-        return workers_bytes + self._slab_bytes + self.has_template * TEMPLATE_BYTES
+        return workers_bytes + self._buffer_bytes + self.has_template * TEMPLATE_BYTES
 
     @property
     def descriptors(self):
-        return 3 + 3 * len(self.workers) + 2 * (len(self.slabs) + len(self.leased_slabs))
+        return 3 + 3 * len(self.workers) + 2 * (len(self.buffers) + len(self.leased_buffers))
 
     @property
-    def _slab_bytes(self):
-        return sum([slab.touched_bytes for slab in self.slabs])
+    def _buffer_bytes(self):
+        return sum([buffer.touched_bytes for buffer in self.buffers])
 
     @property
     def _template_workers(self):
@@ -138,33 +138,33 @@ class FakeExecutor:
         assert not (forks_caller and self.machine.is_in_background), "the background thread forked the loop's process"
         trouble = self.dataset.next_start()
         if trouble == "refused" or self.machine.free_descriptors < 0:
-            self._take_back_slabs(self.workers.pop(worker.id))
+            self._take_back_buffers(self.workers.pop(worker.id))
             self._events.append(events.CannotStart(worker=worker.id, why="refused", error=OSError("refused")))
         else:
             worker.is_from_template = self.has_template
             worker.launch(trouble)
 
     def _lend(self, needed_bytes):
-        for slab in [slab for slab in self.idle_slabs if slab.size_bytes < needed_bytes]:
-            self.idle_slabs.remove(slab)
-            self.slabs.remove(slab)
-        if self.idle_slabs:
-            return self.idle_slabs.pop()
-        self.slabs.append(Slab(needed_bytes))
-        return self.slabs[-1]
+        for buffer in [buffer for buffer in self.idle_buffers if buffer.size_bytes < needed_bytes]:
+            self.idle_buffers.remove(buffer)
+            self.buffers.remove(buffer)
+        if self.idle_buffers:
+            return self.idle_buffers.pop()
+        self.buffers.append(SharedBuffer(needed_bytes))
+        return self.buffers[-1]
 
     def _receive(self, worker, event):
-        lent, used = worker.lent.pop(event.task, None), event.result and event.result.slab
+        lent, used = worker.lent.pop(event.task, None), event.result and event.result.buffer
         if event.result:
             self.results.add(event.result)
         if used and used is not lent:
-            worker.made_slab_bytes = max(0, worker.made_slab_bytes - used.size_bytes)
-            self.slabs.append(used)
+            worker.made_buffer_bytes = max(0, worker.made_buffer_bytes - used.size_bytes)
+            self.buffers.append(used)
         if lent and lent is not used:
-            self.idle_slabs.append(lent)
+            self.idle_buffers.append(lent)
 
-    def _take_back_slabs(self, worker):
-        self.idle_slabs += worker.lent.values()
+    def _take_back_buffers(self, worker):
+        self.idle_buffers += worker.lent.values()
         worker.lent.clear()
 
 

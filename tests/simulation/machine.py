@@ -76,7 +76,7 @@ class FakeMachine:
 
 
 class FakeStages:
-    """Stands in for `Stages`, which needs an accelerator. A batch that is prepared ahead stays in its slab."""
+    """Stands in for `Stages`, which needs an accelerator. A batch that is prepared ahead stays in its buffer."""
 
     refusal = ""
 

@@ -84,7 +84,7 @@ BROKEN_RULES = {
         "_on_finished",
         "state.emit(commands.Cancel(worker.id))",
         "pass",
-        "no progress|slab is lost|timed out",
+        "no progress|buffer is lost|timed out",
     ),
     "the driver tells the core when a signal handler ends the wait": (
         Pool,

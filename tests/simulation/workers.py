@@ -60,25 +60,25 @@ class LaneState(NamedTuple):
 
 
 @dataclass(eq=False)
-class Slab:
+class SharedBuffer:
     size_bytes: int
     touched_bytes: int = 0
 
 
 class Batch:
-    """What the loop gets. Its slab is used again once the loop has let go of it."""
+    """What the loop gets. Its buffer is used again once the loop has let go of it."""
 
-    def __init__(self, executor, job, slab):
-        self._executor, self.job, self._slab = executor, job, slab
-        if slab:
-            executor.slabs.remove(slab)
-            executor.leased_slabs.append(slab)
+    def __init__(self, executor, job, buffer):
+        self._executor, self.job, self._buffer = executor, job, buffer
+        if buffer:
+            executor.buffers.remove(buffer)
+            executor.leased_buffers.append(buffer)
 
     def __del__(self):
-        if self._slab:
-            self._executor.leased_slabs.remove(self._slab)
-            self._executor.slabs.append(self._slab)
-            self._executor.idle_slabs.append(self._slab)
+        if self._buffer:
+            self._executor.leased_buffers.remove(self._buffer)
+            self._executor.buffers.append(self._buffer)
+            self._executor.idle_buffers.append(self._buffer)
 
 
 class FakeResult(Result):
@@ -87,18 +87,18 @@ class FakeResult(Result):
     def __init__(self, executor, job, made_from, replaced=()):
         super().__init__()
         self._executor, self.job, self.made_from, self.replaced = executor, job, made_from, frozenset(replaced)
-        self.error, self.slab = "", None
+        self.error, self.buffer = "", None
 
     def open(self):
         self._settle()
         if self.error:
             raise ValueError(self.error)
-        return Batch(self._executor, self.job, self.slab)
+        return Batch(self._executor, self.job, self.buffer)
 
     def discard(self):
         self._settle()
-        if self.slab:
-            self._executor.idle_slabs.append(self.slab)
+        if self.buffer:
+            self._executor.idle_buffers.append(self.buffer)
 
     def _settle(self):
         assert self in self._executor.results, "a result was opened or discarded twice"
@@ -114,7 +114,7 @@ class Process:
         self.inbox, self.outbox, self.lent = deque(), [], {}
         self.is_launched = self.is_alive = self.is_leaving = self.is_stopped = self.is_from_template = False
         self.exit = self.told_to_go_at = None
-        self.kept_bytes = self.heap_bytes = self.made_slab_bytes = 0
+        self.kept_bytes = self.heap_bytes = self.made_buffer_bytes = 0
         self.sample, self.samples, self.progress, self.progress_at = None, 0, 0, self.machine.time
         self.is_hung = self.is_deadlocked = False
         """A hang and a deadlock both last for ever, but only a deadlock can be proved from outside."""
@@ -125,7 +125,7 @@ class Process:
 
     @property
     def private_bytes(self):
-        return self.kept_bytes + self.heap_bytes + self.made_slab_bytes
+        return self.kept_bytes + self.heap_bytes + self.made_buffer_bytes
 
     @property
     def pid(self):
@@ -163,7 +163,7 @@ class Process:
     def die(self, how):
         if self.is_alive:
             self.is_alive, self.exit = False, how
-            self.kept_bytes = self.heap_bytes = self.made_slab_bytes = 0
+            self.kept_bytes = self.heap_bytes = self.made_buffer_bytes = 0
 
     def stop(self, seconds):
         def resume():
@@ -276,7 +276,7 @@ class Process:
         self._failed_batches += reply.outcome is not Outcome.OK
         reply.timing = seconds, 0.95 * seconds * loader.waits
         is_outsized, before = reply.size_bytes > request.batch_bytes, self._last
-        is_due = not request.ceiling_bytes or self.private_bytes - self.made_slab_bytes > request.ceiling_bytes
+        is_due = not request.ceiling_bytes or self.private_bytes - self.made_buffer_bytes > request.ceiling_bytes
         if is_outsized or is_due or machine.time > self._routine_at:
             yield machine.delayed(_TRIM_SECONDS), True
             report = reply.report = self._report()
@@ -369,12 +369,12 @@ class Process:
     def _pack(self, request, reply, size_bytes):
         reply.size_bytes = size_bytes
         if size_bytes > _LARGEST_IN_MESSAGE_BYTES:
-            slab = self.lent.get(request.task)
-            if not slab or slab.size_bytes < size_bytes:
-                slab = Slab(size_bytes)
-                self.made_slab_bytes += size_bytes
-            slab.touched_bytes = max(slab.touched_bytes, size_bytes)
-            reply.result.slab, reply.slab_bytes = slab, size_bytes
+            buffer = self.lent.get(request.task)
+            if not buffer or buffer.size_bytes < size_bytes:
+                buffer = SharedBuffer(size_bytes)
+                self.made_buffer_bytes += size_bytes
+            buffer.touched_bytes = max(buffer.touched_bytes, size_bytes)
+            reply.result.buffer, reply.buffer_bytes = buffer, size_bytes
             self.executor.on_allocation()
 
     def _report(self):

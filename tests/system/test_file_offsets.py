@@ -88,8 +88,8 @@ def test_flags_are_kept(path, inheritable):
 
 
 def test_only_regular_files_that_are_open_for_reading_alone_are_recorded(path):
-    slab = segments._memory_file("slab")
-    others = [*os.pipe(), slab, os.open(os.devnull, os.O_RDONLY), os.open(path.parent, os.O_RDONLY)]
+    buffer = segments._memory_file("buffer")
+    others = [*os.pipe(), buffer, os.open(os.devnull, os.O_RDONLY), os.open(path.parent, os.O_RDONLY)]
     others += [os.open(path, flags) for flags in (os.O_RDWR, os.O_WRONLY | os.O_APPEND, os.O_PATH)]
     recorded = {file.descriptor for file in file_offsets.record()}
     for descriptor in others:

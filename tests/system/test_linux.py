@@ -187,11 +187,11 @@ def test_readings_do_not_wait_for_a_busy_thread():
         ("touch(inherited)", 64, 0),
         ("kept = bytearray(b'x') * SIZE", 64, 64),
         ("kept = mmap.mmap(-1, SIZE, flags=mmap.MAP_PRIVATE)", 0, 64),
-        ("touch(kept := mmap.mmap(slab, SIZE))", 0, 0),
+        ("touch(kept := mmap.mmap(buffer, SIZE))", 0, 0),
         ("touch(kept := mmap.mmap(file.fileno(), SIZE))", 0, 0),
         ("touch(kept := mmap.mmap(file.fileno(), SIZE, flags=mmap.MAP_PRIVATE))", 64, 64),
     ],
-    ids=["read", "copy on write", "heap", "untouched", "slab", "shared file", "private file"],
+    ids=["read", "copy on write", "heap", "untouched", "buffer", "shared file", "private file"],
 )
 def test_forked_child_is_charged_only_for_its_own_memory(tmp_path, action, private_mib, commit_mib):
     output = run_python(f"""
@@ -205,8 +205,8 @@ def test_forked_child_is_charged_only_for_its_own_memory(tmp_path, action, priva
 
         SIZE = 64 << 20
         inherited = bytearray(b"x") * SIZE
-        slab = _new_descriptor("slab")
-        os.ftruncate(slab, SIZE)
+        buffer = _new_descriptor("buffer")
+        os.ftruncate(buffer, SIZE)
         with open({str(tmp_path / "data")!r}, "w+b") as file:
             file.truncate(SIZE)
             if os.fork() == 0:
@@ -239,8 +239,8 @@ def test_trimming_returns_freed_blocks():
 
 
 @linux_only
-def test_slabs_stay_off_the_disk_in_a_python_that_lacks_memfd_create(monkeypatch):
+def test_shared_buffers_stay_off_the_disk_in_a_python_that_lacks_memfd_create(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
-    with open(segments._new_descriptor("slab"), "rb") as file:
-        assert os.readlink(f"/proc/self/fd/{file.fileno()}").startswith("/memfd:slab")
+    with open(segments._new_descriptor("buffer"), "rb") as file:
+        assert os.readlink(f"/proc/self/fd/{file.fileno()}").startswith("/memfd:buffer")
         assert not os.get_inheritable(file.fileno())

@@ -33,7 +33,7 @@ def test_usage_is_the_physical_footprint(monkeypatch):
 class LibSystem:
     """A footprint of 1,000 pages. A region has its protection, its inheritance, and its dirty and compressed pages."""
 
-    REGIONS = ((3, 1, 500, 50), (3, 0, 300, 20), (1, 0, 0, 0), (3, 0, 100, 0))  # Heap, slab, file, shared list.
+    REGIONS = ((3, 1, 500, 50), (3, 0, 300, 20), (1, 0, 0, 0), (3, 0, 100, 0))  # Heap, buffer, file, shared list.
     UNTOUCHED_PAGES = 4000
 
     def __init__(self, has_setting):

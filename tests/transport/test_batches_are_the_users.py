@@ -51,7 +51,7 @@ MOVES = {
 
 
 def three_sizes(index):
-    """One is lent with its slab, one is copied out of it, and one travels in the message."""
+    """One is lent with its buffer, one is copied out of it, and one travels in the message."""
     return [torch.full((size,), float(index)) for size in (100_000, 10_000, 100)]
 
 
@@ -99,14 +99,14 @@ def test_where_a_device_may_read_late_no_memory_is_written_twice(monkeypatch):
     assert own.untyped_storage().resizable(), "with no workers the memory is torch's own, as in stock"
 
 
-def slabs_in_the_worker(index):
+def buffers_in_the_worker(index):
     return torch.zeros(100_000), Path("/proc/self/maps").read_text().count("memfd:memsafe")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts mappings")
-def test_a_worker_lets_go_of_slabs_that_are_not_used_again(monkeypatch):
+def test_a_worker_lets_go_of_buffers_that_are_not_used_again(monkeypatch):
     monkeypatch.setattr(batch_memory, "MAY_REUSE", False)
-    assert max(int(mapped) for _, mapped in SafeDataLoader(Rows(100, slabs_in_the_worker), num_workers=1)) < 12
+    assert max(int(mapped) for _, mapped in SafeDataLoader(Rows(100, buffers_in_the_worker), num_workers=1)) < 12
 
 
 def test_kept_gathered_batch_is_never_overwritten():
@@ -214,7 +214,7 @@ class Growing:
 
 
 @pytest.mark.parametrize("attempt", range(3))
-def test_orders_that_wait_for_a_full_socket_get_their_own_slabs(attempt):
+def test_orders_that_wait_for_a_full_socket_get_their_own_buffers(attempt):
     batches = [list(range(60_000 * number, 60_000 * (number + 1))) for number in range(22)]
     options = {"num_workers": 2, "prefetch_factor": 8, "exact": True}
     loader = SafeDataLoader(Growing(), batch_sampler=batches, collate_fn=torch.as_tensor, **options)

@@ -47,7 +47,7 @@ def delivered(batch):
     packer = Packer()
     packed = packer.pack(batch)
     batch = unpack(packed, lambda *_: None, packer.view, packer.shared)
-    packer.forget([*packer.slabs])
+    packer.forget([*packer.buffers])
     return batch, packed.size_bytes
 
 

@@ -27,7 +27,7 @@ from memsafe._transport import protocol, shared_storages
 from memsafe._transport.errors import unwrap_error
 from memsafe._transport.packing import Packed
 from memsafe._transport.progress_page import ProgressPage
-from memsafe._transport.slabs import Slabs
+from memsafe._transport.shared_buffers import SharedBuffers
 from memsafe._worker import main_guard
 
 _EXIT_POLL_SECONDS = 0.001
@@ -69,19 +69,19 @@ class _Connection:
             pass
 
 
-class _InSlabs(Result):
+class _PackedResult(Result):
     """A result whose batch is still packed, in the message or in shared buffers."""
 
-    __slots__ = ("_shared", "_slabs")
+    __slots__ = ("_buffers", "_shared")
     _shared: list[Any]
-    _slabs: Slabs
+    _buffers: SharedBuffers
 
     def open(self) -> Any:
         shared, self._shared = self._shared, []
-        return self._slabs.open(self._batch, shared)
+        return self._buffers.open(self._batch, shared)
 
     def discard(self) -> None:
-        self._slabs.release(self._batch)
+        self._buffers.release(self._batch)
 
 
 class LocalExecutor:
@@ -93,7 +93,7 @@ class LocalExecutor:
     def __init__(self, spec: SpecReference, context: Any, config: PoolConfig) -> None:
         self._config = config
         self._page = ProgressPage(3 * config.lanes + 8)  # The extra slots are for workers that are exiting.
-        self._launcher, self._slabs = Launcher(spec, context, config, self._page), Slabs()
+        self._launcher, self._buffers = Launcher(spec, context, config, self._page), SharedBuffers()
         self._connections: dict[int, _Connection] = {}
         self._selector = Selector()
         self._events: list[Any] = []
@@ -112,7 +112,7 @@ class LocalExecutor:
 
     def usage(self, *, is_urgent: bool) -> ExecutorUsage:
         template = self._launcher.template_usage(is_urgent)
-        return ExecutorUsage(self._slabs.held_bytes, len(self._slabs), template, self._template_workers)
+        return ExecutorUsage(self._buffers.held_bytes, len(self._buffers), template, self._template_workers)
 
     def keep_dataset_copy(self, keep: bool) -> None:
         self._keeps_template = keep
@@ -143,27 +143,27 @@ class LocalExecutor:
             connection.unsent.append(request)
             return
         job: Job = request.job  # type: ignore[assignment]
-        slab = self._slabs.lend(request.slab_bytes, connection.mapped) if request.slab_bytes else None
-        self._forget_closed_slabs()  # Where buffers cannot be reused, one is closed for each batch.
-        is_new = slab is not None and slab.name not in connection.mapped
-        if slab:
-            connection.lent[request.task] = slab.name
-            connection.mapped.add(slab.name)
+        buffer = self._buffers.lend(request.buffer_bytes, connection.mapped) if request.buffer_bytes else None
+        self._forget_closed_buffers()  # Where buffers cannot be reused, one is closed for each batch.
+        is_new = buffer is not None and buffer.name not in connection.mapped
+        if buffer:
+            connection.lent[request.task] = buffer.name
+            connection.mapped.add(buffer.name)
         message = protocol.FetchRequest(
             lane_request=tuple(job.request(request, by_position=self._config.by_position)),
-            slab_name=slab.name if slab else None,
-            new_slab=ref(slab) if slab and is_new else None,
+            buffer_name=buffer.name if buffer else None,
+            new_buffer=ref(buffer) if buffer and is_new else None,
             ceiling_bytes=request.ceiling_bytes,
             batch_bytes=request.batch_bytes,
             sample_limit_bytes=request.sample_limit_bytes,
             audit=job.audit,
             checks_caller=request.checks_caller,
         )
-        connection.send(message, (slab,) if slab and is_new else ())
+        connection.send(message, (buffer,) if buffer and is_new else ())
 
     def cancel(self, worker: int) -> None:
         if connection := self._connections.get(worker):
-            self._take_back_slabs(connection)
+            self._take_back_buffers(connection)
             connection.send(protocol.Resume())
 
     def trim(self, worker: int) -> None:
@@ -177,15 +177,15 @@ class LocalExecutor:
                 connection.process.kill()
 
     def release_buffers(self, keep: int) -> None:
-        self._slabs.shed(keep)
-        self._forget_closed_slabs()
+        self._buffers.shed(keep)
+        self._forget_closed_buffers()
 
-    def _forget_closed_slabs(self) -> None:
-        if names := self._slabs.take_closed_names():
+    def _forget_closed_buffers(self) -> None:
+        if names := self._buffers.take_closed_names():
             for connection in self._connections.values():
                 if not connection.is_exiting and (known := connection.mapped.intersection(names)):
                     connection.mapped -= known
-                    connection.send(protocol.Forget(slab_names=list(known)))
+                    connection.send(protocol.Forget(buffer_names=list(known)))
 
     def probe(self, command: commands.Probe) -> events.Probed:
         """Report on the workers' activity, using at most half of the time.
@@ -257,7 +257,7 @@ class LocalExecutor:
             self.close(0)
             raise
         self._launcher.close()
-        self._slabs.close()
+        self._buffers.close()
         self._page.close()
 
     def abandon(self) -> None:
@@ -308,9 +308,9 @@ class LocalExecutor:
                 self._report_death(connection)
 
     def _finished(self, connection: _Connection, reply: protocol.Reply) -> events.Finished:
-        slabs, outcome = self._slabs, protocol.decode(reply.outcome)
-        for slab_ref in reply.new_slabs:
-            connection.mapped.add(slabs.adopt(connection.channel.attach(slab_ref)).name)
+        buffers, outcome = self._buffers, protocol.decode(reply.outcome)
+        for buffer_ref in reply.new_buffers:
+            connection.mapped.add(buffers.adopt(connection.channel.attach(buffer_ref)).name)
         connection.stack, connection.was_asked_for_dump = "", False
         event = events.Finished(
             worker=connection.id,
@@ -326,12 +326,12 @@ class LocalExecutor:
         match outcome:
             case protocol.Ok():
                 packed = Packed._make(outcome.packed)
-                result = event.result = _InSlabs(packed, None, outcome.bad_samples, reply.audit_sample)
-                event.outcome, event.size_bytes, result._slabs = Outcome.OK, packed.size_bytes, slabs
+                result = event.result = _PackedResult(packed, None, outcome.bad_samples, reply.audit_sample)
+                event.outcome, event.size_bytes, result._buffers = Outcome.OK, packed.size_bytes, buffers
                 result._shared, connection.shared = connection.shared, []
                 if packed.used_bytes:
-                    event.slab_bytes = packed.slab_bytes
-                    slabs.record_filled(packed.used_bytes)
+                    event.buffer_bytes = packed.buffer_bytes
+                    buffers.record_filled(packed.used_bytes)
                     lent = None if lent in packed.used_bytes else lent
             case protocol.Raised():
                 event.outcome = Outcome.RAISED
@@ -340,7 +340,7 @@ class LocalExecutor:
                 error = functools.partial(unwrap_error, outcome.error, wording.memory_advice(memory_limits()))
                 event.outcome, event.result, event.sample = Outcome.OUT_OF_MEMORY, Result(error=error), outcome.sample
         if lent:
-            slabs.take_back(lent)
+            buffers.take_back(lent)
         return event
 
     def _handle(self, connection: _Connection, message: Any) -> None:
@@ -442,7 +442,7 @@ class LocalExecutor:
                 process.join(GRACE_SECONDS)  # Bounded, since a process stuck in the kernel may never exit.
             note = main_guard.read_error_file(process)
         stack_dumps.remove(connection.stack_path)
-        self._take_back_slabs(connection)  # Not sooner, since the worker could write to them until it exited.
+        self._take_back_buffers(connection)  # Not sooner, since the worker could write to them until it exited.
         self._page.free_slot(connection.slot)
         del self._connections[connection.id]
         connection.launched = None
@@ -450,6 +450,6 @@ class LocalExecutor:
             self.keep_dataset_copy(False)
         return exit_code, note
 
-    def _take_back_slabs(self, connection: _Connection) -> None:
+    def _take_back_buffers(self, connection: _Connection) -> None:
         while connection.lent:
-            self._slabs.take_back(connection.lent.popitem()[1])
+            self._buffers.take_back(connection.lent.popitem()[1])

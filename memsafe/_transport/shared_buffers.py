@@ -15,7 +15,7 @@ import torch
 from memsafe._lanes import batch_memory
 from memsafe._system import forks
 from memsafe._system.segments import Segment
-from memsafe._transport.packing import Packed, Place, slab_size_bytes, unpack
+from memsafe._transport.packing import Packed, Place, buffer_size_bytes, unpack
 
 # Each mapping holds descriptors. Beyond these limits batches are copied out, so the loop can keep any number of them.
 _MAX_LEASED_IN_POOL = 16
@@ -27,7 +27,7 @@ _leased_in_process: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 @dataclass(eq=False)
-class Slab:
+class SharedBuffer:
     """One shared buffer. `leases` counts the loop's storages on it, and `generation` detects a fork during a lease."""
 
     segment: Segment
@@ -36,26 +36,28 @@ class Slab:
     generation: int = 0
 
 
-class Slabs:
+class SharedBuffers:
     """All of one pool's shared buffers, as the loop's process sees them."""
 
     def __init__(self) -> None:
-        self._slabs: dict[str, Slab] = {}
-        self._idle: list[Slab] = []
-        self._returned: deque[Slab] = deque()  # A deque, since finalizers may append from any thread at any point.
+        self._buffers: dict[str, SharedBuffer] = {}
+        self._idle: list[SharedBuffer] = []
+        self._returned: deque[SharedBuffer] = (
+            deque()
+        )  # A deque, since finalizers may append from any thread at any point.
         self._closed_names: list[str] = []
         forks.abandon_in_children(self)
 
     @property
     def held_bytes(self) -> int:
-        return sum(slab.touched_bytes for slab in self._slabs.values() if not slab.leases)
+        return sum(buffer.touched_bytes for buffer in self._buffers.values() if not buffer.leases)
 
     @property
     def leased(self) -> int:
-        return sum(1 for slab in self._slabs.values() if slab.leases)
+        return sum(1 for buffer in self._buffers.values() if buffer.leases)
 
     def __len__(self) -> int:
-        return len(self._slabs)
+        return len(self._buffers)
 
     def take_closed_names(self) -> list[str]:
         """Return and clear the names of the closed buffers that workers have not yet been told to unmap."""
@@ -68,29 +70,29 @@ class Slabs:
         On None, the worker makes its own.
         """
         self._collect()
-        for slab in [slab for slab in self._idle if slab.segment.size_bytes < needed_bytes]:
-            self._idle.remove(slab)
-            self._close(slab)
+        for buffer in [buffer for buffer in self._idle if buffer.segment.size_bytes < needed_bytes]:
+            self._idle.remove(buffer)
+            self._close(buffer)
         if self._idle:
-            slab = next((s for s in reversed(self._idle) if s.segment.name in mapped_names), self._idle[-1])
-            self._idle.remove(slab)
-            return slab.segment
+            buffer = next((s for s in reversed(self._idle) if s.segment.name in mapped_names), self._idle[-1])
+            self._idle.remove(buffer)
+            return buffer.segment
         try:
-            return self.adopt(Segment.create(slab_size_bytes(needed_bytes)))
+            return self.adopt(Segment.create(buffer_size_bytes(needed_bytes)))
         except OSError:
             return None
 
     def adopt(self, segment: Segment) -> Segment:
-        self._slabs[segment.name] = Slab(segment)
+        self._buffers[segment.name] = SharedBuffer(segment)
         return segment
 
     def record_filled(self, used_bytes: dict[str, int]) -> None:
         for name, size_bytes in used_bytes.items():
-            slab = self._slabs[name]
-            slab.touched_bytes = max(slab.touched_bytes, size_bytes)
+            buffer = self._buffers[name]
+            buffer.touched_bytes = max(buffer.touched_bytes, size_bytes)
 
     def take_back(self, name: str) -> None:
-        self._idle.append(self._slabs[name])
+        self._idle.append(self._buffers[name])
 
     def open(self, packed: Packed, shared: Sequence[torch.UntypedStorage] = ()) -> Any:
         """Unpack a batch. Its buffers become idle automatically once its tensors have been freed."""
@@ -101,17 +103,17 @@ class Slabs:
         )
 
         def borrow(place: Place, largest_bytes: int) -> memoryview | None:
-            slab = self._slabs[place[0]]
+            buffer = self._buffers[place[0]]
             if not may_lease or place[2] < largest_bytes * _COPY_BELOW_SHARE:
                 return None
-            if packed.used_bytes[place[0]] < slab.touched_bytes * 2 * _COPY_BELOW_SHARE:
+            if packed.used_bytes[place[0]] < buffer.touched_bytes * 2 * _COPY_BELOW_SHARE:
                 return None
-            if not slab.leases:
-                slab.generation = forks.generation
-                _leased_in_process.add(slab.segment.memory)
-            slab.leases += 1
+            if not buffer.leases:
+                buffer.generation = forks.generation
+                _leased_in_process.add(buffer.segment.memory)
+            buffer.leases += 1
             view = self._view(place)
-            batch_memory.when_unused(view, self._returned.append, slab)
+            batch_memory.when_unused(view, self._returned.append, buffer)
             return view
 
         try:
@@ -121,46 +123,46 @@ class Slabs:
 
     def release(self, packed: Packed) -> None:
         """Mark a batch's buffers as idle, except those that the loop has a view of."""
-        self._idle += (slab for name in packed.used_bytes if not (slab := self._slabs[name]).leases)
+        self._idle += (buffer for name in packed.used_bytes if not (buffer := self._buffers[name]).leases)
 
     def shed(self, keep: int) -> None:
         """Close idle buffers until at most `keep` remain, not counting those leased to the loop."""
         self._collect()
         most = keep + self.leased
-        while self._idle and len(self._slabs) > most:
+        while self._idle and len(self._buffers) > most:
             self._close(self._idle.pop(0))
 
     def close(self) -> None:
         self._collect()
-        for slab in list(self._slabs.values()):
-            self._close(slab)
+        for buffer in list(self._buffers.values()):
+            self._close(buffer)
         self._idle.clear()
 
     def abandon(self) -> None:
-        for slab in self._slabs.values():
-            slab.segment.close()
-        self._slabs.clear()
+        for buffer in self._buffers.values():
+            buffer.segment.close()
+        self._buffers.clear()
         self._idle.clear()
         self._returned.clear()
 
     def _view(self, place: Place) -> memoryview:
         name, offset, size_bytes = place
-        return memoryview(self._slabs[name].segment.memory)[offset : offset + size_bytes]
+        return memoryview(self._buffers[name].segment.memory)[offset : offset + size_bytes]
 
     def _collect(self) -> None:
         while self._returned:
-            slab = self._returned.popleft()
-            slab.leases -= 1
-            if not slab.leases and slab.segment.name in self._slabs:
-                _leased_in_process.discard(slab.segment.memory)
-                if slab.generation == forks.generation and batch_memory.MAY_REUSE:
-                    self._idle.append(slab)
+            buffer = self._returned.popleft()
+            buffer.leases -= 1
+            if not buffer.leases and buffer.segment.name in self._buffers:
+                _leased_in_process.discard(buffer.segment.memory)
+                if buffer.generation == forks.generation and batch_memory.MAY_REUSE:
+                    self._idle.append(buffer)
                 else:
-                    self._close(slab, in_use=True)
+                    self._close(buffer, in_use=True)
 
-    def _close(self, slab: Slab, *, in_use: bool = False) -> None:
-        del self._slabs[slab.segment.name]
-        self._closed_names.append(slab.segment.name)
-        if not in_use and not slab.leases:
-            slab.segment.discard()
-        slab.segment.close()
+    def _close(self, buffer: SharedBuffer, *, in_use: bool = False) -> None:
+        del self._buffers[buffer.segment.name]
+        self._closed_names.append(buffer.segment.name)
+        if not in_use and not buffer.leases:
+            buffer.segment.discard()
+        buffer.segment.close()
