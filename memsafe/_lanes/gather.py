@@ -6,9 +6,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
+from memsafe._base.text import KIB
 from memsafe._lanes import collation
 from memsafe._lanes.subsets import is_exactly, unwrap_subsets
 
+_SMALL_BYTES = 32 * KIB  # No allocator has a better place for a result this small.
 _INTEGERS = frozenset({int, np.int64, np.int32})
 
 
@@ -20,7 +22,7 @@ class Rows(np.ndarray[Any, Any]):
 
 
 def _unpickle_rows(data: bytes, dtype: str) -> Rows:
-    return np.frombuffer(data, dtype).view(Rows)
+    return np.frombuffer(bytearray(data), dtype).view(Rows)
 
 
 def as_list(index: Any) -> Any:
@@ -38,17 +40,20 @@ def gather(dataset: Any, index: Any, allocate: collation.Allocate, *, in_worker:
     if (source := _source(dataset, in_worker=in_worker)) is None:
         return None
     try:
-        rows = _rows(index)
+        rows = index if type(index) is Rows else _rows(index)
         for subset in source[0]:
             chosen = subset.indices
             is_array = type(chosen) in (torch.Tensor, np.ndarray)
             rows = _rows(_array(chosen, rows) if is_array else [chosen[row] for row in rows.tolist()])
-        is_negative, picks, batch = rows.min() < 0, torch.from_numpy(rows), []
+        is_negative = type(rows) is not Rows and rows.min() < 0  # A shuffle gives no negative index.
+        picks, batch = torch.from_numpy(rows), []
         for tensor in source[1]:
-            out = allocate((len(rows), *tensor.shape[1:]), tensor.dtype)
-            batch.append(
-                torch.index_select(tensor, 0, picks + len(tensor) * (picks < 0) if is_negative else picks, out=out)
-            )
+            own_picks = picks + len(tensor) * (picks < 0) if is_negative else picks
+            if len(rows) * tensor.nbytes <= _SMALL_BYTES * tensor.shape[0]:
+                batch.append(tensor.index_select(0, own_picks))
+            else:
+                out = allocate((len(rows), *tensor.shape[1:]), tensor.dtype)
+                batch.append(torch.index_select(tensor, 0, own_picks, out=out))
     except (LookupError, TypeError, ValueError, RuntimeError, OverflowError):
         return None
     return batch
@@ -76,7 +81,7 @@ def _source(dataset: Any, *, in_worker: bool) -> tuple[list[Any], Any] | None:
 
 def _array(chosen: Any, rows: Any) -> Any:
     """Return `chosen[rows]`. A tensor is not converted to NumPy first, since it could then no longer be resized."""
-    return chosen[torch.from_numpy(rows)] if type(chosen) is torch.Tensor else chosen[rows]
+    return chosen[torch.from_numpy(rows)] if type(chosen) is torch.Tensor else chosen[np.asarray(rows)]
 
 
 def _rows(index: Any) -> Any:

@@ -7,11 +7,15 @@ that it opens. So one batch must leave the dataset unchanged, leave no file open
 from collections.abc import Callable
 from typing import Any
 
+from memsafe._base.text import MIB
 from memsafe._inspection.dataset_contents import DatasetSnapshot
 from memsafe._inspection.digests import digest
+from memsafe._inspection.leaves import data_bytes
 from memsafe._lanes.positions import WHOLE
 from memsafe._lanes.spec import WorkerSpec
 from memsafe._system import processes
+
+_MAX_BATCH_BYTES = 16 * MIB  # A larger batch is never cheap, so it is not worth making twice.
 
 
 class CallerCheck:
@@ -24,7 +28,8 @@ class CallerCheck:
 
     def record(self, batch: Any, own_descriptors: int) -> None:
         has_opened = (processes.open_file_count() or 0) > self._open_files + own_descriptors
-        self._digest = None if has_opened or not self._snapshot.is_current() else digest(batch, WHOLE)
+        is_suitable = not has_opened and data_bytes(batch) <= _MAX_BATCH_BYTES and self._snapshot.is_current()
+        self._digest = digest(batch, WHOLE) if is_suitable else None
 
     def passes(self, make_again: Callable[[], Any]) -> bool:
         """Return whether all checks pass. Making the batch again reveals in-place changes that the snapshot misses."""
