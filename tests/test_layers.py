@@ -9,7 +9,8 @@ from tests.scripts import ROOT
 
 TOOLS_WITHOUT_TORCH = [f"_tools.{name}" for name in ("guard", "explainer", "ending", "doctor", "monitor")]
 WITHOUT_TORCH = ["__version__", "_base", "_system", "_core", *TOOLS_WITHOUT_TORCH]
-ENGINE = ["_shared_list", "_torch", "_inspection", "_lanes", "_sampling", "_transport", "_worker", "_executors"]
+ENGINE = ["_shared_list", "_torch", "_inspection", "_integrations.hugging_face_streams", "_lanes", "_sampling"]
+ENGINE += ["_transport", "_worker", "_executors"]
 FRAMEWORK_HOOKS = [f"_integrations.{name}" for name in ("rank_exchange", "lightning", "rebuild_detection")]
 ENGINE += ["_runtime", "_checkpoint", "_loader", *FRAMEWORK_HOOKS, "_dataloader"]
 TOOLS_WITH_TORCH = [f"_tools.{name}" for name in ("shared", "recommend", "estimate", "profile")]

@@ -11,9 +11,8 @@ import queue
 import socket
 import stat
 import subprocess
-import sys
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,16 +59,6 @@ def holds_writable_shared_memory(root: object, least_bytes: int = 0) -> bool:
     return any(_is_writable_mapping(buffer, shared) for buffer in buffers)
 
 
-def hugging_face_streams(dataset: object) -> list[Any]:
-    return [each for each in _objects_in(dataset) if is_hugging_face_stream(each)]
-
-
-def is_hugging_face_stream(thing: object) -> bool:
-    """Such a stream's rows depend only on its `epoch` and on a loaded state, which each new iteration applies."""
-    stream_class = passive.attribute(sys.modules.get("datasets.iterable_dataset"), "IterableDataset", None)
-    return stream_class is not None and passive.inherits(stream_class, type(thing))
-
-
 class DatasetSnapshot:
     """A copy of the attributes, small containers, small arrays and generators that some objects hold.
 
@@ -78,8 +67,9 @@ class DatasetSnapshot:
     the states of random generators.
     """
 
-    def __init__(self, *roots: object, generators: bool = True) -> None:
-        found = {id(each): each for root in roots for each in _objects_in(root) if generators or not is_a(each, KINDS)}
+    def __init__(self, *roots: object, generators: bool = True, is_opaque: Callable[[Any], bool] | None = None) -> None:
+        objects = (each for root in roots for each in objects_in(root, is_opaque))
+        found = {id(each): each for each in objects if generators or not is_a(each, KINDS)}
         self._copies = [(each, copy) for each in found.values() if (copy := _copy(each)) is not None]
         self._versions = {key: (each, _version(each)) for key, each in found.items() if is_a(each, torch.Tensor)}
 
@@ -107,15 +97,15 @@ class _Sample(NamedTuple):
     contents: Any
 
 
-def _objects_in(dataset: object) -> Iterator[Any]:
-    """Yield the objects and their `__dict__`s, but nothing inside a Hugging Face stream, which resets itself."""
+def objects_in(dataset: object, is_opaque: Callable[[Any], bool] | None = None) -> Iterator[Any]:
+    """Yield the objects and their `__dict__`s, but nothing inside an object that `is_opaque`."""
     hidden = set()
     for found in reachable.walk({"dataset": dataset}, _MAX_OBJECTS, code=False):
         if id(found.parent) in hidden:
             hidden.add(id(found))
             continue
         yield found.value
-        if is_hugging_face_stream(found.value):
+        if is_opaque and is_opaque(found.value):
             hidden.add(id(found))
         elif (attributes := reachable.attributes_of(found.value)) is not None:
             yield attributes

@@ -2,16 +2,15 @@
 
 import contextlib
 import pickle
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from memsafe._inspection import dataset_contents, randomness, reachable
+from memsafe._inspection import randomness, reachable
+from memsafe._integrations import hugging_face_streams
 
 _MARKER_SEED = 0x5EED5EED
-_loaded_into: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 class PickledState(NamedTuple):
@@ -76,14 +75,6 @@ def open_stream(
     return fetcher
 
 
-def forget_loaded(dataset: Any) -> None:
-    """Clear a state loaded into a Hugging Face stream, which would otherwise start every later epoch from it."""
-    for stream in dataset_contents.hugging_face_streams(dataset) if _loaded_into else ():
-        if stream in _loaded_into:
-            _loaded_into.discard(stream)
-            stream.load_state_dict(None)
-
-
 def load_sampler(sampler: Any, state: PickledState) -> None:
     """Load a state that was saved between epochs into a sampler, so that its next iteration is a full epoch.
 
@@ -98,7 +89,7 @@ def load_sampler(sampler: Any, state: PickledState) -> None:
 
 def _load(holder: Any, state: Any) -> set[str]:
     """Call `load_state_dict`, and return the names of the global generators that it set."""
-    _loaded_into.update(dataset_contents.hugging_face_streams(holder))
+    hugging_face_streams.record_load(holder)
     before = randomness.capture()
     randomness.seed_lane(_MARKER_SEED, 0)  # Reseed, to detect even a generator that is set to its current state.
     marked = randomness.capture()

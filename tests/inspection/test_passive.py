@@ -23,6 +23,7 @@ from memsafe._inspection.digests import digest
 from memsafe._inspection.growth import Growth
 from memsafe._inspection.leaves import data_bytes
 from memsafe._inspection.stale_attributes import AttributeRecord
+from memsafe._integrations import hugging_face_streams
 from tests.oracle import assert_same
 
 CALLS = []
@@ -166,7 +167,7 @@ def test_no_code_of_the_users_runs(make, is_root):
     held.rewind(held.snapshot())
     snapshot.is_current(), snapshot.restore()
     dataset_contents.holds_live_source(dataset), dataset_contents.holds_writable_shared_memory(dataset)
-    dataset_contents.hugging_face_streams(dataset)
+    hugging_face_streams.find(dataset)
     digest(dataset), data_bytes([thing]), data_bytes(dataset, in_objects=True)
     assert CALLS[:5] == []
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from memsafe._inspection import dataset_contents, randomness
+from memsafe._inspection import randomness
 from memsafe._inspection.dataset_contents import DatasetSnapshot
 from memsafe._inspection.digests import digest
 from memsafe._inspection.randomness import RandomState
+from memsafe._integrations import hugging_face_streams
 from memsafe._lanes import state_hooks
 from memsafe._lanes.positions import PositionReader
 from memsafe._lanes.state_hooks import PickledState
@@ -34,18 +35,16 @@ class StreamReader:
 
     def __init__(self, stream: Stream, start: StreamPosition, open_fetcher: Callable[[], Any] | None = None) -> None:
         dataset, self._stream = stream.dataset, stream
-        state_hooks.forget_loaded(dataset)
-        self._snapshot: DatasetSnapshot | None = DatasetSnapshot(dataset)
+        hugging_face_streams.forget_loaded(dataset)
+        self._snapshot: DatasetSnapshot | None = hugging_face_streams.snapshot_around(dataset)
         self._watcher, self._random = randomness.ChangeTracker(), randomness.capture()
         self.fetcher = fetcher = (open_fetcher or stream.make_fetcher)()
         self._saves = stream.uses_hooks and any(map(state_hooks.has_hooks, (dataset, fetcher.dataset_iter)))
         self._positions = PositionReader(dataset, is_stream=True)
-        if self._saves and state_hooks.has_hooks(dataset) and not dataset_contents.is_hugging_face_stream(dataset):
+        if self._saves and state_hooks.has_hooks(dataset) and not hugging_face_streams.is_stream(dataset):
             self._snapshot = None  # The dataset declares that it has state, which a snapshot might not see.
         # Until its first row, a Hugging Face stream still reports the state of its previous iteration.
-        dataset_state = (
-            None if self._saves and dataset_contents.hugging_face_streams(dataset) else self._dataset_state()
-        )
+        dataset_state = None if self._saves and hugging_face_streams.find(dataset) else self._dataset_state()
         self._rows, self._may_start_again = fetcher.dataset_iter, False
         self._rows_ahead: list[Any] = []
         self.records_random = stream.shares_random
@@ -66,7 +65,7 @@ class StreamReader:
             else:
                 batch = self._fetch_observed(index, self._observed(on_row, on_first_row))
         except StopIteration:
-            state_hooks.forget_loaded(self._stream.dataset)
+            hugging_face_streams.forget_loaded(self._stream.dataset)
             if not position.dry:
                 self._record(index, 0, random, dry=True)
             raise
@@ -98,7 +97,7 @@ class StreamReader:
         except StopIteration:
             if not may_start_again:
                 raise
-        state_hooks.forget_loaded(self._stream.dataset)
+        hugging_face_streams.forget_loaded(self._stream.dataset)
         self._rows = self._stream.make_fetcher().dataset_iter
         return next(self._rows)
 
@@ -128,7 +127,11 @@ class StreamReader:
         is_due = dry or self.fetcher.ended or position.fetches.bit_count() < 2
         has_changed = not self._snapshot or (is_due and not self._snapshot.is_current())
         if has_changed:
-            self._snapshot = DatasetSnapshot(self._stream.dataset) if self._snapshot and not position.fetches else None
+            self._snapshot = (
+                hugging_face_streams.snapshot_around(self._stream.dataset)
+                if self._snapshot and not position.fetches
+                else None
+            )
         if self._stream.shares_random and not position.fetches:
             position = position._replace(random_at_first_row=random)
         is_last = dry or self.fetcher.ended

@@ -15,8 +15,8 @@ import functools
 from collections.abc import Callable, Iterator
 
 from memsafe._inspection import dataset_contents, randomness
-from memsafe._inspection.dataset_contents import DatasetSnapshot
 from memsafe._inspection.randomness import RandomState
+from memsafe._integrations import hugging_face_streams
 from memsafe._lanes import positions, state_hooks
 from memsafe._lanes.state_hooks import PickledState
 from memsafe._lanes.streams.position import StreamPosition
@@ -70,7 +70,7 @@ class _Rebuild:
 
     def __init__(self, stream: Stream, tolerant: bool, on_replayed: OnReplayed | None) -> None:
         self._stream, self._tolerant, self._on_replayed = stream, tolerant, on_replayed
-        self._snapshot, self._random = DatasetSnapshot(stream.dataset), randomness.capture()
+        self._snapshot, self._random = hugging_face_streams.snapshot_around(stream.dataset), randomness.capture()
         self._is_live = dataset_contents.holds_live_source(stream.dataset)
         self._notice = ""
         self._generators_set: set[str] = set()
@@ -262,7 +262,7 @@ class _Rebuild:
             self._on_replayed(is_batch)
 
     def _undo(self) -> None:
-        state_hooks.forget_loaded(self._stream.dataset)
+        hugging_face_streams.forget_loaded(self._stream.dataset)
         self._snapshot.restore()
         randomness.restore(self._random)
 
