@@ -14,26 +14,13 @@ from memsafe._inspection.dataset_generators import DatasetGenerators
 from memsafe._lanes.concurrent_reads import ConcurrentReads, DrawOrderError
 from memsafe._lanes.jobs import describe_batch, describe_index, samples_in
 from memsafe._lanes.progress import SAMPLE, Progress
-from memsafe._lanes.subsets import unwrap_subsets
+from memsafe._lanes.subsets import reads_whole_batches
 from memsafe._lanes.substitutes import NoSubstituteError, Substitution, index_key
 
 Read = Callable[[Any], Any]
 OnSample = Callable[[Any], None]
 _MAX_MESSAGE_LENGTH = 300
 _WHOLE_BATCH = -1
-
-
-def reads_whole_batches(dataset: Any, index: Any) -> bool:
-    """Return whether this batch must be read through `__getitems__`, and not by `dataset[i]` for each index.
-
-    The `__getitems__` of torch's own `Subset` equals `dataset[i]` for each index, unless the inner dataset has one too.
-    """
-    if not (hasattr(dataset, "__getitems__") and dataset.__getitems__):
-        return False
-    subsets, inner = unwrap_subsets(dataset)
-    if not subsets or type(index) is not list or list in map(type, index):  # `subset[i]` treats a list as a batch.
-        return True
-    return callable(getattr(inner, "__getitems__", None))
 
 
 class Fetcher:

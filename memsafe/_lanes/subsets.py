@@ -25,3 +25,16 @@ def unwrap_subsets(dataset: Any) -> tuple[list[Any], Any]:
         subsets.append(dataset)
         dataset = dataset.dataset
     return subsets, dataset
+
+
+def reads_whole_batches(dataset: Any, index: Any) -> bool:
+    """Return whether this batch must be read through `__getitems__`, and not by `dataset[i]` for each index.
+
+    The `__getitems__` of torch's own `Subset` equals `dataset[i]` for each index, unless the inner dataset has one too.
+    """
+    if not (hasattr(dataset, "__getitems__") and dataset.__getitems__):
+        return False
+    subsets, inner = unwrap_subsets(dataset)
+    if not subsets or type(index) is not list or list in map(type, index):  # `subset[i]` treats a list as a batch.
+        return True
+    return callable(getattr(inner, "__getitems__", None))

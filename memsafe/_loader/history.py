@@ -9,9 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler, get_worker_info
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler, get_worker_info
 
 from memsafe._base import notices
+from memsafe._checkpoint.checkpoint import length_of
 from memsafe._loader.options import Options
 from memsafe._loader.state import LoaderState
 from memsafe._runtime.reporter import Reporter, Stats, add_up
@@ -110,7 +111,13 @@ def loader_stats() -> dict[str, Stats]:
 
 
 def _describe(loader: DataLoader[Any], length: int | None) -> str:
-    """Name a loader. This never calls the dataset's `__len__`, which could be slow or open a file before a fork."""
+    """Name a loader. Calling the dataset's `__len__` could be slow, or open a file before a fork."""
+    if (
+        observer
+        and not length
+        and any(isinstance(each, RandomSampler | SequentialSampler) for each in samplers(loader))
+    ):
+        length = length_of(loader.dataset)  # `memsafe run` was asked for a summary, and such a sampler asks too.
     shared_out = (vars(each).get("total_size") for each in samplers(loader) if isinstance(each, DistributedSampler))
     length = length or indices.built_in_length(loader.dataset) or next(shared_out, None)
     details = [f"{length:,} samples"] if length else []

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from memsafe._lanes.fetch import reads_whole_batches
+from memsafe._lanes.subsets import reads_whole_batches
 from memsafe._system import processes
 from memsafe._tools.shared.child_main import BadInput, TaskContext
 from memsafe._tools.shared.loader_setup import LoaderSetup
