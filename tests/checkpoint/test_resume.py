@@ -17,6 +17,7 @@ from torch.utils.data import DistributedSampler, IterableDataset, TensorDataset
 from memsafe import MemsafeWarning, SafeDataLoader
 from memsafe._inspection import randomness
 from tests.datasets import Decoder, Images, Rows, Shards, worker_identity
+from tests.lanes.test_positions import Visits
 from tests.loader.test_same_batches import Restless
 from tests.oracle import HAS_FORK, freeze, global_state, needs_fork, noise, seed_all
 from tests.scripts import run_script
@@ -288,6 +289,7 @@ def colours(rows):
 
 
 STORED = {
+    "hooked": lambda: SafeDataLoader(Visits(), 3, num_workers=2),
     "direct-pictures": lambda: SafeDataLoader(Pictures(), 2, collate_fn=colours, exact=True),
     "flawed": lambda: SafeDataLoader(Flawed(), 2, num_workers=2, on_error="replace"),
     "direct-flawed": lambda: SafeDataLoader(Flawed(), 2, on_error="replace"),

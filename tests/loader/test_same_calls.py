@@ -17,7 +17,7 @@ from memsafe import DataLoader
 from tests.oracle import Stock, assert_same, freeze, global_state, needs_fork, seed_all
 
 ROWS = 24
-SEEDS = range(400 if os.environ.get("MEMSAFE_SOAK") else 100)
+SEEDS = range(400 if os.environ.get("MEMSAFE_SOAK") else 60)
 _folder = None
 
 

@@ -69,9 +69,9 @@ def test_a_stream_with_no_workers_holds_one_batch():
     assert tensor_budget(DataLoader(Stream(), 10)).breakdown["prefetched_batches"] == 40_000
 
 
-def test_a_gathered_dataset_has_no_workers():
+def test_a_gathered_dataset_prefetches_in_the_workers_that_were_asked_for():
     loader = memsafe.DataLoader(TensorDataset(torch.zeros(100, 1000)), 10, num_workers=4)
-    assert tensor_budget(loader).breakdown["prefetched_batches"] == 40_000
+    assert tensor_budget(loader).breakdown["prefetched_batches"] >= 4 * 2 * 40_000
 
 
 @pytest.mark.parametrize(
