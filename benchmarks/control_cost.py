@@ -45,7 +45,7 @@ def timed(function: Callable[..., Any], seconds: Any) -> Callable[..., Any]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", type=arguments.workload, help="default: all that start workers")
+    parser.add_argument("workloads", nargs="*", type=arguments.workload, help="default: all but tensors")
     names = parser.parse_args().workloads or [name for name in arguments.BUILT_IN if name != "tensors"]
     seconds = multiprocessing.RawArray("d", _WAITING_WORKERS + 1)
     for owner, methods in _TIMED.items():

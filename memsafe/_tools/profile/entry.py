@@ -122,7 +122,9 @@ def _advice(
 ) -> Advice:
     is_ours = isinstance(loader, SafeDataLoader)
     if is_ours and is_gathered(loader):
-        return Advice("none", "Nothing: memsafe gathers a TensorDataset's batch in one step, far faster than this.")
+        text = "Nothing: memsafe gathers a TensorDataset's batch in one step, far faster than this."
+        has_workers = loader.num_workers and not isinstance(loader.num_workers, AutoWorkers)
+        return Advice("none", text + " It needs no workers, so num_workers=0 may be faster still." * bool(has_workers))
     if isinstance(loader, SafeDataLoader) and wait_seconds is not None:
         wait_seconds = loop.lasting_wait_seconds(wait_seconds, loader.stats().batches)
     model = MemoryModel.of(setup, loop.costs, loader.pin_memory and bool(allowance.machine.cuda_available), not is_ours)
