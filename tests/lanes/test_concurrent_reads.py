@@ -236,6 +236,7 @@ def test_every_operator_that_torch_calls_random_is_known():
     assert not any(map(hooks.is_torch_draw, ["normalize", "stack", "from_numpy", "to", "interpolate", "decode_image"]))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_waits_for_its_turn():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
