@@ -51,6 +51,7 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         sample_timeout: A worker that spends more than this many seconds on one sample is killed.
         max_bad_samples: How many samples may be replaced. The default is 1% of the dataset, within 100 to 10,000.
         fetch_concurrency: How many samples each worker reads at once, or `"auto"`. The dataset must be thread-safe.
+        even_ranks: End each epoch on all ranks as soon as one of them has no batch left. The others drop the rest.
         device: The device on which batches arrive. With workers, they are copied there ahead of the loop.
     """
 
@@ -62,6 +63,7 @@ class SafeDataLoader(StockDataLoader[_T_co]):
     sample_timeout: float | None = None
     max_bad_samples: int | None = None
     fetch_concurrency: int | Literal["auto"] | None = None
+    even_ranks: bool = False
     device: Any = None
     if not TYPE_CHECKING:
         pin_memory = rebuild_detection.PinMemory()
@@ -93,20 +95,27 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         sample_timeout: float | None = None,
         max_bad_samples: int | None = None,
         fetch_concurrency: int | Literal["auto"] | None = None,
+        even_ranks: bool = False,
         device: torch.device | str | int | None = None,
         **newer_options: Any,
     ) -> None:
         _check_newer_options(newer_options)
-        if stream_resume not in ("auto", "replay"):
-            raise ValueError(f'stream_resume must be "auto" or "replay", not {stream_resume!r}')
-        self.stream_resume = stream_resume
         if isinstance(num_workers, str):
             if num_workers != "auto":
                 raise TypeError(f'num_workers must be an integer or "auto", not {num_workers!r}')
             num_workers = AutoWorkers(
                 1 if isinstance(dataset, IterableDataset) else min(cpus_per_rank(), _AUTO_WORKERS)
             )
-        options = Options(memory_budget, exact, on_error, sample_timeout, max_bad_samples, fetch_concurrency).checked()
+        options = Options(
+            memory_budget,
+            exact,
+            on_error,
+            sample_timeout,
+            max_bad_samples,
+            fetch_concurrency,
+            stream_resume,
+            even_ranks,
+        ).checked()
         merged = options.over(rebuild_detection.options_of(type(self)))
         for name, value in rebuild_detection.as_attributes(merged, rebuild_detection.shadowed_options(self)).items():
             setattr(self, name, value)

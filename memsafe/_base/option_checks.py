@@ -15,6 +15,10 @@ def check_option(name: str, value: Any, label: str = "") -> None:
     label = label or name
     if name == "exact" and not isinstance(value, bool):
         raise TypeError(f"{label} must be True or False, not {value!r}")
+    if name == "even_ranks" and not isinstance(value, bool):
+        raise TypeError(f"{label} must be True or False, not {value!r}")
+    if name == "stream_resume" and value not in ("auto", "replay"):
+        raise ValueError(f'{label} must be "auto" or "replay", not {value!r}')
     if name == "on_error" and value not in ("raise", "replace"):
         why = ". Samples are never skipped, since a short batch would stall other ranks" * (value == "skip")
         raise ValueError(f'{label} must be "raise" or "replace", not {value!r}{why}')

@@ -20,20 +20,28 @@ from memsafe._tools.guard import check_main_guard
 # Not imported: its package would bring torch into this process.
 _STARTUP_FOLDER = Path(__file__).resolve().parent.parent / "_integrations" / "startup"
 _LAUNCHERS = {"torchrun": "torch.distributed.run", "accelerate": "accelerate.commands.accelerate_cli"}
-_OPTIONS = (
-    "memory_budget", "exact", "on_error", "sample_timeout", "max_bad_samples", "fetch_concurrency", "num_workers"
-)  # fmt: skip
+# Each option of `install`, with its flag's placeholder and help. A flag with no placeholder takes no value.
+_OPTIONS = {
+    "memory_budget": ("SIZE", "the most that each loader may hold, such as 2GiB"),
+    "exact": (None, "raise an error rather than replace or merge workers"),
+    "on_error": ("{raise,replace}", "what to do about a bad sample"),
+    "sample_timeout": ("SECONDS", "stop a read that takes longer"),
+    "max_bad_samples": ("N", "how many each loader may replace"),
+    "fetch_concurrency": ("{N,auto}", "reads at once in each worker"),
+    "stream_resume": ("{auto,replay}", "how a stream returns to its position"),
+    "even_ranks": (None, "end each epoch on all ranks together"),
+    "num_workers": ("auto", "tune the workers while the loop runs"),
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "memsafe run [FLAGS] (SCRIPT | -m MODULE | torchrun | accelerate launch) [ARGS ...]"
-    parser.add_argument("--memory-budget", metavar="SIZE", help="the most that each loader may hold, such as 2GiB")
-    parser.add_argument("--exact", action="store_true", help="raise an error rather than replace or merge workers")
-    parser.add_argument("--on-error", metavar="{raise,replace}", help="what to do about a bad sample")
-    parser.add_argument("--sample-timeout", type=_number, metavar="SECONDS", help="stop a read that takes longer")
-    parser.add_argument("--max-bad-samples", type=_number, metavar="N", help="how many each loader may replace")
-    parser.add_argument("--fetch-concurrency", type=_number, metavar="{N,auto}", help="reads at once in each worker")
-    parser.add_argument("--num-workers", metavar="auto", help="tune the workers while the loop runs")
+    for name, (placeholder, text) in _OPTIONS.items():
+        if placeholder is None:
+            parser.add_argument(_flag(name), action=argparse.BooleanOptionalAction, help=text)
+        else:
+            kind = str if name in ("memory_budget", "num_workers") else _number
+            parser.add_argument(_flag(name), type=kind, metavar=placeholder, help=text)
     parser.add_argument("--profile", action="store_true", help="at the end, say where each loader's time goes")
     parser.add_argument("-u", dest="unbuffered", action="store_true", help="do not buffer output, as `python -u` does")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
@@ -61,6 +69,10 @@ def execute(arguments: argparse.Namespace) -> int:
     supervision.end_as(exit_code)
 
 
+def _flag(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
+
+
 def _number(word: str) -> float | str:
     """Any other word is left for `check_option`, which knows what is expected."""
     for kind in (int, float):
@@ -73,7 +85,7 @@ def _environment(arguments: argparse.Namespace) -> dict[str, str]:
     options = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
     for name, value in options.items():
         try:
-            check_option(name, value, f"--{name.replace('_', '-')}")
+            check_option(name, value, _flag(name))
         except (TypeError, ValueError) as error:
             raise UsageError(f"{error}.") from error
     if arguments.exact and arguments.on_error == "replace":

@@ -20,9 +20,9 @@ from memsafe._integrations import compatibility, resuming
 from memsafe._integrations.wrapping import own_options
 from memsafe._lanes.spec import AutoWorkers
 from memsafe._loader import service
-from memsafe._loader.auto_workers import STREAM_KEEPS_WORKERS, AutoView
 from memsafe._loader.options import Options, left_out
 from memsafe._loader.state import LoaderState
+from memsafe._loader.view import STREAM_KEEPS_WORKERS, with_auto_workers
 from memsafe._torch import torch_private
 
 _ABSENT = object()
@@ -36,36 +36,20 @@ _noticed: set[str] = set()
 """The warnings already shown. This is global because a framework may build a new loader for each epoch."""
 
 
-def install(
-    *,
-    memory_budget: int | str | None = None,
-    exact: bool | None = None,
-    on_error: Literal["raise", "replace"] | None = None,
-    sample_timeout: float | None = None,
-    max_bad_samples: int | None = None,
-    fetch_concurrency: int | Literal["auto"] | None = None,
-    num_workers: Literal["auto"] | None = None,
-) -> contextlib.AbstractContextManager[Any]:
+def install(*, num_workers: Literal["auto"] | None = None, **options: Any) -> contextlib.AbstractContextManager[Any]:
     """Have memsafe make the batches of every `torch.utils.data.DataLoader` in this process from now on.
 
     Calling it again changes only the options that are given. `uninstall()` undoes it, and so does leaving a `with
     install():` block.
 
-    The options are those of `SafeDataLoader`, and apply to each loader that has not set its own. An option that a
-    loader does not support is left out for that loader, with one warning. `num_workers="auto"` applies only to torch's
-    own loaders of map-style datasets.
+    The options are those that `SafeDataLoader` adds, except `device`, and apply to each loader that has not set its
+    own. An option that a loader does not support is left out for that loader, with one warning. `num_workers="auto"`
+    applies only to torch's own loaders of map-style datasets.
     """
     global _options, _auto
     check_option("num_workers", num_workers)
     undo = _Undo(bool(_originals), _options, _auto)
-    _options = _options.updated(
-        memory_budget=memory_budget,
-        exact=exact,
-        on_error=on_error,
-        sample_timeout=sample_timeout,
-        max_bad_samples=max_bad_samples,
-        fetch_concurrency=fetch_concurrency,
-    )
+    _options = _options.updated(**options)
     _auto = _auto or num_workers == "auto"
     _patch()
     return undo
@@ -142,7 +126,7 @@ def _replace(owner: type, name: str, value: object) -> None:
 
 
 def _as_installed(loader: DataLoader[Any]) -> tuple[DataLoader[Any], Options]:
-    """Return the loader or its `AutoView`, and the options that it supports. Warn once about any others."""
+    """Return the loader or a view of it, and the options that it supports. Warn once about any others."""
     shown: Any = loader
     found = []
     if _auto and not isinstance(loader.num_workers, AutoWorkers) and get_worker_info() is None:
@@ -151,7 +135,7 @@ def _as_installed(loader: DataLoader[Any]) -> tuple[DataLoader[Any], Options]:
         elif isinstance(loader, SafeDataLoader):
             found.append(left_out('num_workers="auto"', loader, _SAFE_LOADER_KEEPS_WORKERS))
         else:
-            shown = AutoView(loader)
+            shown = with_auto_workers(loader)
     options, unsupported = own_options(loader).over(_options).supported_by(shown)
     for notice in found + unsupported:
         if notice not in _noticed and get_worker_info() is None:

@@ -26,7 +26,7 @@ _LIGHTNING_KEY = "memsafe_loaders"
 
 
 class Served(NamedTuple):
-    """What the engine needs to run a stock loader: the loader or its `AutoView`, its options and its state."""
+    """What the engine needs to run a stock loader: the loader or a view of it, its options and its state."""
 
     shown: Any
     options: Options

@@ -11,8 +11,8 @@ from memsafe._base.option_checks import check_option
 from memsafe._dataloader import SafeDataLoader
 from memsafe._integrations import compatibility, rebuild_detection
 from memsafe._loader import service
-from memsafe._loader.auto_workers import STREAM_KEEPS_WORKERS, AutoView, auto_settings
 from memsafe._loader.options import Options, left_out
+from memsafe._loader.view import STREAM_KEEPS_WORKERS, auto_settings, with_auto_workers
 
 _T = TypeVar("_T")
 
@@ -24,37 +24,18 @@ class PreparedLoader(SafeDataLoader[Any]):
     state_dict = load_state_dict = property()
 
 
-def wrap(
-    loader: DataLoader[_T],
-    *,
-    memory_budget: int | str | None = None,
-    exact: bool = False,
-    on_error: Literal["raise", "replace"] | None = None,
-    sample_timeout: float | None = None,
-    max_bad_samples: int | None = None,
-    fetch_concurrency: int | Literal["auto"] | None = None,
-    num_workers: Literal["auto"] | None = None,
-) -> SafeDataLoader[_T]:
+def wrap(loader: DataLoader[_T], *, num_workers: Literal["auto"] | None = None, **options: Any) -> SafeDataLoader[_T]:
     """Return a loader with the same batches, class and attributes, whose batches memsafe makes.
 
     The loader that you pass is left unchanged, unless Accelerate prepared it. Accelerate keeps a reference to such a
     loader, so it is changed in place. A memsafe loader is returned as it is, unless options are given.
 
-    The options are those of `SafeDataLoader`. One that this loader does not support is left out, with a warning.
+    The options are those of `install`. One that this loader does not support is left out, with a warning.
 
     Raises:
         TypeError: The argument is not a `DataLoader`, or memsafe could not reproduce its batches. The message says why.
     """
-    check_option("exact", exact)
     check_option("num_workers", num_workers)
-    given = {
-        "memory_budget": memory_budget,
-        "exact": exact or None,
-        "on_error": on_error,
-        "sample_timeout": sample_timeout,
-        "max_bad_samples": max_bad_samples,
-        "fetch_concurrency": fetch_concurrency,
-    }
     auto = num_workers == "auto"
     if not isinstance(loader, DataLoader):
         raise TypeError(
@@ -62,9 +43,9 @@ def wrap(
             "an object that builds or holds a loader, call memsafe.install()."
         )
     if _is_accelerates_adapter(loader):
-        loader.base_dataloader = _wrapped_copy(loader.base_dataloader, given, auto, prepared=True)  # type: ignore[attr-defined]
+        loader.base_dataloader = _wrapped_copy(loader.base_dataloader, options, auto, prepared=True)  # type: ignore[attr-defined]
         return loader  # type: ignore[return-value]
-    return _wrapped_copy(loader, given, auto, prepared=False)
+    return _wrapped_copy(loader, options, auto, prepared=False)
 
 
 def own_options(loader: DataLoader[Any]) -> Options:
@@ -91,7 +72,7 @@ def _wrapped_copy(loader: DataLoader[_T], given: dict[str, Any], auto: bool, *, 
     if auto and isinstance(loader.dataset, IterableDataset):
         notices.warn(left_out('num_workers="auto"', loader, STREAM_KEEPS_WORKERS))
         auto = False
-    options, unsupported = options.supported_by(AutoView(loader) if auto else loader)  # type: ignore[arg-type]
+    options, unsupported = options.supported_by(with_auto_workers(loader) if auto else loader)
     for notice in unsupported:
         notices.warn(notice)
     shadowed = compatibility.option_names_taken(loader)

@@ -18,6 +18,8 @@ class Options(NamedTuple):
     sample_timeout: float | None = None
     max_bad_samples: int | None = None
     fetch_concurrency: int | Literal["auto"] | None = None
+    stream_resume: Literal["auto", "replay"] = "auto"
+    even_ranks: bool = False
 
     def checked(self) -> "Options":
         for name, value in zip(self._fields, self, strict=True):
@@ -32,6 +34,11 @@ class Options(NamedTuple):
 
     def updated(self, **given: Any) -> "Options":
         """Return these options, updated with the arguments of `install` or `wrap`. None leaves an option as it is."""
+        for name in given.keys() - {*self._fields}:
+            raise TypeError(
+                f"there is no option {name!r} here. The options are num_workers, {', '.join(self._fields)}. Pass any "
+                "other argument where the loader is built."
+            )
         if given.get("exact") is True and given.get("on_error") == "replace":
             raise ValueError(f"{_EXACT_FORBIDS_REPLACING}.")
         return self._replace(**{name: value for name, value in given.items() if value is not None}).checked()
@@ -62,6 +69,11 @@ class Options(NamedTuple):
         elif self.reads_ahead and not loader.num_workers:
             found["fetch_concurrency"] = 'fetch_concurrency works inside workers. Set num_workers above 0, or to "auto"'
         return found
+
+    @property
+    def needs_worker(self) -> bool:
+        """Whether an option is set that `"auto"` could not honour if it made the batches in the caller."""
+        return self._replace(memory_budget=None, stream_resume="auto", even_ranks=False) != Options()
 
     @property
     def reads_ahead(self) -> bool:

@@ -17,6 +17,7 @@ from memsafe._loader.config import budget_bytes, device_of, read_config
 from memsafe._loader.iterator import explain
 from memsafe._loader.options import Options
 from memsafe._loader.state import LoaderState
+from memsafe._loader.view import with_options
 from memsafe._loader.with_workers import IteratorWithWorkers
 from memsafe._loader.without_workers import IteratorWithoutWorkers
 from memsafe._runtime.machine import this_machine
@@ -67,6 +68,7 @@ def make_iterator(loader: DataLoader[Any], state: LoaderState, options: Options)
     options, unsupported = options.checked().supported_by(loader)  # They may have changed since the loader was built.
     for notice in unsupported:
         state.reporter.warn_once(notice, notice)
+    loader = with_options(loader, options)
     config = _config(loader, state, options, starting=True)
     try:
         if config and loader.num_workers:

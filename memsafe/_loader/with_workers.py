@@ -18,11 +18,11 @@ from memsafe._inspection.stale_attributes import AttributeRecord
 from memsafe._lanes.jobs import EpochInfo, Job
 from memsafe._lanes.spec import WorkerSpec
 from memsafe._lanes.substitutes import NoSubstituteError
-from memsafe._loader.auto_workers import AutoView
 from memsafe._loader.config import device_of, window_batches
 from memsafe._loader.iterator import BaseIterator, draw_base_seed
 from memsafe._loader.options import Options
 from memsafe._loader.state import LoaderState
+from memsafe._loader.view import LoaderView
 from memsafe._runtime.caller import CallerLane, has_threads_that_may_draw
 from memsafe._runtime.caller_stages import CallerStages
 from memsafe._runtime.driver import Delivery, Pool
@@ -62,17 +62,19 @@ class IteratorWithWorkers(BaseIterator):
         self._unfinished: Schedule | None = None
         self._shutdown = self._has_shown_workers = False
         self._broken_by = ""
-        self._is_auto_view = isinstance(loader, AutoView)
+        self._overrides = loader.overrides if isinstance(loader, LoaderView) else {}
         if config.by_position and state.tuner is None:
             # Only a worker can honour these settings.
-            needs_worker = loader.worker_init_fn or loader.timeout or options._replace(memory_budget=None) != Options()
+            needs_worker = loader.worker_init_fn or loader.timeout or options.needs_worker
             state.tuner = Tuner(config.cpus, config.forks, False if needs_worker else self._is_gathered or None)
         self._tuner = state.tuner if config.by_position else None
         self._reset(loader, first_iter=True)
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         """Start an epoch. With persistent workers, stock's `__iter__` passes the bare loader, so wrap it again."""
-        super()._reset(AutoView(loader) if self._is_auto_view and not first_iter else loader, first_iter)  # type: ignore[arg-type]
+        if self._overrides and not first_iter:
+            loader = LoaderView(loader, self._overrides)
+        super()._reset(loader, first_iter)
 
     def _start_epoch(self, loader: DataLoader[Any], first_iter: bool) -> Epoch:
         saved, config = self._checkpoint if first_iter else None, self._config

@@ -1,9 +1,14 @@
 """The options of `install` and `wrap`, and the figures of loaders that the program does not hold."""
 
+import argparse
+import ast
 import contextlib
 import copy
 import gc
+import inspect
+import json
 import pickle
+import re
 import warnings
 import weakref
 
@@ -13,8 +18,10 @@ from torch.utils.data import DataLoader as Stock
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 import memsafe
+from memsafe._cli import run
 from memsafe._loader import history
 from tests.integrations.loaders import Witnessed, epochs
+from tests.scripts import ROOT
 
 CLONES = [lambda loader: loader, copy.copy, copy.deepcopy, lambda loader: pickle.loads(pickle.dumps(loader))]
 
@@ -144,6 +151,7 @@ def test_leaving_a_block_ends_auto():
         ({"sample_timeout": 0}, "positive number"),
         ({"max_bad_samples": -1}, "negative"),
         ({"fetch_concurrency": "many"}, "whole number"),
+        ({"stream_resume": "seek"}, '"auto" or "replay"'),
         ({"num_workers": 4}, 'only be "auto"'),
         ({"exact": True, "on_error": "replace"}, "only one of them"),
     ],
@@ -152,6 +160,56 @@ def test_a_bad_option_is_refused(protect, options, said):
     with pytest.raises(ValueError, match=said):
         protect(Stock(range(4)), **options)
     assert not hasattr(Stock, "stats")
+
+
+def test_an_unknown_option_is_refused_with_the_list_of_options(protect):
+    with pytest.raises(TypeError, match=r"no option 'budget'.*memory_budget"):
+        protect(Stock(range(4)), budget=1)
+
+
+def options_in_messages():
+    """Each of memsafe's own options that a message shows with a value. Docstrings are not messages."""
+    ours = inspect.signature(memsafe.DataLoader).parameters.keys() - inspect.signature(Stock).parameters.keys()
+    pattern = re.compile(rf"""\b({"|".join(ours - {"device"})})=("\w+"|True|False|\d+)""")
+    for path in (ROOT / "memsafe").rglob("*.py"):
+        if pattern.search(source := path.read_text(encoding="utf-8")):
+            nodes = list(ast.walk(ast.parse(source)))
+            docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+            texts = [str(node.value) for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
+            yield from ((name, ast.literal_eval(value)) for name, value in pattern.findall("\n".join(texts)))
+
+
+def test_install_wrap_and_run_take_every_option_that_a_message_recommends():
+    run.configure(parser := argparse.ArgumentParser())
+    found = set(options_in_messages())
+    assert ("stream_resume", "replay") in found
+    assert {*memsafe.DataLoader(range(4))._options._fields, "num_workers"} == run._OPTIONS.keys()
+    for name, value in found:
+        assert getattr(memsafe.wrap(Stock(range(4), num_workers=1), **{name: value}), name) == value
+        with memsafe.install(**{name: value}):
+            assert getattr(memsafe.DataLoader(range(4), num_workers=1)._options, name) == value
+        flag = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
+        arguments = parser.parse_args([flag if type(value) is bool else f"{flag}={value}"])
+        assert json.loads(run._environment(arguments)["_MEMSAFE_RUN_OPTIONS"])[name] == value
+
+
+class Hooked(Shards):
+    def __init__(self):
+        self.calls = torch.multiprocessing.Value("i", 0)
+
+    def state_dict(self):
+        self.calls.value += 1
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+@pytest.mark.parametrize("settings", [{}, {"num_workers": 1, "persistent_workers": True}], ids=["direct", "persistent"])
+def test_replay_keeps_the_engine_from_a_streams_hooks(protect, settings):
+    for way in ("auto", "replay"):
+        loader = protect(Stock(stream := Hooked(), 2, **settings), stream_resume=way)
+        assert len([*loader, *loader]) == 6 and bool(stream.calls.value) == (way == "auto")
 
 
 class Handling(Stock):
