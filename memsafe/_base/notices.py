@@ -35,6 +35,17 @@ def warn(message: str, category: type[Warning] = MemsafeWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
+def warn_in_thread(message: str, thread_id: int) -> None:
+    """Warn at the user's line in another thread, which cannot do so itself because it is blocked."""
+    frame = sys._current_frames().get(thread_id) or sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("memsafe.", "torch.")):
+        frame = frame.f_back
+    try:
+        warnings.warn_explicit(message, MemsafeWarning, frame.f_code.co_filename, frame.f_lineno)
+    except MemsafeWarning:  # The user's filters made it an error, which would not reach that thread.
+        logger.error(message)
+
+
 def attach(error: BaseException, explanation: str) -> None:
     """Have an explanation printed under an error's traceback."""
     note = f"{_EXPLANATION_HEAD}{explanation}"

@@ -70,6 +70,22 @@ class LightningPrefetch(FrameworkPrefetch):
     def position(self) -> Checkpoint | None:
         return super().position() if getattr(self._fetcher(), "batches", None) else None
 
+    def length(self) -> int | None:
+        return getattr(self._fetcher(), "length", None)
+
+    def wants_more(self) -> bool | None:
+        fetcher: Any = self._fetcher()
+        return not fetcher.done if getattr(fetcher, "fetched", 0) else None
+
+    def agree_on_length(self, smallest: Callable[[int], int]) -> None:
+        """Lightning stops at a loader's length without asking for more, so lower its limit to the shortest rank's."""
+        combined: Any = getattr(self._fetcher(), "combined_loader", None)
+        sampler = getattr(self._loader(), "sampler", None)
+        for place, loader in enumerate(combined.flattened if getattr(combined, "limits", None) else ()):
+            if getattr(loader, "sampler", object()) is sampler and (length := checkpoint.length_of(loader)) is not None:
+                asked = vars(combined).setdefault("_memsafe_limits", list(combined.limits))[place]
+                combined.limits[place] = smallest(min(length, asked))
+
 
 def to_state(saved: Checkpoint, loader: Any) -> dict[str, Any]:
     fit_loop = calling_fit_loop()

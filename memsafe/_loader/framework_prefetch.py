@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -40,6 +40,17 @@ class FrameworkPrefetch:
     def position(self) -> Checkpoint | None:
         """Return the position before the prefetched batches, or None if none has been recorded."""
         return self._before_last
+
+    def length(self) -> int | None:
+        """Return how many batches the framework means to take, if it has counted them."""
+        return None
+
+    def wants_more(self) -> bool | None:
+        """Return whether the framework will ask for another batch, if that is known."""
+        return None
+
+    def agree_on_length(self, smallest: Callable[[int], int]) -> None:
+        """Under `even_ranks`, tell a framework that counts batches the smallest of all ranks' counts."""
 
 
 def frames_of(*packages: str) -> Iterator[FrameType]:

@@ -1,6 +1,7 @@
 """The base class of the iterators with and without workers. Both draw stock's random numbers in stock's order."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
@@ -16,7 +17,9 @@ from memsafe._core.model import BadSample
 from memsafe._lanes.collation import Buffers
 from memsafe._lanes.gather import is_gathered
 from memsafe._lanes.state import LaneState
+from memsafe._loader import rank_store, uneven_ranks
 from memsafe._loader.bad_samples import Replacer
+from memsafe._loader.even_ranks import Agreement
 from memsafe._loader.options import Options
 from memsafe._loader.state import LoaderState, Pass
 from memsafe._sampling import indices
@@ -37,6 +40,8 @@ class BaseIterator(torch_private.BaseIterator):
 
     _pass: Pass | None = None
     _epoch: Epoch
+    _agreement: Agreement | None = None
+    _watched: uneven_ranks.Loop | None = None
     _undelivered: tuple[Any, Exception | None] | None = None
     """With workers: the batch or error being returned, kept until the loop is certain to have received it."""
 
@@ -47,6 +52,7 @@ class BaseIterator(torch_private.BaseIterator):
         self._iterable = isinstance(loader.dataset, IterableDataset)
         self._datapipe_group = torch_private.datapipe_group(loader.dataset)
         self._replacer = Replacer(loader, options, state.reporter, window) if options.on_error == "replace" else None
+        self._even_ranks = options.even_ranks
         self._is_gathered = is_gathered(loader)
         self._collate_fn, self._drop_last, self._timeout = loader.collate_fn, loader.drop_last, loader.timeout
         self._persistent_workers, self._auto_collation = loader.persistent_workers, torch_private.collates(loader)
@@ -68,12 +74,13 @@ class BaseIterator(torch_private.BaseIterator):
         started_at = perf_counter()
         if this.prefetch:
             this.prefetch.note_position(epoch)
+        next_batch = self._next_batch_of_all_ranks if self._agreement else self._next_batch
         try:
             if torch_private.is_profiling():
                 with torch.autograd.profiler.record_function(f"enumerate(DataLoader)#{type(self).__name__}.__next__"):
-                    batch, error = self._next_batch()
+                    batch, error = next_batch()
             else:
-                batch, error = self._next_batch()
+                batch, error = next_batch()
             if self._replacer:
                 reporter.sum_up_bad_samples(only_if_overdue=True)
             if error:
@@ -82,6 +89,8 @@ class BaseIterator(torch_private.BaseIterator):
                 self._warn_of_length()
         except StopIteration:
             epoch.finished, epoch.without_workers, epoch.is_drawing = True, self._lane_state, False
+            if self._watched:
+                self._watched.end()
             self._end_pass()
             raise
         except MissingGuardError as missing:
@@ -128,6 +137,21 @@ class BaseIterator(torch_private.BaseIterator):
         """
         raise NotImplementedError
 
+    def _next_batch_of_all_ranks(self) -> tuple[Any, Exception | None]:
+        """Return `_next_batch()`, unless another rank has none."""
+        agreement, batch = self._agreement, None
+        assert agreement
+        if not agreement.has_ended:
+            with contextlib.suppress(StopIteration):
+                batch = self._next_batch()
+        goes_on = agreement.goes_on(batch is not None)
+        self._reporter.flush_warnings()
+        if batch and goes_on:
+            return batch
+        if not self._persistent_workers:
+            self._shutdown_workers()
+        raise StopIteration
+
     @property
     def _num_yielded(self) -> int:  # type: ignore[override]
         return self._epoch.batches
@@ -172,6 +196,8 @@ class BaseIterator(torch_private.BaseIterator):
                 self._pass.is_live = False
             self._pass = Pass(epoch)
             state.switch_to(self._pass)
+            if rank_store.has_other_ranks():
+                self._join_ranks(rank_store.key_of(loader), self._pass)
             state.members_before_start = None
             self._promised_length = torch_private.length_promised(loader) if self._iterable else None
             self._reporter.flush_warnings()
@@ -182,6 +208,12 @@ class BaseIterator(torch_private.BaseIterator):
         finally:
             state.members_before_start = None
             self._reporter.wait_seconds += perf_counter() - started_at
+
+    def _join_ranks(self, key: str, this: Pass) -> None:
+        self._watched = uneven_ranks.watch(self, this, key)
+        self._agreement = Agreement(key, self._reporter) if self._even_ranks and self._watched else None
+        if self._agreement and this.prefetch:
+            this.prefetch.agree_on_length(functools.partial(self._agreement.smallest, is_certain=True))
 
     def _start_epoch(self, loader: DataLoader[Any], first_iter: bool) -> Epoch:
         raise NotImplementedError

@@ -1,6 +1,8 @@
 """Wraps every private torch name that the engine uses. `incompatibility` reports whether this torch still has them."""
 
+import contextlib
 import functools
+import json
 import operator
 import pkgutil
 import sys
@@ -164,6 +166,27 @@ def shard_datapipe(dataset: Any, shards: int, shard: int) -> None:
 def default_store() -> Any:
     """Return the default process group's key-value store."""
     return dist.distributed_c10d._get_default_store()
+
+
+def collectives_started(group: Any = None) -> int:
+    """Return how many collectives this rank has started in a group, or in all of its groups."""
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map) if group is None else [group]
+    total = 0
+    for each in groups:
+        with contextlib.suppress(RuntimeError, AttributeError):  # Not every backend counts them.
+            total += each._get_sequence_number_for_group()
+    return total
+
+
+def recorded_collectives() -> list[tuple[float, bool]]:
+    """Return when each of the latest collectives began, and whether it has ended. Older torch records none."""
+    names = "_dump_fr_trace_json", "_dump_nccl_trace_json"  # NCCL has a flight recorder of its own.
+    dumps = [json.loads(dump()) for name in names if (dump := getattr(torch._C._distributed_c10d, name, None))]
+    return [
+        (entry.get("time_created_ns", 0) / 1e9, entry.get("retired", True) or entry.get("state") == "completed")
+        for dump in dumps
+        for entry in dump.get("entries", ())
+    ]
 
 
 without_torch_function = _find("torch:_C.DisableTorchFunction")
