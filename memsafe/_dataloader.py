@@ -41,8 +41,9 @@ class SafeDataLoader(StockDataLoader[_T_co]):
             position, so the batches are the same on any machine.
         memory_budget: The most memory that workers and waiting batches may hold together: bytes, or text such as
             `"2GiB"` or `"25%"`. The default comes from `MEMSAFE_MEMORY_BUDGET`. The machine's own limits always apply.
-        exact: Raise an error rather than replace a worker or let workers share a process. Those steps keep the batches
-            the same only if the dataset keeps no state of its own in the worker.
+        exact: What happens when a worker is replaced or a state is resumed. By default the dataset's state is restored
+            and checked, and it is an error if repeatable batches cannot be reached. False goes on with a warning in
+            place of that error. True never replaces a worker or lets workers share a process.
         stream_resume: How an iterable dataset returns to a position. `"auto"` tries its `state_dict` first. `"replay"`
             never calls that, and reads the epoch again from its start. Either way the rows are checked.
         on_error: With `"replace"`, a bad sample of a map-style dataset is tried again and then replaced by another. A
@@ -57,7 +58,7 @@ class SafeDataLoader(StockDataLoader[_T_co]):
 
     # Defaults. A class that `wrap` creates overrides them, so that they survive when a framework rebuilds the loader.
     memory_budget: int | str | None = None
-    exact: bool = False
+    exact: bool | None = None
     stream_resume: Literal["auto", "replay"] = "auto"
     on_error: Literal["raise", "replace"] = "raise"
     sample_timeout: float | None = None
@@ -89,7 +90,7 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         pin_memory_device: str = "",
         in_order: bool = True,
         memory_budget: int | str | None = None,
-        exact: bool = False,
+        exact: bool | None = None,
         stream_resume: Literal["auto", "replay"] = "auto",
         on_error: Literal["raise", "replace"] = "raise",
         sample_timeout: float | None = None,

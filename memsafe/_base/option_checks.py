@@ -13,8 +13,8 @@ MAX_FETCH_CONCURRENCY = 1024
 def check_option(name: str, value: Any, label: str = "") -> None:
     """`label` is what the user wrote, if that was not the argument's name."""
     label = label or name
-    if name == "exact" and not isinstance(value, bool):
-        raise TypeError(f"{label} must be True or False, not {value!r}")
+    if name == "exact" and not isinstance(value, bool | None):
+        raise TypeError(f"{label} must be True, False or None, not {value!r}")
     if name == "even_ranks" and not isinstance(value, bool):
         raise TypeError(f"{label} must be True or False, not {value!r}")
     if name == "stream_resume" and value not in ("auto", "replay"):

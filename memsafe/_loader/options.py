@@ -13,7 +13,7 @@ class Options(NamedTuple):
     """The values of memsafe's options for one loader. `SafeDataLoader` documents each."""
 
     memory_budget: int | str | None = None
-    exact: bool = False
+    exact: bool | None = None
     on_error: Literal["raise", "replace"] = "raise"
     sample_timeout: float | None = None
     max_bad_samples: int | None = None
