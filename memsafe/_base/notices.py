@@ -30,7 +30,7 @@ def warn(message: str, category: type[Warning] = MemsafeWarning) -> None:
         return  # The parent has said this.
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame and frame.f_globals.get("__name__", "").startswith(("memsafe.", "torch.utils.data.")):
+    while frame and frame.f_globals.get("__name__", "").startswith(("memsafe.", "torch.utils.data.", "contextlib")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 

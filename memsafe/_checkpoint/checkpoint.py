@@ -4,9 +4,8 @@ To store a new field, declare it here with a type and a default. `state_codec` d
 """
 
 import operator
-import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -19,7 +18,12 @@ from memsafe._lanes.spec import is_auto
 from memsafe._lanes.state import LaneState
 from memsafe._lanes.state_hooks import PickledState
 from memsafe._sampling import indices
-from memsafe._sampling.epoch import Epoch, SamplerSnapshot, capture_members, capture_state_dicts, samplers
+from memsafe._sampling.epoch import Epoch
+from memsafe._sampling.layout import Layout, flat_sampler, stock_kind
+from memsafe._sampling.layout import rank_of as rank_of
+from memsafe._sampling.ledger import Drawn
+from memsafe._sampling.rest import Rest
+from memsafe._sampling.samplers import SamplerSnapshot, capture_members, capture_state_dicts
 from memsafe._torch import torch_private
 
 VERSION = 3
@@ -55,7 +59,7 @@ class Checkpoint:
     datapipe_seed: int | None = None
     start: SamplerSnapshot | None = None
     first_pull: SamplerSnapshot | None = None
-    first_index: list[Any] | int | None = None
+    first_index: Any = None
     batches: int = 0
     pulled: int = 0
     exhausted: bool = False
@@ -73,11 +77,22 @@ class Checkpoint:
     """The loop's global generators. They are stored only in a framework's checkpoint."""
     random_before_read_ahead: RandomState | None = None
     """The global generators as they were before the framework prefetched the batches that it had not yet used."""
+    layout: Layout | None = None
+    """None in a state from before layouts were stored."""
+    drawn: Drawn | None = None
+    rest: Rest | None = None
+    """What earlier runs delivered of this epoch. If it is set, the other fields count batches from there."""
+    counters: dict[str, Any] = field(default_factory=dict)
+    """The samplers' numbers that change while they run, by attribute path."""
+    dataset_sizes: dict[str, int] = field(default_factory=dict)
 
 
 def shape_of(loader: DataLoader[Any]) -> dict[str, Any]:
     """Return the shape to compare a loaded state with. It asks a map-style dataset for its length."""
-    return known_shape(loader, None if isinstance(loader.dataset, IterableDataset) else length_of(loader.dataset))
+    if isinstance(loader.dataset, IterableDataset):
+        return known_shape(loader, None)
+    is_over_source = stock_kind(loader) in ("sequential", "random")
+    return known_shape(loader, length_of(flat_sampler(loader).data_source if is_over_source else loader.dataset))
 
 
 def known_shape(loader: DataLoader[Any], dataset_length: int | None) -> dict[str, Any]:
@@ -87,7 +102,7 @@ def known_shape(loader: DataLoader[Any], dataset_length: int | None) -> dict[str
     return {
         "dataset length": length,
         "number of batches": None if iterable else indices.batch_count(torch_private.index_sampler(loader), length),
-        "batch_size": getattr(loader.batch_sampler, "batch_size", None),
+        "batch_size": size if type(size := getattr(loader.batch_sampler, "batch_size", None)) is int else None,
         "drop_last": bool(loader.drop_last),
         # An iterable's workers decide its shards.
         "num_workers": int(loader.num_workers) if iterable else None,
@@ -100,15 +115,6 @@ def workers_of(loader: DataLoader[Any]) -> int | str:
 
 def lanes_for(num_workers: int | str) -> int:
     return 1 if num_workers == "auto" else operator.index(num_workers)  # type: ignore[arg-type]
-
-
-def rank_of(loader: DataLoader[Any]) -> int:
-    for sampler in samplers(loader):
-        if type(rank := getattr(sampler, "rank", None)) is int:
-            return rank
-    world_size, rank = torch_private.world_size_and_rank()
-    named = os.environ.get("RANK", "")
-    return int(named) if world_size == 1 and named.isdecimal() else rank
 
 
 def take(
@@ -155,6 +161,7 @@ def take(
         without_workers=own,
         sampler_states=capture_state_dicts(loader),
         round=epoch.round,
+        rest=None if epoch.finished else epoch.rest,
     )
 
 

@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from memsafe._base import notices
 from memsafe._base.errors import MemoryLimitError, SampleTimeoutError
-from memsafe._checkpoint import resume
 from memsafe._core.model import BadSample
 from memsafe._lanes.collation import Buffers
 from memsafe._lanes.gather import is_gathered
@@ -22,8 +21,9 @@ from memsafe._loader.bad_samples import Replacer
 from memsafe._loader.even_ranks import Agreement
 from memsafe._loader.options import Options
 from memsafe._loader.state import LoaderState, Pass
-from memsafe._sampling import indices
-from memsafe._sampling.epoch import Epoch, capture_members
+from memsafe._sampling.epoch import Epoch
+from memsafe._sampling.feed import IndexFeed
+from memsafe._sampling.samplers import capture_members, numbers_of, samplers
 from memsafe._torch import torch_private
 from memsafe._worker.main_guard import MissingGuardError
 
@@ -54,6 +54,8 @@ class BaseIterator(torch_private.BaseIterator):
         self._replacer = Replacer(loader, options, state.reporter, window) if options.on_error == "replace" else None
         self._even_ranks = options.even_ranks
         self._is_gathered = is_gathered(loader)
+        watch = self._replacer.watch if self._replacer else None
+        self._iterate_indices = IndexFeed(loader, state.record_dataset_length, watch, self._is_gathered)
         self._collate_fn, self._drop_last, self._timeout = loader.collate_fn, loader.drop_last, loader.timeout
         self._persistent_workers, self._auto_collation = loader.persistent_workers, torch_private.collates(loader)
         self._buffers = state.spare_buffers.pop() if state.spare_buffers else Buffers()
@@ -72,6 +74,8 @@ class BaseIterator(torch_private.BaseIterator):
         if self._checkpoint:
             self._checkpoint = self._state.checkpoint = None
         started_at = perf_counter()
+        if epoch.ledger and epoch.ledger.is_full:
+            epoch.ledger.fold(min(epoch.schedule.pending, default=epoch.batches) if epoch.schedule else epoch.batches)
         if this.prefetch:
             this.prefetch.note_position(epoch)
         next_batch = self._next_batch_of_all_ranks if self._agreement else self._next_batch
@@ -88,6 +92,8 @@ class BaseIterator(torch_private.BaseIterator):
             elif self._promised_length is not None and epoch.batches >= self._promised_length:
                 self._warn_of_length()
         except StopIteration:
+            if not epoch.finished:
+                self._state.counters |= this.counters()
             epoch.finished, epoch.without_workers, epoch.is_drawing = True, self._lane_state, False
             if self._watched:
                 self._watched.end()
@@ -177,6 +183,7 @@ class BaseIterator(torch_private.BaseIterator):
     def _begin_pass(self, loader: DataLoader[Any], first_iter: bool) -> None:
         state, last = self._state, self._state.current()
         self._returned_at = started_at = perf_counter()
+        state.numbers_before_start = numbers = numbers_of(found := samplers(loader))
         state.members_before_start = capture_members(loader)
         try:
             batches, finished = (last.epoch.batches, last.epoch.finished) if last else (0, False)
@@ -185,16 +192,12 @@ class BaseIterator(torch_private.BaseIterator):
             self._reporter.sum_up_bad_samples()
             if self._checkpoint:
                 self._reporter.record_bad_samples(map(BadSample._make, self._checkpoint.bad_samples), is_news=False)
-            try:
-                epoch = self._start_epoch(loader, first_iter)
-            except resume.SamplerEndedEarly as mismatch:
-                resume.warn_of_mismatch(mismatch)
-                self._checkpoint = state.checkpoint = None
-                epoch = self._start_epoch(loader, first_iter)
-            self._epoch = epoch
+                state.counters.update(self._checkpoint.counters)
+            self._epoch = epoch = self._start_epoch(loader, first_iter)
+            epoch.ledger = self._iterate_indices.ledger
             if self._pass:
                 self._pass.is_live = False
-            self._pass = Pass(epoch)
+            self._pass = Pass(epoch, found, numbers_of(found) if self._checkpoint else numbers)
             state.switch_to(self._pass)
             if rank_store.has_other_ranks():
                 self._join_ranks(rank_store.key_of(loader), self._pass)
@@ -221,11 +224,6 @@ class BaseIterator(torch_private.BaseIterator):
     def _end_pass(self) -> None:
         self._reporter.sum_up_bad_samples()
         self._reporter.flush_warnings()
-
-    def _iterate_indices(self) -> Iterator[Any]:
-        as_arrays = self._is_gathered and not self._replacer
-        index_batches = indices.iterate(self._index_sampler, self._state.record_dataset_length, as_arrays=as_arrays)
-        return self._replacer.watch(index_batches) if self._replacer else index_batches
 
     def _draw_datapipe_seed(self, loader: DataLoader[Any]) -> int | None:
         seed = torch_private.draw_datapipe_seed(loader, self._datapipe_group)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from memsafe._checkpoint import checkpoint
+from memsafe._checkpoint import checkpoint, dataset_size
 from memsafe._checkpoint.checkpoint import Checkpoint
 from memsafe._core.estimate import UsageEstimate
 from memsafe._core.tuner import Tuner
@@ -16,7 +16,15 @@ from memsafe._lanes.collation import Buffers
 from memsafe._lanes.positions import PositionReader
 from memsafe._loader.framework_prefetch import FrameworkPrefetch
 from memsafe._runtime.reporter import Reporter
-from memsafe._sampling.epoch import Epoch, capture_members, restore_members
+from memsafe._sampling import indices
+from memsafe._sampling.epoch import Epoch
+from memsafe._sampling.layout import layout_of
+from memsafe._sampling.ledger import Drawn
+from memsafe._sampling.samplers import capture_members, capture_numbers, counters_among, restore_members
+from memsafe._torch import torch_private
+
+# Torch's own samplers repeat their order, so a list of the delivered samples is kept for them only while it is small.
+_MAX_SPARE_TALLY_BYTES = 1 << 17
 
 
 @dataclass(eq=False)
@@ -24,9 +32,15 @@ class Pass:
     """The loader's record of one pass over the data. It does not keep the pass's iterator alive."""
 
     epoch: Epoch
+    samplers: list[Any]
+    numbers: dict[str, Any]
+    """The samplers' numbers before this pass."""
     prefetch: FrameworkPrefetch | None = None
     is_live: bool = True
     """Whether an iterator can still continue this pass."""
+
+    def counters(self) -> set[str]:
+        return counters_among(self.samplers, self.numbers)
 
 
 @dataclass
@@ -44,6 +58,9 @@ class LoaderState:
     """The pass that was in progress when `latest` began."""
     members_before_start: dict[str, Any] | None = None
     """While `iter()` is drawing from the loader's generators: their states from before it began."""
+    numbers_before_start: dict[str, Any] = field(default_factory=dict)
+    counters: set[str] = field(default_factory=set)
+    """The paths of the samplers' numbers that have changed during an epoch. All others are the user's settings."""
     dataset_length: int | None = None
     """The dataset's length, as a stock sampler last read it."""
     positions: PositionReader | None = None
@@ -99,10 +116,20 @@ class LoaderState:
         current = self.current()
         held_back = current and current.prefetch and current.prefetch.position()
         saved = held_back or checkpoint.take(loader, current.epoch if current else None)
+        numbers, shape = capture_numbers(loader), checkpoint.known_shape(loader, self.dataset_length)
         if self.members_before_start is not None:
-            saved = replace(saved, members=self.members_before_start)
-        bad_samples = tuple((*each,) for each in self.reporter.bad_samples.values())
-        return replace(saved, shape=checkpoint.known_shape(loader, self.dataset_length), bad_samples=bad_samples)
+            saved, numbers = replace(saved, members=self.members_before_start), self.numbers_before_start
+        counters = self.counters | (current.counters() if current and not saved.finished else set())
+        is_length_known = shape["dataset length"] or shape["num_workers"] is not None
+        return replace(
+            saved,
+            shape=shape | {"number of batches": None} if saved.rest else shape,
+            bad_samples=tuple((*each,) for each in self.reporter.bad_samples.values()),
+            layout=layout_of(loader),
+            drawn=_drawn(loader, current.epoch, saved) if current and not saved.finished else None,
+            counters={path: numbers.get(path) for path in sorted(counters)},
+            dataset_sizes={} if is_length_known else dataset_size.sizes_in(loader.dataset),
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {"reporter": self.reporter, "checkpoint": self.checkpoint}
@@ -110,3 +137,13 @@ class LoaderState:
     def __setstate__(self, fields: dict[str, Any]) -> None:
         """Restore all but the memory measurements, since a pickle may be loaded on another machine."""
         vars(self).update(vars(LoaderState(fields["reporter"], checkpoint=fields["checkpoint"])))
+
+
+def _drawn(loader: DataLoader[Any], epoch: Epoch, saved: Checkpoint) -> Drawn | None:
+    if not epoch.ledger:
+        return None
+    drawn = epoch.ledger.summary(saved.pulled, [position for position, _, _ in saved.pending])
+    is_large = drawn and drawn.seen and drawn.seen.size_bytes > _MAX_SPARE_TALLY_BYTES
+    if drawn and is_large and not saved.rest and indices.is_stock(torch_private.index_sampler(loader)):
+        return drawn._replace(seen=None)
+    return drawn

@@ -3,7 +3,6 @@
 import itertools
 import json
 import random
-import warnings
 
 import pytest
 import torch
@@ -13,7 +12,11 @@ from memsafe._checkpoint import checkpoint, state_codec
 from memsafe._inspection import randomness
 from memsafe._lanes.state import LaneState, Replay
 from memsafe._lanes.streams.position import RestorePoint, StreamPosition
-from memsafe._sampling.epoch import SamplerSnapshot
+from memsafe._sampling.layout import Layout
+from memsafe._sampling.ledger import Drawn, Mark
+from memsafe._sampling.rest import Part, Rest, StockOrder
+from memsafe._sampling.samplers import SamplerSnapshot
+from memsafe._sampling.tally import PackedTally
 from tests import streams
 from tests.checkpoint.test_resume import RELEASED, STORED, split, stored
 from tests.datasets import Shards, die, first_time
@@ -182,41 +185,19 @@ def test_every_sound_state_is_accepted_and_checked_without_the_global_generators
         assert loader.state_dict() == state
 
 
-class Refilling:
-    """A batch sampler with no length, which gives the same list again and again."""
-
-    def __init__(self, batches):
-        self.batches = batches
-
-    def __iter__(self):
-        batch = []
-        for number in range(self.batches):
-            batch[:] = [number]
-            yield batch
-
-
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_state_from_a_longer_epoch_is_ignored_though_no_length_is_known(workers):
-    def resumed(batches):
-        again = DataLoader(range(12), batch_sampler=Refilling(batches), num_workers=workers)
-        again.load_state_dict(loader.state_dict())
-        return torch.cat(list(again)).tolist()
-
-    loader = DataLoader(range(12), batch_sampler=Refilling(12), num_workers=workers)
-    list(itertools.islice(loader, 8))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        assert resumed(12) == [8, 9, 10, 11]
-    with pytest.warns(UserWarning, match="no longer fits.*gives only 6"):
-        assert resumed(6) == list(range(6))
-
-
 STORED_KEYS = {
     "Checkpoint": "shape num_workers rank initial_seed members finished continues_pool base_seed datapipe_seed start "
     "first_pull first_index batches pulled exhausted pending next_lane lanes without_workers sampler_states round "
-    "bad_samples random_at_save random_before_read_ahead",
+    "bad_samples random_at_save random_before_read_ahead layout drawn rest counters dataset_sizes",
+    "Layout": "ranks world_size classes stock in_order",
+    "Drawn": "delivered pulled seen other_rank",
+    "Mark": "batches samples digest",
+    "PackedTally": "length bit_planes key_steps",
+    "Rest": "parts is_shared",
+    "Part": "tally order taken skipped",
+    "StockOrder": "length generator",
     "SavedLane": "state batches ended",
-    "SamplerSnapshot": "random members own_states",
+    "SamplerSnapshot": "random members own_states numbers",
     "LaneState": "random own_state stream held replay",
     "Replay": "random held indices",
     "StreamPosition": "fetches dry batch_size digest trail first_row own_state recent own_state_at_start "
@@ -232,6 +213,13 @@ STORED_KEYS = {
         checkpoint.Checkpoint({}, 0, 0, "", {}),
         checkpoint.SavedLane(),
         SamplerSnapshot(None, {}),
+        Layout(),
+        Drawn(Mark(), Mark()),
+        Mark(),
+        PackedTally(0, b""),
+        Rest(()),
+        Part(),
+        StockOrder(0),
         LaneState(),
         Replay(),
         StreamPosition(),

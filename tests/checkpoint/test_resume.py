@@ -230,25 +230,6 @@ def test_another_number_of_workers_keeps_the_indices(before, after):
     assert freeze(list(loader)) == freeze(rest)
 
 
-@pytest.mark.parametrize(("length", "batch_size", "cause"), [(12, 2, "length was 10 and is 12"), (10, 5, "batch_size")])
-def test_a_state_that_no_longer_fits_is_ignored_with_a_warning(length, batch_size, cause):
-    loader = SafeDataLoader(range(length), batch_size)
-    with pytest.warns(MemsafeWarning, match=cause):
-        loader.load_state_dict(split(SafeDataLoader(range(10), 2), 3)[0])
-    assert torch.cat(list(loader)).tolist() == [*range(length)]
-
-
-def test_a_sampler_that_cannot_be_run_again_is_reported():
-    class Unrepeatable:
-        def __iter__(self):
-            return iter(random.SystemRandom().sample(range(1000), 1000))
-
-    loader = SafeDataLoader(range(1000), 10, sampler=Unrepeatable())
-    loader.load_state_dict(split(loader, 3)[0])
-    with pytest.warns(MemsafeWarning, match="another order"):
-        assert len(list(loader)) == 97
-
-
 def test_a_damaged_or_newer_state_gets_a_clear_error():
     loader = SafeDataLoader(Images(20), 2, shuffle=True, num_workers=2)
     state = split(loader, 3)[0]

@@ -1,0 +1,44 @@
+"""Opens the iterator from which a loader's iterator draws its indices."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from memsafe._sampling import indices
+from memsafe._sampling.layout import stock_kind
+from memsafe._sampling.ledger import Ledger, Recorded
+from memsafe._torch import torch_private
+
+
+class IndexFeed:
+    """Call it for the equivalent of `iter(sampler)`. A resume uses the steps of that one by one."""
+
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        on_length: indices.OnLength,
+        watch: Callable[[Iterator[Any]], Iterator[Any]] | None,
+        is_gathered: bool,
+    ) -> None:
+        self._sampler, self._on_length, self._watch = torch_private.index_sampler(loader), on_length, watch
+        self._as_arrays, self._batched = is_gathered and not watch, loader.batch_sampler is not None
+        self._is_recorded = not (isinstance(loader.dataset, IterableDataset) or stock_kind(loader))
+        self.ledger: Ledger | None = None
+        """The record of the iterator that was opened last."""
+
+    def __call__(self) -> Iterator[Any]:
+        return self.watched(self.recorded(self.open()))
+
+    def open(self) -> Iterator[Any]:
+        return indices.iterate(self._sampler, self._on_length, as_arrays=self._as_arrays and not self._is_recorded)
+
+    def new_ledger(self) -> Ledger | None:
+        self.ledger = Ledger(self._batched) if self._is_recorded else None
+        return self.ledger
+
+    def recorded(self, source: Iterator[Any]) -> Iterator[Any]:
+        return Recorded(source, self.ledger) if self.new_ledger() else source
+
+    def watched(self, source: Iterator[Any]) -> Iterator[Any]:
+        return self._watch(source) if self._watch else source
