@@ -52,11 +52,12 @@ class Agreement:
         """Return whether every rank has another batch."""
         if not self.has_ended and not self.smallest(int(has_batch)):
             self.has_ended = True
-            if self._has_met:  # The rank that hosts the store must not exit before all have read the result.
-                self.smallest(0, is_quiet=True)
+            if self._has_met and not self._rounds.is_missed:
+                with contextlib.suppress(RuntimeError):
+                    _leave_before_rank_0(torch_private.default_store(), self._rounds.previous)
         return not self.has_ended
 
-    def smallest(self, number: int, *, is_certain: bool = False, is_quiet: bool = False) -> int:
+    def smallest(self, number: int, *, is_certain: bool = False) -> int:
         """Return the smallest of all ranks' numbers, or this one if some do not come. `is_certain` means all will."""
         if not dist.is_initialized() or (self._misses >= _MAX_MISSES and not self._has_met):
             return number
@@ -75,13 +76,11 @@ class Agreement:
             self._has_met = True
             return int(result)
         rounds.is_missed, self._misses = True, self._misses + 1
-        if not is_quiet:
-            self._reporter.warn_once(
-                "even ranks",
-                f"even_ranks waited up to {seconds:g} s, but not every rank came for a batch of this loader. This rank "
-                "goes on alone until its next collective. If only some ranks use this loader, leave the option off "
-                "for it.",
-            )
+        self._reporter.warn_once(
+            "even ranks",
+            f"even_ranks waited up to {seconds:g} s, but not every rank came for a batch of this loader. This rank "
+            "goes on alone until its next collective. If only some ranks use this loader, leave the option off for it.",
+        )
         return number
 
     def _meet(self, store: Any, key: str, number: int, seconds: float) -> bytes:
@@ -94,8 +93,23 @@ class Agreement:
             for part in ("numbers", "count", "result") if previous else ():
                 store.delete_key(f"{previous}/{part}")
             return result
-        deadline, pause_seconds = time.monotonic() + seconds, _FIRST_POLL_SECONDS
-        while not store.check([f"{key}/result"]) and time.monotonic() < deadline:  # `wait` would hold up signals.
-            time.sleep(pause_seconds)
-            pause_seconds = min(1.2 * pause_seconds, _LAST_POLL_SECONDS)
+        _wait_for(store, [f"{key}/result"], seconds)
         return bytes(store.compare_set(f"{key}/result", "", _MISSED))
+
+
+def _leave_before_rank_0(store: Any, key: str) -> None:
+    """Rank 0 often hosts the store, so it must not exit before the others have read that the epoch is over."""
+    if dist.get_rank():
+        store.set(f"{key}/left/{dist.get_rank()}", "")
+        return
+    _wait_for(store, keys := [f"{key}/left/{rank}" for rank in range(1, dist.get_world_size())], GRACE_SECONDS)
+    for each in keys:
+        store.delete_key(each)
+
+
+def _wait_for(store: Any, keys: list[str], seconds: float) -> None:
+    """The store's own `wait` would hold up signal handlers and other threads."""
+    deadline, pause_seconds = time.monotonic() + seconds, _FIRST_POLL_SECONDS
+    while not store.check(keys) and time.monotonic() < deadline:
+        time.sleep(pause_seconds)
+        pause_seconds = min(1.2 * pause_seconds, _LAST_POLL_SECONDS)
