@@ -64,7 +64,8 @@ def _stock_part(saved: Checkpoint, loader: DataLoader[Any]) -> Part | None:
     assert saved.layout and saved.start
     kind, ranks, size = saved.layout.stock, saved.layout.ranks, saved.shape["batch_size"] or 1
     sampled = flat_sampler(loader).dataset if stock_kind(loader) == "distributed" else loader.dataset
-    if not (length := saved.shape["dataset length"] if kind != "distributed" else length_of(sampled)):
+    # A run that gave only the rest of an epoch has not noted the length.
+    if not (length := (kind != "distributed" and saved.shape["dataset length"]) or length_of(sampled)):
         return None
     order: StockOrder | None = StockOrder(length)
     if kind == "distributed":
