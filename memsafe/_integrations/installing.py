@@ -17,6 +17,7 @@ from memsafe._base.classes import module_of
 from memsafe._base.option_checks import check_option
 from memsafe._dataloader import SafeDataLoader
 from memsafe._integrations import compatibility, resuming
+from memsafe._integrations.served import Served
 from memsafe._integrations.wrapping import own_options
 from memsafe._lanes.spec import AutoWorkers
 from memsafe._loader import service
@@ -28,7 +29,7 @@ from memsafe._torch import torch_private
 _ABSENT = object()
 _USE_OURS = "use memsafe.DataLoader in its place"
 _SAFE_LOADER_KEEPS_WORKERS = """a memsafe loader's checkpoints go by its own num_workers. Pass it "auto" itself"""
-_originals: list[tuple[type, str, object]] = []
+_originals: list[tuple[object, str, object]] = []
 _options = Options()
 _auto = False
 _unprotected: set[type] = set()
@@ -111,16 +112,28 @@ def _patch() -> None:
     if _originals or not service.is_available():
         return
     _replace(DataLoader, "_get_iterator", _get_iterator)
-    _replace(DataLoader, "check_worker_number_rationality", lambda loader: None)  # The plan replaces this warning.
+    _replace(DataLoader, "check_worker_number_rationality", _on_construction)  # The plan replaces this warning.
     _replace(DataLoader, "plan", _Computed(lambda loader: _state_of(loader).reporter.plan))
     _replace(DataLoader, "stats", lambda loader: _state_of(loader).reporter.stats())
     _replace(SafeDataLoader, "_options", property(lambda loader: _as_installed(loader)[1]))
     # Our iterators never run stock's methods, so an iterator that does has bypassed memsafe.
     _warn_on_call("__init__", "it has an iterator of its own", _USE_OURS)
     _warn_on_call("_reset", "its persistent workers started before install()", "call install() before its first epoch")
+    _patch_accelerate()
 
 
-def _replace(owner: type, name: str, value: object) -> None:
+def _on_construction(loader: DataLoader[Any]) -> None:
+    """A framework may have been imported since `install()`, and it builds a loader before it saves or resumes."""
+    _patch_accelerate()
+    resuming.join_trainer(_served)
+
+
+def _patch_accelerate() -> None:
+    for replacement in resuming.accelerates_functions(_served):
+        _replace(*replacement)
+
+
+def _replace(owner: object, name: str, value: object) -> None:
     _originals.append((owner, name, vars(owner).get(name, _ABSENT)))
     setattr(owner, name, value)
 
@@ -168,8 +181,8 @@ def _make_iterator(loader: DataLoader[Any]) -> Any:
     return resuming.make_iterator(loader, _served)
 
 
-def _served(loader: DataLoader[Any]) -> resuming.Served:
-    return resuming.Served(*_as_installed(loader), _state_of(loader))
+def _served(loader: DataLoader[Any]) -> Served:
+    return Served(*_as_installed(loader), _state_of(loader))
 
 
 def _warn_on_call(name: str, reason: str, fix: str) -> None:

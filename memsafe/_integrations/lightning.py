@@ -4,6 +4,7 @@ Lightning tells a loader nothing, so this module reads Lightning's objects from 
 state is saved and loaded as it is.
 """
 
+import math
 import re
 import sys
 import weakref
@@ -15,12 +16,13 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from memsafe._base import notices
-from memsafe._checkpoint import checkpoint, resume
+from memsafe._checkpoint import checkpoint, order, resume
 from memsafe._checkpoint.checkpoint import Checkpoint
 from memsafe._inspection import randomness
 from memsafe._integrations import rank_exchange
 from memsafe._loader.framework_prefetch import FrameworkPrefetch, frames_of
 from memsafe._sampling.epoch import Epoch, samplers
+from memsafe._torch import torch_private
 
 _WAIT_SECONDS = 60.0
 # These functions save on one rank, or on each rank at a different time, and the job may be about to be killed.
@@ -77,14 +79,15 @@ class LightningPrefetch(FrameworkPrefetch):
         fetcher: Any = self._fetcher()
         return not fetcher.done if getattr(fetcher, "fetched", 0) else None
 
-    def agree_on_length(self, smallest: Callable[[int], int]) -> None:
+    def agree_on_length(self, smallest: Callable[[int], int | None]) -> None:
         """Lightning stops at a loader's length without asking for more, so lower its limit to the shortest rank's."""
         combined: Any = getattr(self._fetcher(), "combined_loader", None)
         sampler = getattr(self._loader(), "sampler", None)
         for place, loader in enumerate(combined.flattened if getattr(combined, "limits", None) else ()):
             if getattr(loader, "sampler", object()) is sampler and (length := checkpoint.length_of(loader)) is not None:
                 asked = vars(combined).setdefault("_memsafe_limits", list(combined.limits))[place]
-                combined.limits[place] = smallest(min(length, asked))
+                agreed = smallest(min(length, asked))
+                combined.limits[place] = asked if agreed is None else agreed
 
 
 def to_state(saved: Checkpoint, loader: Any) -> dict[str, Any]:
@@ -133,7 +136,29 @@ def load(state: Mapping[str, Any], loader: Any) -> Checkpoint | None:
     """Return the checkpoint to continue from, or None if the epoch starts afresh. This also serves plain loops."""
     saved = resume.load(state, loader)
     going_on = saved and _adapt(saved, loader, saved.shape["number of batches"])
-    return going_on and resume.adapt(going_on, loader)
+    going_on = going_on and resume.adapt(going_on, loader)
+    if (fit_loop := calling_fit_loop()) is not None and fit_loop.epoch_loop.batch_progress.is_last_batch:
+        recount(fit_loop, loader, math.inf)
+    elif fit_loop is not None and going_on and going_on.rest and not going_on.finished:
+        length = checkpoint.length_of(torch_private.index_sampler(loader))
+        if length is not None:
+            recount(fit_loop, loader, max(0, length - order.batches_left(loader, going_on)))
+    return going_on
+
+
+def recount(fit_loop: Any, loader: Any, done: float) -> None:
+    """Set Lightning's count of this epoch's batches, if this loader decides the epoch's length.
+
+    Lightning ends the epoch when that count reaches the length, so it must follow a change in the size of a step.
+    """
+    combined, progress = fit_loop._combined_loader, fit_loop.epoch_loop.batch_progress
+    limits = [*(combined.limits or [math.inf])]
+    length = min(limits) if combined._mode == "min_size" else max(limits)
+    if length < math.inf and getattr(combined.flattened[limits.index(length)], "sampler", None) is loader.sampler:
+        # A count at the limit would make Lightning begin the epoch again, so a limited epoch gets one more batch.
+        shift = int(min(done, length - (not progress.is_last_batch))) - progress.current.ready
+        for name in ("ready", "started", "processed", "completed"):
+            setattr(progress.current, name, getattr(progress.current, name) + shift)
 
 
 def _adapt(saved: Checkpoint, loader: Any, all_batches: int | None) -> Checkpoint | None:

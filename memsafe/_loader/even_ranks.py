@@ -50,38 +50,45 @@ class Agreement:
 
     def goes_on(self, has_batch: bool) -> bool:
         """Return whether every rank has another batch."""
-        if not self.has_ended and not self.smallest(int(has_batch)):
-            self.has_ended = True
-            if self._has_met and not self._rounds.is_missed:
-                with contextlib.suppress(RuntimeError):
-                    _leave_before_rank_0(torch_private.default_store(), self._rounds.previous)
+        if self.has_ended:
+            return False
+        smallest = self._smallest_unless_alone(int(has_batch))
+        self.has_ended = not (has_batch if smallest is None else smallest)
+        if smallest == 0:
+            with contextlib.suppress(RuntimeError):
+                _leave_before_rank_0(torch_private.default_store(), self._rounds.previous)
         return not self.has_ended
 
-    def smallest(self, number: int, *, is_certain: bool = False) -> int:
-        """Return the smallest of all ranks' numbers, or this one if some do not come. `is_certain` means all will."""
-        if not dist.is_initialized() or (self._misses >= _MAX_MISSES and not self._has_met):
-            return number
+    def smallest(self, number: int, seconds: float | None = None) -> int | None:
+        """Return the smallest of all ranks' numbers, or None if one does not come within `seconds`."""
+        store, rounds, result = torch_private.default_store(), self._current_rounds(), _MISSED
+        seconds = store.timeout.total_seconds() if seconds is None else seconds
+        rounds.count += 1
+        with contextlib.suppress(RuntimeError):  # The rank that hosted the store has exited.
+            result = self._meet(store, f"{self._key}/round/{rounds.collectives}.{rounds.count}", number, seconds)
+        return None if result == _MISSED else int(result)
+
+    def _smallest_unless_alone(self, number: int) -> int | None:
+        is_alone = not dist.is_initialized() or (self._misses >= _MAX_MISSES and not self._has_met)
+        if is_alone or self._current_rounds().is_missed:
+            return None
+        is_in_step = self._has_met and torch_private.collectives_started() != self._collectives_at_start
+        if (smallest := self.smallest(number, None if is_in_step else GRACE_SECONDS)) is not None:
+            self._has_met = True
+            return smallest
+        self._rounds.is_missed, self._misses = True, self._misses + 1
+        self._reporter.warn_once(
+            "even ranks",
+            "even_ranks waited, but not every rank came for a batch of this loader. This rank goes on alone until its "
+            "next collective. If only some ranks use this loader, leave the option off for it.",
+        )
+        return None
+
+    def _current_rounds(self) -> _Rounds:
         rounds, collectives = self._rounds, torch_private.collectives_started(dist.group.WORLD)
         if collectives != rounds.collectives:
             rounds.collectives, rounds.count, rounds.is_missed = collectives, 0, False
-        if rounds.is_missed:
-            return number
-        rounds.count += 1
-        store, result = torch_private.default_store(), _MISSED
-        is_certain = is_certain or (self._has_met and torch_private.collectives_started() != self._collectives_at_start)
-        seconds = store.timeout.total_seconds() if is_certain else GRACE_SECONDS
-        with contextlib.suppress(RuntimeError):  # The rank that hosted the store has exited.
-            result = self._meet(store, f"{self._key}/round/{collectives}.{rounds.count}", number, seconds)
-        if result != _MISSED:
-            self._has_met = True
-            return int(result)
-        rounds.is_missed, self._misses = True, self._misses + 1
-        self._reporter.warn_once(
-            "even ranks",
-            f"even_ranks waited up to {seconds:g} s, but not every rank came for a batch of this loader. This rank "
-            "goes on alone until its next collective. If only some ranks use this loader, leave the option off for it.",
-        )
-        return number
+        return rounds
 
     def _meet(self, store: Any, key: str, number: int, seconds: float) -> bytes:
         """The last rank to come writes the result, unless another has given up first. So all ranks get the same one."""

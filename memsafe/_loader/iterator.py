@@ -1,7 +1,6 @@
 """The base class of the iterators with and without workers. Both draw stock's random numbers in stock's order."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
@@ -199,7 +198,7 @@ class BaseIterator(torch_private.BaseIterator):
                 self._pass.is_live = False
             self._pass = Pass(epoch, found, numbers_of(found) if self._checkpoint else numbers)
             state.switch_to(self._pass)
-            if rank_store.has_other_ranks():
+            if rank_store.has_other_ranks() and not rank_store.is_dispatched():
                 self._join_ranks(rank_store.key_of(loader), self._pass)
             state.members_before_start = None
             self._promised_length = torch_private.length_promised(loader) if self._iterable else None
@@ -216,7 +215,7 @@ class BaseIterator(torch_private.BaseIterator):
         self._watched = uneven_ranks.watch(self, this, key)
         self._agreement = Agreement(key, self._reporter) if self._even_ranks and self._watched else None
         if self._agreement and this.prefetch:
-            this.prefetch.agree_on_length(functools.partial(self._agreement.smallest, is_certain=True))
+            this.prefetch.agree_on_length(self._agreement.smallest)
 
     def _start_epoch(self, loader: DataLoader[Any], first_iter: bool) -> Epoch:
         raise NotImplementedError

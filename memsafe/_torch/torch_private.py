@@ -48,6 +48,8 @@ may_be_compiled = getattr(_find("torch:_C._dynamo.eval_frame"), "get_eval_frame_
     sys.modules.get, "torch._dynamo"
 )
 """Returns a true value if Dynamo would compile a function called now. On older torch: if Dynamo has been imported."""
+autograd_count = _find("torch.autograd:_get_sequence_nr")
+"""Returns a number that grows whenever this thread records an operation for `backward`."""
 set_worker_signal_handlers = _find("torch:_C._set_worker_signal_handlers")
 """Makes a crash print its signal, and makes the parent's SIGTERM end the worker whatever handler it inherited."""
 

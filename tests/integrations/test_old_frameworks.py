@@ -29,7 +29,6 @@ class DataLoaderShard(DataLoader):
 
 class DataLoaderDispatcher(DataLoader): ...
 class SkipBatchSampler: ...
-gather_object = None
 """
 TRANSFORMERS = """
 class TrainerCallback: ...
@@ -38,7 +37,7 @@ class Trainer:
     def _inner_training_loop(self, resume_from_checkpoint):
         return [len(list(self.callback_handler.train_dataloader)) for _ in range(2)]
 """
-TRAINER_RESUME = "memsafe._integrations.trainer_resume"
+FRAMEWORK_MODULES = "trainer_resume", "prepared_loaders"
 
 
 @pytest.fixture
@@ -55,11 +54,13 @@ def stand_in(monkeypatch):
 
 @pytest.fixture
 def trainer_resume_is_imported_afresh(monkeypatch):
-    """The module binds the frameworks' classes as it is imported, so no other test may see this copy."""
-    monkeypatch.delitem(sys.modules, TRAINER_RESUME, raising=False)
-    monkeypatch.delattr(_integrations, "trainer_resume", raising=False)
+    """These modules bind the frameworks' classes as they are imported, so no other test may see these copies."""
+    for name in FRAMEWORK_MODULES:
+        monkeypatch.delitem(sys.modules, f"{_integrations.__name__}.{name}", raising=False)
+        monkeypatch.delattr(_integrations, name, raising=False)
     yield
-    del sys.modules[TRAINER_RESUME], _integrations.trainer_resume
+    for name in FRAMEWORK_MODULES:
+        del sys.modules[f"{_integrations.__name__}.{name}"], vars(_integrations)[name]
 
 
 def warnings_of(train):
@@ -91,7 +92,7 @@ def test_an_old_lightning_gets_one_warning_when_it_resumes(stand_in, loader_clas
 
 @pytest.mark.parametrize("folder", [None, "checkpoint-2"])
 def test_a_trainer_runs_on_an_old_accelerate(stand_in, trainer_resume_is_imported_afresh, folder):
-    accelerate = stand_in(ACCELERATE, "accelerate.data_loader", "accelerate.utils", "accelerate")
+    accelerate = stand_in(ACCELERATE, "accelerate.data_loader", "accelerate")
     trainer = stand_in(TRANSFORMERS, "transformers.trainer", "transformers").Trainer()
     trainer.args = types.SimpleNamespace(ignore_data_skip=False)
     trainer.callback_handler = types.SimpleNamespace(train_dataloader=accelerate.DataLoaderShard(range(3)))

@@ -1,0 +1,30 @@
+"""Describes a stock loader that the engine runs under `install()`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from memsafe._loader.options import Options
+from memsafe._loader.state import LoaderState
+from memsafe._loader.view import with_options
+
+STARTS_AGAIN = "The epoch starts again, so the samples that it had delivered are repeated, and none is lost."
+
+
+class Served(NamedTuple):
+    """What the engine needs to run a stock loader: the loader or a view of it, its options and its state."""
+
+    shown: Any
+    options: Options
+    state: LoaderState
+
+    def lenient(self) -> Any:
+        """Return the loader for a resume that nobody asked memsafe for, which must not fail unless `exact=True`."""
+        return with_options(self.shown, self.options._replace(exact=bool(self.options.exact)))
+
+
+Serve = Callable[[Any], Served]
+
+
+def cause_of(refusal: Exception) -> str:
+    """Return a refusal's first sentence. The advice after it is for a loop that loads the state itself."""
+    return str(refusal).partition(". ")[0].removesuffix(".")
