@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader as StockDataLoader
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from memsafe._base import notices
-from memsafe._checkpoint import checkpoint
+from memsafe._checkpoint import checkpoint, distributed_checkpoint
 from memsafe._core.model import Plan
 from memsafe._integrations import lightning, rebuild_detection
 from memsafe._lanes.spec import AutoWorkers
@@ -157,12 +157,24 @@ class SafeDataLoader(StockDataLoader[_T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch that the loop received, for `load_state_dict`."""
-        return lightning.to_state(self._loader_state.position(self), self) if service.is_available() else {}
+        if not service.is_available():
+            return {}
+        return distributed_checkpoint.with_own_copy(lightning.to_state(self._loader_state.position(self), self))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next iteration continue from a saved position. The global random state is left unchanged."""
+        """Make the next batch, of whichever iterator, the one after a saved position.
+
+        The global random state is left unchanged. A state that cannot apply raises `ValueError`, here or in `iter()`.
+        """
         if service.is_available():
             self._loader_state.checkpoint = lightning.load(state_dict, self)
+            if self._iterator is not None:
+                self._iterator._loader_to_restart = self  # type: ignore[attr-defined]
+        elif state_dict:
+            raise RuntimeError(
+                f"this loader state cannot be resumed: memsafe does not support torch {torch.__version__}. Upgrade "
+                "memsafe, or use the torch that saved it."
+            )
 
     def check_worker_number_rationality(self) -> None:
         """Do nothing, since the plan replaces stock's warning about too many workers."""
@@ -172,9 +184,17 @@ class SafeDataLoader(StockDataLoader[_T_co]):
 
     def _start_iterating(self) -> Any:
         lightning.load_what_was_left_out()
-        if self._loader_state.checkpoint and self._iterator is not None:
-            self._iterator._shutdown_workers()  # type: ignore[attr-defined]
-            self._iterator = None
+        state: LoaderState = self._loader_state
+        iterator: Any = self._iterator
+        if state.checkpoint and iterator is not None:
+            iterator._loader_to_restart = None
+            if state.checkpoint_to_apply():
+                iterator._shutdown_workers()
+                self._iterator = None
+            elif state.checkpoint.finished:
+                state.checkpoint = iterator._checkpoint = None
+            else:
+                return iterator  # It has been resumed, and has not given a batch yet.
         return super().__iter__()
 
     def __copy__(self) -> "SafeDataLoader[_T_co]":

@@ -28,6 +28,11 @@ from memsafe._torch import torch_private
 
 VERSION = 3
 LENGTHS = ("dataset length", "number of batches")
+CONTENTS = "contents"
+"""The key of a tuple of the checksum and the fields.
+
+`torch.distributed.checkpoint` stores a tuple whole. Of a dict it loads only the keys that a new loader's state has.
+"""
 OTHER_RANKS = "other_ranks"
 """The key under which rank 0's state holds the complete states of ranks 1 and up."""
 _NEW_LANE = LaneState()
@@ -175,7 +180,13 @@ def to_state(checkpoint: Checkpoint) -> dict[str, Any]:
     lanes = tuple(replace(lane, state=lane.state.without_notice(tolerant=False)) for lane in checkpoint.lanes)
     own_lane = checkpoint.without_workers.without_notice(tolerant=False)
     fields = state_codec.encode(replace(checkpoint, lanes=lanes, without_workers=own_lane), {})
-    return {"version": VERSION, "checksum": state_codec.checksum(fields), **fields}
+    return {"version": VERSION, CONTENTS: (state_codec.checksum(fields), fields)}
+
+
+def own_key() -> str | None:
+    """Return the key under which a state may repeat its contents for this rank alone, if there are several."""
+    world_size, rank = torch_private.world_size_and_rank()
+    return f"rank {rank} of {world_size}" if world_size > 1 else None
 
 
 def from_state(state: object) -> Checkpoint:
@@ -196,7 +207,12 @@ def from_state(state: object) -> Checkpoint:
     if version > VERSION:
         raise ValueError(f"this state has format version {version}, newer than {VERSION}; upgrade memsafe to load it")
     try:
-        if version > 1 and fields.pop("checksum") != state_codec.checksum(fields):
+        if CONTENTS in fields:
+            checksum, fields = fields.get(own_key(), fields[CONTENTS])
+            is_intact = checksum == state_codec.checksum(fields)
+        else:  # Earlier states have their fields at the top.
+            is_intact = version == 1 or fields.pop("checksum") == state_codec.checksum(fields, covers_tensors=False)
+        if not is_intact:
             raise ValueError("it does not match its checksum")
         fields = state_codec.revive(fields)
         for migrate in (migration.from_version_1, migration.from_version_2)[version - 1 :]:

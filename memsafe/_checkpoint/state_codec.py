@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from memsafe._base.classes import module_of
 from memsafe._inspection import randomness
@@ -95,13 +96,27 @@ def revive(value: Any) -> Any:
     }[kind]()
 
 
-def checksum(value: Any) -> int:
-    """Return a checksum of the plain values. Sorting keys, moving tensors or making tuples lists does not change it."""
-    if isinstance(value, Mapping):
-        return sum(checksum((str(key), item)) for key, item in value.items() if isinstance(key, str | int)) % 2**32
-    if isinstance(value, list | tuple):
-        return zlib.crc32(repr([checksum(item) for item in value]).encode())
-    return zlib.crc32(json.dumps(value).encode()) if isinstance(value, str | int | float | None) else 0
+def checksum(value: Any, *, covers_tensors: bool = True) -> int:
+    """Return a checksum that does not change if keys are sorted, tensors are moved or tuples become lists."""
+
+    def of(part: Any) -> int:
+        if isinstance(part, str | int | float | None):
+            return zlib.crc32(json.dumps(part).encode())
+        if isinstance(part, list | tuple):
+            return zlib.crc32(repr([of(item) for item in part]).encode())
+        if isinstance(part, Mapping):
+            return sum(of((str(key), item)) for key, item in part.items() if isinstance(key, str | int)) % 2**32
+        return _tensor_checksum(part) if covers_tensors and isinstance(part, torch.Tensor) else 0
+
+    return of(value)
+
+
+def _tensor_checksum(tensor: torch.Tensor) -> int:
+    digest = zlib.crc32(f"{tensor.dtype} {tuple(tensor.size()) if not tensor.is_nested else ''}".encode())
+    if tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.layout is not torch.strided:
+        return digest
+    flat = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach()).view(-1)
+    return zlib.crc32(flat.view(torch.uint8).numpy().data, digest) if flat.numel() else digest
 
 
 def _stored_key(field: str) -> str:

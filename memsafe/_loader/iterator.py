@@ -59,19 +59,22 @@ class BaseIterator(torch_private.BaseIterator):
         self._persistent_workers, self._auto_collation = loader.persistent_workers, torch_private.collates(loader)
         self._buffers = state.spare_buffers.pop() if state.spare_buffers else Buffers()
         self._promised_length: int | None = None
-        self._checkpoint = state.checkpoint
+        self._checkpoint = state.checkpoint_to_apply()
+        self._loaded_earlier = state.checkpoint
+        # A loader holds its persistent iterator, so that one is given its loader only when a state is loaded.
+        self._loader_to_restart = None if loader.persistent_workers else loader
         self._lane_state = LaneState()
         self._returned_at = perf_counter()
 
     def __next__(self, is_uncompiled: bool = False) -> Any:
         if not is_uncompiled and (is_dynamo_compiling() or torch_private.may_be_compiled()):
             return _next_uncompiled(self, True)  # Dynamo must trace neither the engine nor the user's dataset.
+        if self._state.checkpoint or self._checkpoint:
+            self._use_up_checkpoint()
         reporter, epoch, this = self._reporter, self._epoch, self._pass
         assert this
         if self._state.latest is not this:
             self._state.switch_to(this)
-        if self._checkpoint:
-            self._checkpoint = self._state.checkpoint = None
         started_at = perf_counter()
         if epoch.ledger and epoch.ledger.is_full:
             epoch.ledger.fold(min(epoch.schedule.pending, default=epoch.batches) if epoch.schedule else epoch.batches)
@@ -132,6 +135,25 @@ class BaseIterator(torch_private.BaseIterator):
             except Exception:  # The user's filters may turn a warning into an error.
                 pass
 
+    def _use_up_checkpoint(self) -> None:
+        """Give a loaded checkpoint to the first iterator that is asked for a batch, and to no other."""
+        loaded, own, loader = self._state.checkpoint, self._checkpoint, self._loader_to_restart
+        if loaded is not own:
+            if self._epoch.finished or (loaded and not loader):
+                return
+            # Between epochs a checkpoint only sets the samplers, so iterators made after the first follow on from it.
+            follows_on = loaded.finished and loaded is self._loaded_earlier if loaded else own and own.finished
+            if loader and not follows_on:
+                self._shutdown_workers()
+                self._checkpoint = loaded
+                self._reset(loader, first_iter=True)
+        assert self._pass
+        if self._state.latest is not self._pass:
+            self._state.switch_to(self._pass)
+        self._checkpoint = self._state.checkpoint = self._pass.checkpoint = self._loaded_earlier = None
+        if self._persistent_workers:
+            self._loader_to_restart = None
+
     def _next_data(self) -> Any:
         return next(self)
 
@@ -191,12 +213,12 @@ class BaseIterator(torch_private.BaseIterator):
             self._reporter.sum_up_bad_samples()
             if self._checkpoint:
                 self._reporter.record_bad_samples(map(BadSample._make, self._checkpoint.bad_samples), is_news=False)
-                state.counters.update(self._checkpoint.counters)
+                state.learn_from(self._checkpoint)
             self._epoch = epoch = self._start_epoch(loader, first_iter)
             epoch.ledger = self._iterate_indices.ledger
             if self._pass:
                 self._pass.is_live = False
-            self._pass = Pass(epoch, found, numbers_of(found) if self._checkpoint else numbers)
+            self._pass = Pass(epoch, found, numbers, checkpoint=self._checkpoint)
             state.switch_to(self._pass)
             if rank_store.has_other_ranks() and not rank_store.is_dispatched():
                 self._join_ranks(rank_store.key_of(loader), self._pass)

@@ -36,6 +36,8 @@ class Pass:
     numbers: dict[str, Any]
     """The samplers' numbers before this pass."""
     prefetch: FrameworkPrefetch | None = None
+    checkpoint: Checkpoint | None = None
+    """The loaded checkpoint that it began from, until it is asked for a batch."""
     is_live: bool = True
     """Whether an iterator can still continue this pass."""
 
@@ -71,6 +73,12 @@ class LoaderState:
     def record_dataset_length(self, length: int) -> None:
         self.dataset_length = length
 
+    def learn_from(self, saved: Checkpoint) -> None:
+        """Take over what the saving loader had found out, and a resumed epoch may not show again."""
+        self.counters.update(saved.counters)
+        if saved.rest and saved.layout and saved.layout.stock in ("sequential", "random"):
+            self.dataset_length = saved.shape["dataset length"]
+
     def switch_to(self, new: Pass) -> None:
         if self.make_prefetch and not new.prefetch:
             new.prefetch = self.make_prefetch()
@@ -89,13 +97,21 @@ class LoaderState:
         is_resumable = other.is_live and not other.epoch.finished
         return other if is_resumable and other.epoch.batches >= latest.epoch.batches else latest
 
+    def checkpoint_to_apply(self) -> Checkpoint | None:
+        """Return the loaded checkpoint, unless an iterator that can still be used has begun from it.
+
+        A framework's iterator does not count, since Lightning discards an unused one and asks for another.
+        """
+        passes = (each for each in (self.latest, self.interrupted) if each and each.is_live and not each.prefetch)
+        return None if any(each.checkpoint is self.checkpoint for each in passes) else self.checkpoint
+
     def first_iterator(self, loader: DataLoader[Any], make: Callable[[], Any]) -> Any:
         """Return a new iterator from `make`, ready to continue from any loaded checkpoint.
 
         If a framework cut the saved epoch short, persistent workers first make the batches that had been drawn for it,
         as they would have done without the interruption.
         """
-        saved = self.checkpoint
+        saved = self.checkpoint_to_apply()
         if saved and saved.finished and saved.random_at_save:
             randomness.restore(saved.random_at_save)  # Lightning may discard an unused iterator and ask for another.
         if not (saved and saved.finished and saved.continues_pool and saved.pending):
@@ -107,6 +123,7 @@ class LoaderState:
         finally:
             self.checkpoint = saved
         restore_members(loader, epochs)
+        iterator._checkpoint = saved
         iterator._reset(loader)
         return iterator
 

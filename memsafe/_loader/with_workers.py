@@ -72,7 +72,7 @@ class IteratorWithWorkers(BaseIterator):
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         """Start an epoch. With persistent workers, stock's `__iter__` passes the bare loader, so wrap it again."""
-        if self._overrides and not first_iter:
+        if self._overrides and not isinstance(loader, LoaderView):
             loader = LoaderView(loader, self._overrides)
         super()._reset(loader, first_iter)
 

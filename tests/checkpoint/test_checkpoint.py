@@ -232,3 +232,20 @@ def test_stored_keys_do_not_follow_a_fields_new_name(record):
     assert list(stored) == STORED_KEYS[type(record).__name__].split()
     with pytest.raises(ValueError, match="unknown key 'renamed'"):
         state_codec.decode(type(record), stored | {"renamed": 1})
+
+
+@pytest.mark.parametrize("damage", [lambda it: it[24:25].add_(1), lambda it: it.resize_(10)], ids=["bit", "cut"])
+def test_a_damaged_tensor_is_refused(damage):
+    loader = DataLoader(range(8), 2, True, generator=torch.Generator())
+    state = stored(loader.state_dict())
+    loader.load_state_dict(state)
+    damage(state["contents"][1]["members"]["generator"])
+    with pytest.raises(ValueError, match="checksum"):
+        loader.load_state_dict(state)
+
+
+def test_a_tensors_checksum_follows_its_values_and_not_its_strides():
+    tensors = [torch.tensor(1.0), torch.zeros(0), torch.eye(2).to_sparse(), torch.ones(2, dtype=torch.bfloat16)]
+    tensors += [table := torch.arange(4).view(2, 2), table.T, table.flatten(), table.int()]
+    assert len({*map(state_codec.checksum, tensors)}) == len(tensors)
+    assert state_codec.checksum(table.T) == state_codec.checksum(table.T.contiguous())

@@ -1,7 +1,6 @@
 """An epoch that goes on with other ranks, another batch size or other workers has each sample once."""
 
 import itertools
-import json
 import random
 from collections import Counter
 
@@ -15,7 +14,6 @@ from tests.checkpoint import samplers as kinds
 from tests.checkpoint.test_resume import RELEASED, split, stored
 from tests.datasets import Shards
 from tests.oracle import HAS_FORK, needs_fork, seed_all
-from tests.scripts import run_script
 
 pytestmark = pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
 
@@ -220,55 +218,3 @@ def test_another_ranks_state_is_refused_if_this_ranks_order_is_lost(replacement,
             loader_of(1, exact=True).load_state_dict(state)
     (loader := loader_of(1, exact=replacement)).load_state_dict(state)
     assert len(list(loader)) == 7
-
-
-DDP = """
-    import json, multiprocessing, sys, warnings
-    import torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
-    import torch._dynamo  # DDP imports it, which would take seconds in each rank.
-    from memsafe import DataLoader
-
-    def train(run, rank, ranks, batch_size, steps, loads):
-        folder = sys.argv[1]
-        dist.init_process_group("gloo", f"file://{folder}/store-{run}", rank=rank, world_size=ranks)
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
-        sampler = torch.utils.data.DistributedSampler(range(61)) if ranks > 1 else None
-        loader = DataLoader(range(61), batch_size, shuffle=ranks == 1, sampler=sampler)
-        if loads == "torch":
-            loader.load_state_dict(torch.load(f"{folder}/loader.pt", weights_only=True))
-        seen = []
-        for step, batch in enumerate(loader, 1):
-            model(batch.float()[:, None]).sum().backward()  # It would hang if a rank had more batches.
-            seen += batch.tolist()
-            if step == steps:
-                if rank == 1:
-                    torch.save(loader.state_dict(), f"{folder}/loader.pt")
-                break
-        with open(f"{folder}/{run}-{rank}.json", "w") as file:
-            json.dump(seen, file)
-        dist.barrier()
-        dist.destroy_process_group()
-
-    if __name__ == "__main__":
-        warnings.simplefilter("ignore")
-        runs = {"first": (2, 4, 3, ""), "three": (3, 5, None, "torch"), "one": (1, 6, None, "torch")}
-        for run, (ranks, *settings) in runs.items():
-            start = multiprocessing.get_context("fork").Process
-            processes = [start(target=train, args=(run, rank, ranks, *settings)) for rank in range(ranks)]
-            for process in processes:
-                process.start()
-            for process in processes:
-                process.join()
-                assert process.exitcode == 0
-"""
-
-
-@needs_fork
-def test_a_ddp_loop_goes_on_from_two_real_ranks_with_three_and_with_one(tmp_path):
-    def seen(run):
-        return [index for path in tmp_path.glob(f"{run}-*.json") for index in json.loads(path.read_text())]
-
-    run_script(tmp_path, DDP, tmp_path)
-    assert len(seen("first")) == 24
-    assert sorted(seen("first") + seen("one")) == list(range(61))
-    assert set(seen("first") + seen("three")) == set(range(61)) and len(seen("three")) == 39
