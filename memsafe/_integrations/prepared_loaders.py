@@ -173,7 +173,7 @@ def load(contents: dict[str, Any], prepared: Any, served: Served, ranks: int) ->
     try:
         if changes and not (saved.layout or saved.finished):
             raise ValueError(f"{changes}, and a state from this earlier memsafe does not say how to share out the rest")
-        saved = resume.adapt(saved, served.lenient())
+        saved = resume.adapt(saved, served.for_resume().shown)
     except ValueError as error:
         if not changes or served.options.exact:
             raise

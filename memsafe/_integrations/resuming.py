@@ -28,7 +28,8 @@ def make_iterator(loader: DataLoader[Any], serve: Serve) -> Any:
     if (resumed := _join_accelerate(loader, serve)) is not None:
         return resumed
     _join_lightning(loader, serve)
-    shown, options, state = serve(loader)
+    served = serve(loader)
+    shown, options, state = served.for_resume() if served.state.checkpoint else served
     try:
         return state.first_iterator(shown, lambda: service.make_iterator(shown, state, options))
     except ValueError as error:  # Some samplers show only when they run that the state does not fit.
@@ -114,7 +115,7 @@ def _join_lightning(loader: DataLoader[Any], serve: Serve) -> None:
 def _load_for_lightning(saved: dict[str, Any], served: Served, fit_loop: Any) -> None:
     """Lightning alone would go on in any case, so a state that does not fit is an error only with `exact=True`."""
     try:
-        served.state.checkpoint = lightning.load(saved, served.lenient())
+        served.state.checkpoint = lightning.load(saved, served.for_resume().shown)
     except ValueError as error:
         if served.options.exact:
             raise

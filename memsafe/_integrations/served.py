@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torch.utils.data import IterableDataset
+
 from memsafe._loader.options import Options
 from memsafe._loader.state import LoaderState
 from memsafe._loader.view import with_options
@@ -17,9 +19,15 @@ class Served(NamedTuple):
     options: Options
     state: LoaderState
 
-    def lenient(self) -> Any:
-        """Return the loader for a resume that nobody asked memsafe for, which must not fail unless `exact=True`."""
-        return with_options(self.shown, self.options._replace(exact=bool(self.options.exact)))
+    def for_resume(self) -> "Served":
+        """Return this with `exact=False` as the default, since the framework alone would complete the resume.
+
+        A stream keeps `None`, which starts its epoch again where `False` would lose rows.
+        """
+        if self.options.exact is not None or isinstance(self.shown.dataset, IterableDataset):
+            return self
+        options = self.options._replace(exact=False)
+        return Served(with_options(self.shown, options), options, self.state)
 
 
 Serve = Callable[[Any], Served]
