@@ -75,9 +75,11 @@ class LightningPrefetch(FrameworkPrefetch):
     def length(self) -> int | None:
         return getattr(self._fetcher(), "length", None)
 
-    def wants_more(self) -> bool | None:
-        fetcher: Any = self._fetcher()
-        return not fetcher.done if getattr(fetcher, "fetched", 0) else None
+    def is_last_batch(self) -> bool:
+        return self.length() == getattr(self._fetcher(), "fetched", 0) + 1
+
+    def wants_more(self) -> bool:
+        return not getattr(self._fetcher(), "done", True)
 
     def agree_on_length(self, smallest: Callable[[int], int | None]) -> None:
         """Lightning stops at a loader's length without asking for more, so lower its limit to the shortest rank's."""

@@ -51,7 +51,8 @@ class AcceleratePrefetch(FrameworkPrefetch):
         self.has_trained = torch_private.autograd_count() != self._graphs_at_start
         super().note_position(epoch)
         # A loop that accumulates gradients may take a few batches before it trains on them.
-        if self.resumed_at and not self.has_trained and self._groups(epoch) > min(self.resumed_at, _UNTRAINED_STEPS):
+        steps = (self._batches - 1) // self._group_batches - 1
+        if self.resumed_at and not self.has_trained and steps >= min(self.resumed_at, _UNTRAINED_STEPS):
             resumed_at, self.resumed_at = self.resumed_at, 0
             notices.warn(
                 f"`load_state` has resumed this epoch after batch {resumed_at}, but the loop has not trained on the "
@@ -89,6 +90,9 @@ class Tracked:
         current = self.served.state.current()
         is_known = current and isinstance(current.prefetch, AcceleratePrefetch) and not self.is_bypassed
         return current.prefetch if is_known else None  # type: ignore[return-value, union-attr]
+
+    def is_finished(self) -> bool:
+        return bool((current := self.current()) and current.is_finished())
 
 
 tracked: "weakref.WeakKeyDictionary[Any, Tracked]" = weakref.WeakKeyDictionary()

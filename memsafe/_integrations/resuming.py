@@ -48,7 +48,7 @@ def join_trainer(serve: Serve) -> None:
     if (trainer := _training_trainer()) is not None and "accelerate.data_loader" in sys.modules:
         from memsafe._integrations import trainer_resume
 
-        trainer_resume.join(trainer, serve)
+        trainer_resume.join(trainer, serve).is_expected = True
 
 
 def accelerates_functions(serve: Serve) -> Iterator[tuple[Any, str, Any]]:

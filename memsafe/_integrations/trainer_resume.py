@@ -50,6 +50,8 @@ class LoaderCheckpoints(TrainerCallback):
 
     def __init__(self, trainer: Any, serve: Serve) -> None:
         self.run: Run | None = None
+        self.is_expected = False
+        """Whether the coming run's loader was built under `install()`. This callback outlives `uninstall()`."""
         self._trainer, self._serve = trainer, serve
         self._can_recount = all(hasattr(trainer, name) for name in _COUNTING_METHODS)
         names = "_save_rng_state", "_load_rng_state", *_COUNTING_METHODS * self._can_recount
@@ -62,6 +64,9 @@ class LoaderCheckpoints(TrainerCallback):
         if not self._can_recount:
             self.run = None
 
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self.is_expected = False  # An evaluation may have built a loader.
+
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
         if not (run := self.run) or run.epoch is None:
             return
@@ -72,7 +77,8 @@ class LoaderCheckpoints(TrainerCallback):
 
     def set_initial_training_values(self, args: Any, dataloader: Any, *others: Any, **keywords: Any) -> Any:
         values = self._stock["set_initial_training_values"](args, dataloader, *others, **keywords)
-        self.run = run = self._begin(dataloader, can_recount=True) if prepared_loaders.is_prepared(dataloader) else None
+        is_served, self.is_expected = self.is_expected and prepared_loaders.is_prepared(dataloader), False
+        self.run = run = self._begin(dataloader, can_recount=True) if is_served else None
         if not (run and run.found and len(values) == 7):
             return values
         epochs, steps_per_epoch, *sizes, batches, max_steps = values
@@ -153,9 +159,8 @@ class LoaderCheckpoints(TrainerCallback):
         except Exception as error:  # The model's checkpoint matters more.
             notices.warn(f"this checkpoint lacks the loader's state, so it will resume as on stock: {error}")
         else:
-            run.saved_at_epoch_end = (
-                (folder, self._trainer.state.global_step) if contents["loader"]["finished"] else None
-            )
+            is_over = prepared_loaders.tracked[run.prepared].is_finished()
+            run.saved_at_epoch_end = (folder, self._trainer.state.global_step) if is_over else None
 
     def _path(self, folder: str) -> Path:
         return Path(folder, _FILE_NAME.format(self._trainer.args.process_index))

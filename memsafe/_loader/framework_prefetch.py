@@ -23,16 +23,16 @@ class FrameworkPrefetch:
     def __init__(self, loader: Any, group_batches: int = 1) -> None:
         self._loader, self._group_batches = weakref.ref(loader), group_batches
         self._before_last: Checkpoint | None = None
-        self._first_batch: int | None = None
+        self._batches = 0
+        """How many the framework has asked for. A resumed epoch's own count need not start at a whole group."""
         self._dataset_generators: DatasetGenerators | None = (
             None  # Cached, since finding them means walking the dataset.
         )
 
     def note_position(self, epoch: Epoch) -> None:
         """Record the position if a new group starts here. Call this before each batch."""
-        if self._first_batch is None:  # A state from another number of ranks need not end a whole group.
-            self._first_batch = epoch.batches
-        if (loader := self._loader()) is None or (epoch.batches - self._first_batch) % self._group_batches:
+        batches, self._batches = self._batches, self._batches + 1
+        if (loader := self._loader()) is None or batches % self._group_batches:
             return
         if self._dataset_generators is None and not (epoch.schedule or epoch.without_workers.stream):
             self._dataset_generators = DatasetGenerators(loader.dataset, loader.collate_fn)
@@ -44,17 +44,17 @@ class FrameworkPrefetch:
         """Return the position before the prefetched batches, or None if none has been recorded."""
         return self._before_last
 
-    def _groups(self, epoch: Epoch) -> int:
-        """Return how many groups the framework has taken from this pass."""
-        return (epoch.batches - (self._first_batch or 0)) // self._group_batches
-
     def length(self) -> int | None:
         """Return how many batches the framework means to take, if it has counted them."""
         return None
 
-    def wants_more(self) -> bool | None:
-        """Return whether the framework will ask for another batch, if that is known."""
-        return None
+    def is_last_batch(self) -> bool:
+        """Return whether the framework will stop after the batch that it is asking for, and never see the end."""
+        return False
+
+    def wants_more(self) -> bool:
+        """Return whether the framework is known to be going to ask for another batch."""
+        return False
 
     def agree_on_length(self, smallest: Callable[[int], int | None]) -> None:
         """Under `even_ranks`, tell a framework that counts batches the smallest of all ranks' counts."""

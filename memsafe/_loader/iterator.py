@@ -80,6 +80,8 @@ class BaseIterator(torch_private.BaseIterator):
             epoch.ledger.fold(min(epoch.schedule.pending, default=epoch.batches) if epoch.schedule else epoch.batches)
         if this.prefetch:
             this.prefetch.note_position(epoch)
+            if self._watched and this.prefetch.is_last_batch():
+                self._watched.end()
         next_batch = self._next_batch_of_all_ranks if self._agreement else self._next_batch
         try:
             if torch_private.is_profiling():

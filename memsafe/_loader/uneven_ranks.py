@@ -83,10 +83,6 @@ class Loop:
                 self._board.ended = Ended(passes + 1, total + batches, batches, self._collectives)
             self._board.post()
 
-    def end_if_framework_is_done(self) -> None:
-        if self._pass.prefetch and self._pass.prefetch.wants_more() is False:
-            self.end()
-
     def is_running(self) -> bool:
         return self._pass.is_live and self._collectives is None
 
@@ -95,7 +91,6 @@ class Loop:
         return self.is_running() or (self._pass.is_live and bool(self._collectives) and not self._is_over)
 
     def tick(self) -> None:
-        self.end_if_framework_is_done()
         progress = self._pass.epoch.batches, torch_private.collectives_started()
         self._progress, self._still_ticks = progress, (self._still_ticks + 1) * (progress == self._progress)
         self.is_stuck = (
@@ -152,8 +147,6 @@ class Watcher:
     def watch(self, iterator: Any, this: Pass, key: str) -> Loop:
         with self._lock:
             board = self._boards.setdefault(key, Board(f"{key}/count"))
-            for loop in board.loops:
-                loop.end_if_framework_is_done()
             loop = Loop(iterator, this, board, self._lock)
             board.loops = [*filter(Loop.needs_watching, board.loops), loop]
             board.post()
@@ -209,7 +202,7 @@ def watch(iterator: Any, this: Pass, key: str) -> Loop | None:
 def _describe(short: dict[int, Ended], batches: int, before: Ended) -> str:
     named = [f"rank {rank} after {count(each.last_batches, 'batch', 'batches')}" for rank, each in short.items()]
     others = f", and {len(named) - _MAX_RANKS_NAMED} more" * (len(named) > _MAX_RANKS_NAMED)
-    is_behind = all(each.passes > before.passes + 1 for each in short.values()) and before.passes
+    is_behind = before.passes and any(batches <= each.last_batches for each in short.values())
     own = f"had {before.last_batches} in its last epoch" if is_behind else f"has at least {batches}"
     return (
         f"the ranks have different numbers of batches, so rank {dist.get_rank()} is stuck in a collective. It {own}, "
