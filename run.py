@@ -3,6 +3,7 @@
     python run.py example [ARGS]        train a small CNN on Fashion-MNIST
     python run.py test [PYTEST ARGS]    run the tests
     python run.py lint                  run ruff and mypy
+    python run.py frameworks            install the linters and the frameworks, without which some tests skip
 
 Needs only Python 3.10 or newer. To start afresh, delete .venv.
 """
@@ -20,7 +21,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-EXTRAS = {"example": "examples", "test": "test", "lint": "dev"}
+EXTRAS = {"example": "examples", "test": "test", "lint": "dev", "frameworks": "dev,frameworks"}
 
 # Pinned, and given a build's label: with a range, pip would prefer a newer default build from any other index it knows.
 TORCH = "torch==2.13.0"
@@ -74,7 +75,7 @@ def cuda_build() -> str:
     return "cu126"
 
 
-def install_fitting_torch() -> None:
+def install_fitting_torch(*options: str) -> None:
     """Install another build of torch where PyPI's does not suit this machine."""
     system, has_gpu = platform.system(), has_nvidia_gpu()
     if system == "Linux" and not has_gpu:
@@ -89,9 +90,9 @@ def install_fitting_torch() -> None:
     say(f"{'an' if has_gpu else 'no'} NVIDIA GPU found, installing {wanted}")
     # pip's own sources come first, for mirrors and offline machines. PyPI has no such build, so a miss is silent.
     # torch's dependencies come with the project's, from the usual index.
-    if succeeds(PYTHON, "-m", "pip", "install", "--no-deps", wanted):
+    if succeeds(PYTHON, "-m", "pip", "install", *options, "--no-deps", wanted):
         return
-    if pip_install("--no-deps", "--retries", "2", "--index-url", index, wanted):
+    if pip_install(*options, "--no-deps", "--retries", "2", "--index-url", index, wanted):
         return
     say(
         f"could not get {wanted} from pip's sources or {index}. Falling back to the default build, which {drawback}. "
@@ -99,22 +100,34 @@ def install_fitting_torch() -> None:
     )
 
 
-def set_up(extra: str) -> None:
-    stamp = VENV / f"installed-{extra}"
+def install_with_uv(*args: str) -> bool:
+    """It takes seconds where pip takes minutes, but does not read pip's settings, so a failure is left to pip."""
+    return pip_install("uv") and succeeds(
+        PYTHON, "-m", "uv", "pip", "install", "--directory", ROOT, "--python", PYTHON, *args
+    )
+
+
+def set_up(extras: str) -> None:
+    stamps = [VENV / f"installed-{extra}" for extra in extras.split(",")]
     # An editable install records the checkout's path, so a moved checkout needs a new one.
     wanted = hashlib.sha256(os.fsencode(ROOT) + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
-    if PYTHON.exists() and stamp.exists() and stamp.read_text() == wanted:
+    if PYTHON.exists() and all(stamp.exists() and stamp.read_text() == wanted for stamp in stamps):
         return
     if not PYTHON.exists():
         # The packages may belong to a Python that has since been removed.
         for stale in VENV.glob("installed-*"):
             stale.unlink()
     create_venv()
-    install_fitting_torch()
-    say(f"installing memsafe[{extra}], which can take a few minutes")
-    if not pip_install("--editable", f".[{extra}]"):
+    # The tests import few of the frameworks' modules, and compiling them all would take minutes.
+    is_large = "frameworks" in extras
+    options = ["--no-compile"] if is_large else []
+    install_fitting_torch(*options)
+    say(f"installing memsafe[{extras}], which can take a few minutes")
+    project = ["--editable", f".[{extras}]"]
+    if not (is_large and install_with_uv(*project)) and not pip_install(*options, *project):
         sys.exit("run.py: pip failed, for the reason above. Run the same command to try again.")
-    stamp.write_text(wanted)
+    for stamp in stamps:
+        stamp.write_text(wanted)
 
 
 def lint() -> int:
@@ -128,7 +141,7 @@ def main(argv: list[str]) -> int:
     if command in ("-h", "--help"):
         print(__doc__)
         return 0
-    if command not in EXTRAS or (command == "lint" and args):
+    if command not in EXTRAS or (command in ("lint", "frameworks") and args):
         say(f"expected one of the commands below, got {' '.join(argv) or 'none'}\n\n{__doc__}")
         return 2
     if sys.version_info < (3, 10):  # noqa: UP036 (this runs before pip can check the version)
@@ -140,7 +153,7 @@ def main(argv: list[str]) -> int:
     if command == "test":
         # A file's tests share their slow fixtures. More than two at once would upset those that measure.
         return python("-m", "pytest", "--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder", *args)
-    return lint()
+    return lint() if command == "lint" else 0
 
 
 if __name__ == "__main__":
