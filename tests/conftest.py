@@ -1,5 +1,4 @@
 import contextlib
-import ctypes
 import gc
 import multiprocessing
 import os
@@ -12,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests import heap
 from tests.scripts import STARTUP
 
 # Tests run side by side, and OpenMP's idle threads would spin on the cores that the others need.
@@ -24,7 +24,6 @@ sys.dont_write_bytecode = False
 # A shell starts a background job with Ctrl-C ignored, and the scripts that are tested would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-PR_SET_THP_DISABLE = 41
 START_METHODS = [name for name in multiprocessing.get_all_start_methods() if (name, sys.platform) != ("fork", "darwin")]
 
 # Python 3.14's default, forkserver, would import torch in each of thousands of workers. `start_method` covers it.
@@ -92,12 +91,6 @@ def start_method(request):
     return request.param
 
 
-def allow_huge_pages(allowed):
-    """For this process, and those that it starts meanwhile."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (not allowed, 0, 0, 0)))
-
-
 @pytest.fixture
 def still_heap():
     """For tests that measure memory, which two things would move at moments of their own.
@@ -105,11 +98,25 @@ def still_heap():
     A full collection copies pages that a forked worker shares, and leaves the worker to pay for them. And where NumPy
     once had a large array, the kernel fills the heap's holes with huge pages, up to 16 MiB at a time.
     """
-    gc.freeze()
-    allow_huge_pages(False)
+    heap.freeze_survivors()
+    heap.allow_huge_pages(False)
     yield
-    allow_huge_pages(True)
-    gc.unfreeze()
+    heap.allow_huge_pages(True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Nearly all that the imports make will last, so collecting garbage meanwhile is wasted."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    heap.tidy()
 
 
 def pytest_collection_modifyitems(items):

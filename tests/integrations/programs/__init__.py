@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 import memsafe
+from tests import heap
 from tests.oracle import HAS_FORK, seed_all
 
 # A spawned worker would import the framework again, which no trial has time for. The examples cover that.
@@ -34,6 +35,7 @@ class Record:
 
 @contextlib.contextmanager
 def trial(name, *, installed=False):
+    heap.tidy()
     seed_all()
     record = Record()
     with warnings.catch_warnings(record=True) as caught, memsafe.install() if installed else contextlib.nullcontext():

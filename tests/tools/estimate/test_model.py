@@ -301,7 +301,6 @@ def test_a_factory_may_close_over_the_model():
         (torch.zeros(0, 32), {}, ValueError, "empty"),
         (None, {}, TypeError, "example batch"),
         (torch.zeros(8, 32), {"optimizer": "adam"}, TypeError, "optimizer must be"),
-        (torch.zeros(8, 32), {"optimizer": SGD(mlp().parameters())}, ValueError, "another model"),
         (torch.zeros(8, 32), {"optimizer": torch.optim.LBFGS}, ValueError, "closure"),
         (torch.zeros(8, 32), {"optimizer": SGD, "loss": functional.relu}, ValueError, "one element"),
         (torch.zeros(8, 32), {"autocast": torch.int8}, ValueError, "autocast must be"),
@@ -311,6 +310,12 @@ def test_a_factory_may_close_over_the_model():
 def test_bad_input_is_named(batch, arguments, error, words):
     with pytest.raises(error, match=words):
         tensor_budget(mlp(), batch, **arguments)
+
+
+def test_an_optimizer_of_another_model_is_named():
+    """Not a row above: the first optimizer imports much of torch, and every test's forks would pay for that."""
+    with pytest.raises(ValueError, match="another model"):
+        tensor_budget(mlp(), torch.zeros(8, 32), optimizer=SGD(mlp().parameters()))
 
 
 def test_an_id_outside_the_embedding_is_rejected():

@@ -25,10 +25,10 @@ def test_a_copy_keeps_what_was_tied_and_shares_nothing_with_the_original(tmp_pat
     assert not rows.is_shared() and rows.untyped_storage().resizable() and context.get_start_method() == "spawn"
 
 
-@pytest.mark.parametrize("data", [torch.zeros(MIB), np.zeros(MIB), [str(number) for number in range(MIB // 4)]])
-def test_a_copy_that_would_not_fit_is_refused_before_it_is_written(tmp_path, data):
+@pytest.mark.parametrize("make", [torch.zeros, np.zeros, lambda size: [str(number) for number in range(size // 4)]])
+def test_a_copy_that_would_not_fit_is_refused_before_it_is_written(tmp_path, make):
     with pytest.raises(MemoryLimitError, match="part of the data"):
-        copying.Copy(types.SimpleNamespace(data=data), {}, most_bytes=MIB).write(tmp_path, by_value=False)
+        copying.Copy(types.SimpleNamespace(data=make(MIB)), {}, most_bytes=MIB).write(tmp_path, by_value=False)
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= MIB
 
 
