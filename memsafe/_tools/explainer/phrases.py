@@ -31,7 +31,7 @@ class Haystack:
 
     def has(self, letters: bytes) -> bool:
         # Wherever the letters are, one of the four ways to cut them into fours falls in step with the text's.
-        return any(self._fours.issuperset(fours) for fours in _cuts_of(letters)) and letters in self._letters
+        return any(map(self._fours.issuperset, _cuts_of(letters))) and letters in self._letters
 
 
 def _letters_of(text: str) -> bytes:
