@@ -151,8 +151,9 @@ def main(argv: list[str]) -> int:
         # Stay in the caller's folder, which relative paths in the arguments refer to.
         return python(ROOT / "examples" / "fashion_mnist.py", *args, cwd=None)
     if command == "test":
-        # A file's tests share their slow fixtures. More than two at once would upset those that measure.
-        return python("-m", "pytest", "--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder", *args)
+        # A file's tests share their slow fixtures. Many tests wait, so three processes keep two cores busy. More
+        # would upset the tests that measure.
+        return python("-m", "pytest", "--numprocesses=3", "--dist=loadfile", "--no-loadscope-reorder", *args)
     return lint() if command == "lint" else 0
 
 
