@@ -2,6 +2,7 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import threading
@@ -11,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests import heap
+from tests import heap, warm
 from tests.scripts import STARTUP
 
 # Tests run side by side, and OpenMP's idle threads would spin on the cores that the others need.
@@ -24,6 +25,7 @@ sys.dont_write_bytecode = False
 # A shell starts a background job with Ctrl-C ignored, and the scripts that are tested would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+LARGE_IMPORTS = re.compile(rb"importorskip\((?!.PIL)|torch\.compile\(|exec_module\(")
 START_METHODS = [name for name in multiprocessing.get_all_start_methods() if (name, sys.platform) != ("fork", "darwin")]
 
 # Python 3.14's default, forkserver, would import torch in each of thousands of workers. `start_method` covers it.
@@ -39,6 +41,7 @@ def new_interpreters_import_quickly():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(STARTUP), prepend=os.pathsep)
         yield
+    warm.stop()
 
 
 def templates():
@@ -54,7 +57,20 @@ def templates():
 
 def _command(pid):
     with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/cmdline").read_bytes()
+        return _read(f"/proc/{pid}/cmdline")
+
+
+def _read(path):
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
+
+
+def _open_files():
+    names = []
+    for number in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            names.append(os.readlink(f"/proc/self/fd/{number}"))
+    return names
 
 
 def leftovers():
@@ -63,12 +79,12 @@ def leftovers():
     found += [f"template {pid}" for pid in templates()]
     found += [f"thread {thread.name}" for thread in threading.enumerate() if thread.name.startswith("memsafe")]
     if sys.platform == "linux":
-        found += [line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:memsafe" in line]
-        for link in Path("/proc/self/fd").iterdir():
-            target = str(link.resolve())
-            if "memfd:memsafe" in target:
-                found.append(target)
-        found += [f"socket {each.fd}" for each in psutil.Process().net_connections("unix") if not each.laddr]
+        maps, files = _read("/proc/self/maps"), _open_files()
+        if b"memfd:memsafe" in maps:
+            found += [line.decode() for line in maps.splitlines() if b"memfd:memsafe" in line]
+        found += [name for name in files if "memfd:memsafe" in name]
+        if any(name.startswith("socket:") for name in files):
+            found += [f"socket {each.fd}" for each in psutil.Process().net_connections("unix") if not each.laddr]
     return set(found)
 
 
@@ -119,14 +135,22 @@ def pytest_runtest_setup():
     heap.tidy()
 
 
+def place_of(path):
+    """A fork takes twice as long once the large libraries are loaded, so the files that load them come late."""
+    if path.parent.name in ("base", "core", "system", "explainer", "doctor"):
+        return 3  # Short, with few forks.
+    if path.parent.name in ("estimate", "benchmarks"):
+        return 2  # These load the most, and run real models.
+    return int(bool(LARGE_IMPORTS.search(path.read_bytes())))
+
+
 def pytest_collection_modifyitems(items):
     """Orders the files.
 
-    Those that measure memory go first, since a worker's size depends on what earlier tests left in the heap. Those that
-    import an optional library go last, since a fork takes three times as long once they are loaded. Otherwise slow ones
-    go early, so that xdist's processes end together.
+    Those that measure memory go first, since a worker's size depends on what earlier tests left in the heap. Among
+    files of the same place, slow ones go early, so that xdist's processes end together.
     """
     measuring = {item.path for item in items if "still_heap" in item.fixturenames}
-    importing = {path for path in {item.path for item in items} if b"importorskip(" in path.read_bytes()}
+    places = {path: place_of(path) for path in {item.path for item in items}}
     slow = {item.path for item in items if item.get_closest_marker("slow")}
-    items.sort(key=lambda item: (item.path not in measuring, item.path in importing, item.path not in slow))
+    items.sort(key=lambda item: (item.path not in measuring, places[item.path], item.path not in slow))

@@ -41,7 +41,7 @@ def tidy():
         freeze_survivors()
     if has_grown or _Since.forks >= _MANY_FORKS:
         _Since.forks = 0
-        _move_into_huge_pages()
+        move_into_huge_pages()
 
 
 def freeze_survivors():
@@ -56,11 +56,13 @@ def allow_huge_pages(allowed):
         ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (not allowed, 0, 0, 0)))
 
 
-def _move_into_huge_pages():
+def move_into_huge_pages():
     """Only the stretches that are nearly full, so that the process hardly grows. Linux refuses before 6.1."""
     if sys.platform != "linux":
         return
     libc, size = ctypes.CDLL(None), ctypes.c_size_t(HUGE_PAGE_BYTES)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(ctypes.c_size_t(0))
     resident = ctypes.create_string_buffer(HUGE_PAGE_BYTES // mmap.PAGESIZE)
     for mapping in _ANONYMOUS.findall(Path("/proc/self/maps").read_text(errors="replace")):
         start, end = (int(address, 16) for address in mapping)

@@ -1,14 +1,11 @@
 """Starts whole programs as a user would: with a launcher, and in a folder of their own."""
 
-import os
-import subprocess
 import sys
 from importlib.util import find_spec
 
-import psutil
 import pytest
 
-from tests.scripts import PYTHONPATH, free_port
+from tests.scripts import free_port, run_python
 
 needs_torchrun = pytest.mark.skipif(sys.platform != "linux", reason="torchrun with gloo is dependable on Linux only")
 
@@ -19,22 +16,14 @@ def two_ranks():
     return ["-m", "torch.distributed.run", "--nproc-per-node=2", *meeting]
 
 
-def launch(folder, *arguments):
-    """The output of `python ARGUMENTS`, which must succeed."""
-    return launch_for_both_streams(folder, *arguments)[0]
+def launch(folder, *arguments, imported=()):
+    """The output of `python ARGUMENTS`, which must succeed. For `imported`, see `tests/warm.py`."""
+    return launch_for_both_streams(folder, *arguments, imported=imported)[0]
 
 
-def launch_for_both_streams(folder, *arguments):
-    environment = {**os.environ, "PYTHONPATH": PYTHONPATH, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
-    command, pipes = [sys.executable, *map(str, arguments)], {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=folder, env=environment, text=True, errors="replace", **pipes) as process:
-        try:
-            output, errors = process.communicate(timeout=220)
-        except BaseException:
-            for each in [*psutil.Process(process.pid).children(recursive=True), process]:
-                each.kill()
-            raise
-    assert process.returncode == 0, errors
+def launch_for_both_streams(folder, *arguments, imported=()):
+    code, output, errors = run_python(arguments, folder, imported=imported, HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+    assert code == 0, errors
     return output, errors
 
 

@@ -11,6 +11,7 @@ import memsafe
 from memsafe import _cli
 from tests.launching import launch, needs
 from tests.scripts import ROOT
+from tests.warm import FRAMEWORKS
 
 PAGES = {path.relative_to(ROOT).as_posix(): path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
@@ -48,7 +49,7 @@ def prose_of(path):
 def errors(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
     (folder / "pages.json").write_text(json.dumps({page: "\n".join(blocks(page, "python")) for page in PAGES}))
-    launch(folder, "-c", RUNNER)
+    launch(folder, "-c", RUNNER, imported=FRAMEWORKS)
     return json.loads((folder / "errors.json").read_text())
 
 

@@ -13,14 +13,18 @@ from types import ModuleType
 import numpy as np
 import pytest
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "fashion_mnist.py"
+from tests.scripts import ROOT, run_python
+from tests.warm import OPTIMIZERS
+
+EXAMPLE = ROOT / "examples" / "fashion_mnist.py"
 REAL_DATA = Path("/usr/share/datasets/fashion-mnist")
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 COUNT = 600  # Four whole batches and a short one.
 
 
 def run(*args: str | Path) -> subprocess.CompletedProcess[str]:
-    return subprocess.run([sys.executable, EXAMPLE, *args], capture_output=True, text=True, errors="replace")
+    """`test_packaging.py` runs it in a new interpreter."""
+    return subprocess.CompletedProcess(args, *run_python([EXAMPLE, *args], ROOT, imported=OPTIMIZERS))
 
 
 def train(losses: Path, *args: str | Path) -> tuple[subprocess.CompletedProcess[str], list[float]]:

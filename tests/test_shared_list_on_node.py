@@ -20,6 +20,7 @@ from memsafe import SharedList
 from memsafe._base.plain_inputs import plain_inputs
 from tests.launching import launch, needs, needs_torchrun, two_ranks
 from tests.scripts import ROOT, eventually, run_script
+from tests.warm import TORCH
 
 shares = pytest.mark.skipif(sys.platform not in ("linux", "win32"), reason="elsewhere each rank has a copy")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
@@ -381,6 +382,6 @@ def test_a_bad_call_is_refused(start, arguments, error):
 def test_ranks_and_their_workers_hold_one_copy(tmp_path, launcher):
     program = ROOT / "benchmarks" / "node_copies.py"
     before = two_ranks() if launcher == "torchrun" else []
-    output = launch(tmp_path, *before, program, launcher, "--ranks=2", "--mib=60")
+    output = launch(tmp_path, *before, program, launcher, "--ranks=2", "--mib=60", imported=TORCH if before else ())
     seen = json.loads(output.splitlines()[-1])
     assert seen["builders"] == 1 and seen["processes"] > 2 and 0.95 < seen["copies"] < 1.2

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.scripts import run_script
+from tests.warm import TORCH
 
 SOURCE = """
     import sys, warnings, torch
@@ -31,6 +32,6 @@ SOURCE = """
 
 @pytest.mark.parametrize(("change", "named"), [("gone", "_generate_state"), ("changed", "something_new")])
 def test_a_moved_name_means_stocks_iterator_and_one_warning(tmp_path, change, named):
-    output, errors = run_script(tmp_path, SOURCE, change)
+    output, errors = run_script(tmp_path, SOURCE, change, imported=TORCH)
     assert output.startswith("torch.utils.data.dataloader") and "not supported" in output
     assert errors.count("MemsafeWarning") == 1 and named in errors and "script.py" in errors

@@ -5,6 +5,7 @@ import multiprocessing
 import pytest
 
 from tests.scripts import run_script
+from tests.warm import TORCH
 
 UNGUARDED = """\
     import sys, memsafe
@@ -41,4 +42,4 @@ def test_what_works_under_spawn_is_not_refused(tmp_path):
         except RuntimeError:  # In the worker, which then goes on.
             pass
     """
-    assert run_script(tmp_path, source) == ("SpawnProcess-1\n", "")
+    assert run_script(tmp_path, source, imported=TORCH) == ("SpawnProcess-1\n", "")

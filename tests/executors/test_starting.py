@@ -18,6 +18,7 @@ from memsafe._transport import pickled_spec
 from tests.datasets import Box, Images, Pids, Rows, Shards
 from tests.oracle import MIB, assert_same, needs_fork
 from tests.scripts import run_script
+from tests.warm import TORCH
 
 
 def test_lambdas_and_local_classes_work_under_spawn():
@@ -41,7 +42,7 @@ def test_a_class_that_a_spawned_worker_cannot_find_by_name_is_sent_to_it(tmp_pat
             [batch] = memsafe.DataLoader(Cell(), 2, num_workers=2, multiprocessing_context="spawn")
             print(type(batch) is Pair, batch.a.tolist())
     """
-    assert run_script(tmp_path, source) == ("True [0, 1]\n", "")
+    assert run_script(tmp_path, source, imported=TORCH) == ("True [0, 1]\n", "")
 
 
 def test_an_unpicklable_member_is_named_by_its_path():
@@ -65,7 +66,7 @@ def test_spawned_workers_start_side_by_side_and_say_nothing_of_module_level_load
             while len(list(folder.glob("*.started"))) < 2:
                 time.sleep(0.01)
     """
-    output, errors = run_script(tmp_path, source)
+    output, errors = run_script(tmp_path, source, imported=TORCH)
     assert output == "2\n" and errors.count("MemsafeWarning") == 1
 
 

@@ -176,7 +176,7 @@ def test_persistent_workers_with_a_stale_dataset_are_pointed_out_once(persistent
 def test_a_cython_function_can_be_sent_measured_and_digested():
     dataset = Rows(8, int)
     dataset.functions = [Compiled()]
-    assert_same_epochs(dataset, 4, num_workers=1, multiprocessing_context="spawn")
+    assert_same_epochs(dataset, 4, num_workers=1, extra={"multiprocessing_context": "spawn"})
     growth = Growth(dataset)
     dataset.functions += [(Compiled(), bytes(100_000) + b"%d" % number) for number in range(200)]
     assert "dataset.functions" in growth.describe()

@@ -7,6 +7,7 @@ import pytest
 
 from tests.launching import launch, needs, needs_torchrun, two_ranks
 from tests.scripts import ROOT
+from tests.warm import FRAMEWORKS
 
 pytestmark = pytest.mark.slow
 ONE_OR_TWO_RANKS = pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=needs_torchrun)])
@@ -19,11 +20,17 @@ def trials(tmp_path_factory):
     @functools.cache
     def run(program, *launcher):
         folder = tmp_path_factory.mktemp(program)
-        launch(folder, *launcher, "-m", f"tests.integrations.programs.{program}")
+        imported = FRAMEWORKS if program in ("on_lightning", "on_hugging_face") else ()
+        try:
+            launch(folder, *launcher, "-m", f"tests.integrations.programs.{program}", imported=imported)
+        except (Exception, pytest.fail.Exception) as error:  # Kept, or each test would run the program again.
+            return error
         return folder
 
     def read(program, ranks, *launcher, runs_once=False):
-        folder = run(program, *launcher) / ("" if runs_once else str(ranks))
+        if isinstance(outcome := run(program, *launcher), BaseException):
+            raise outcome
+        folder = outcome / ("" if runs_once else str(ranks))
         return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(ranks)]
 
     return read
@@ -60,7 +67,8 @@ class TestLightning:
 @needs("lightning")
 @needs_torchrun
 def test_memsafe_may_be_first_used_inside_lightnings_hook(tmp_path):
-    launch(tmp_path, ROOT / "tests/integrations/programs/in_lightning_hook.py")  # Its package imports the loader.
+    program = ROOT / "tests/integrations/programs/in_lightning_hook.py"  # Its package imports the loader.
+    launch(tmp_path, program, imported=FRAMEWORKS)
     trials = json.loads((tmp_path / "trials.json").read_text())
     stock = trials.pop("stock")
     assert stock["sampler"] == "DistributedSampler" and stock["rows"] != sorted(stock["rows"]) and len(trials) == 9
@@ -127,6 +135,7 @@ class TestRayTrain:
     @pytest.fixture
     def ranks(self, trials, monkeypatch):
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        monkeypatch.setenv("RAY_worker_niceness", "0")  # At Ray's low priority, the tests beside them starve them.
         return trials("on_ray", 2, runs_once=True)
 
     def test_the_example_learns_and_counts_its_ranks(self, ranks):

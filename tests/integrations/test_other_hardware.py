@@ -6,6 +6,7 @@ import json
 import pytest
 
 from tests.launching import launch, needs, needs_torchrun
+from tests.warm import FRAMEWORKS
 
 pytestmark = [pytest.mark.slow, needs("lightning", "transformers", "accelerate"), needs_torchrun]
 EPOCH = list(range(48))
@@ -14,7 +15,12 @@ EPOCH = list(range(48))
 @pytest.fixture(scope="module")
 def runs_of(tmp_path_factory):
     """For a case: each of its runs, as a list of what each rank noted."""
-    launch(folder := tmp_path_factory.mktemp("hardware"), "-m", "tests.integrations.programs.on_other_hardware")
+    launch(
+        folder := tmp_path_factory.mktemp("hardware"),
+        "-m",
+        "tests.integrations.programs.on_other_hardware",
+        imported=FRAMEWORKS,
+    )
 
     def read(case):
         runs = itertools.groupby(sorted((folder / case).glob("*.json")), lambda path: path.name[0])

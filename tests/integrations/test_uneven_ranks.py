@@ -8,6 +8,7 @@ import torch
 
 import memsafe
 from tests.launching import launch, needs_torchrun
+from tests.warm import OPTIMIZERS
 
 pytestmark = [pytest.mark.slow, needs_torchrun]
 needs_recorder = pytest.mark.skipif(
@@ -18,7 +19,12 @@ needs_recorder = pytest.mark.skipif(
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     """For each case, what each rank's loop returned and what it was warned of."""
-    launch(folder := tmp_path_factory.mktemp("uneven"), "-m", "tests.integrations.programs.uneven_ranks")
+    launch(
+        folder := tmp_path_factory.mktemp("uneven"),
+        "-m",
+        "tests.integrations.programs.uneven_ranks",
+        imported=OPTIMIZERS,
+    )
     ranks = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(3)]
     return {name: [each[name] for each in ranks] for name in ranks[0]}
 

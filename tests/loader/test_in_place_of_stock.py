@@ -17,6 +17,7 @@ from memsafe import DataLoader
 from tests.mishaps import said
 from tests.oracle import Stock, assert_same, freeze, needs_fork
 from tests.scripts import run_script
+from tests.warm import TORCH
 
 
 class Theirs(Stock):
@@ -85,7 +86,7 @@ def test_iterators_that_are_alive_at_exit_print_nothing(tmp_path):
             for each in os.kept:
                 next(each)
     """
-    assert run_script(tmp_path, source) == ("", "")
+    assert run_script(tmp_path, source, imported=TORCH) == ("", "")
 
 
 def endless(base):

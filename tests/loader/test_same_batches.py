@@ -217,7 +217,8 @@ def test_any_map_style_loader_gives_stocks_batches_in_the_callers_process(seed, 
 @pytest.mark.parametrize("dataset", [Rows(9, large), Shards([4, 1], containers)], ids=["map", "iterable"])
 def test_every_start_method_gives_stocks_batches(start_method, dataset):
     options = {"num_workers": 2, "persistent_workers": True, "worker_init_fn": reseed}
-    assert_same_epochs(dataset, 2, epochs=2, multiprocessing_context=start_method, **options)
+    # Stock's batches are the same however its workers start, and each spawned one would import torch.
+    assert_same_epochs(dataset, 2, epochs=2, extra={"multiprocessing_context": start_method}, **options)
 
 
 @pytest.mark.parametrize("dataset", [Images(40), Shards([30, 30, 30])], ids=["map", "iterable"])

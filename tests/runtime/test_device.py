@@ -21,6 +21,7 @@ from memsafe._runtime import device
 from memsafe._runtime.device import DeviceCopier, checked_device
 from tests.datasets import Images
 from tests.scripts import eventually, run_script
+from tests.warm import TORCH
 
 META = torch.device("meta")
 Pair = collections.namedtuple("Pair", "x name")
@@ -329,7 +330,7 @@ COUNTS_THREADS = """
 
 
 def test_only_the_copying_thread_is_held_to_one_core(tmp_path):
-    assert run_script(tmp_path, COUNTS_THREADS)[0] == "2 2 {1}\n"
+    assert run_script(tmp_path, COUNTS_THREADS, imported=TORCH)[0] == "2 2 {1}\n"
 
 
 OUTLIVES_MAIN = """
@@ -351,7 +352,7 @@ OUTLIVES_MAIN = """
 
 
 def test_batches_are_prepared_after_the_main_thread_has_ended(tmp_path):
-    assert run_script(tmp_path, OUTLIVES_MAIN) == ("thread 19\nhook 19\n", "")
+    assert run_script(tmp_path, OUTLIVES_MAIN, imported=TORCH) == ("thread 19\nhook 19\n", "")
 
 
 def test_a_subclass_keeps_a_device_attribute_of_its_own():

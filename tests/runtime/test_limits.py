@@ -15,6 +15,7 @@ from tests.datasets import Images, Rows
 from tests.mishaps import needs_linux, said
 from tests.oracle import needs_fork, seed_all
 from tests.scripts import run_script
+from tests.warm import TORCH
 
 pytestmark = pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
 
@@ -63,7 +64,7 @@ MANY_LOADERS = """
 
 @needs_linux
 def test_thirty_loaders_share_512_descriptors(tmp_path):
-    assert run_script(tmp_path, MANY_LOADERS)[0] == "8\n8\n"
+    assert run_script(tmp_path, MANY_LOADERS, imported=TORCH)[0] == "8\n8\n"
 
 
 def test_a_huge_prefetch_factor_is_refused_at_once():
@@ -99,7 +100,7 @@ CYCLED = """
 
 @needs_linux
 def test_a_stream_that_leaks_up_to_an_address_space_limit_is_said_to_have_run_out_of_memory(tmp_path):
-    assert run_script(tmp_path, CYCLED)[0].split() == ["memory"] * 3
+    assert run_script(tmp_path, CYCLED, imported=TORCH)[0].split() == ["memory"] * 3
 
 
 @pytest.mark.parametrize("has_gpu_support", [False, True])
@@ -141,7 +142,7 @@ NO_SHM = """
 
 @needs_linux
 def test_spawned_workers_need_no_dev_shm_at_all(tmp_path):
-    assert run_script(tmp_path, NO_SHM) == ("True 1\n", "")
+    assert run_script(tmp_path, NO_SHM, imported=TORCH) == ("True 1\n", "")
 
 
 @pytest.mark.parametrize(("budget", "rank", "notices"), [("25%", "0", 1), ("25%", "1", 0), ("10%", "0", 0)])

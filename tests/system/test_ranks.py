@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.scripts import run_script
+from tests.warm import TORCH
 
 
 @pytest.fixture(autouse=True)
@@ -56,4 +57,4 @@ def test_ranks_of_a_process_group_are_counted_with_no_variable_set(tmp_path):
         os.environ["CUDA_VISIBLE_DEVICES"] = "0"
         torch.multiprocessing.start_processes(rank, nprocs=3, start_method="fork")
     """
-    assert run_script(tmp_path, script)[0].split() == ["1-3"] * 3
+    assert run_script(tmp_path, script, imported=TORCH)[0].split() == ["1-3"] * 3

@@ -24,16 +24,21 @@ def assert_equal_values(got, expected):
         assert torch.equal(ours.to_dense(), theirs.to_dense())
 
 
-@pytest.mark.filterwarnings("ignore:Sparse")
-@pytest.mark.parametrize("side", [3, 150])
-def test_unbatched_lazy_views_arrive_with_their_values(side, start_method):
+def lazy_views_and_what_holds_them(side):
     views = lazy_views(side)
     row = views[0][0, :2]
     views += [torch.nn.Parameter(views[0]), views[1].detach().requires_grad_()]
     views += [torch.sparse_coo_tensor([[0, 1]], values) for values in (row, row.imag)]
-    views += [torch.sparse_csr_tensor([0, 2], [0, 1], row)]
+    return [*views, torch.sparse_csr_tensor([0, 2], [0, 1], row)]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_unbatched_lazy_views_arrive_with_their_values(start_method):
+    small, large = map(lazy_views_and_what_holds_them, (3, 150))
+    views = small + large
     assert_equal_values(list(SafeDataLoader(views, None, num_workers=1, multiprocessing_context=start_method)), views)
-    assert_equal_values(*SafeDataLoader([views], None, num_workers=1), views)
+    for views in (small, large):
+        assert_equal_values(*SafeDataLoader([views], None, num_workers=1), views)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -11,6 +11,7 @@ from memsafe._transport.packing import Packer, unpack
 from tests.datasets import Rows
 from tests.oracle import MIB, assert_same, needs_fork
 from tests.scripts import run_script
+from tests.warm import TORCH
 
 
 class Picture(torch.Tensor):
@@ -105,7 +106,7 @@ def test_writes_reach_a_shared_table_though_the_worker_has_been_killed(tmp_path,
                     worker.join()
             print(table[:, 0].tolist() == [*range(12)])
     """
-    assert run_script(tmp_path, source, strategy)[0] == "True\n"
+    assert run_script(tmp_path, source, strategy, imported=TORCH)[0] == "True\n"
 
 
 def test_writes_reach_a_shared_table_under_every_start_method(start_method):
@@ -148,7 +149,7 @@ def test_more_shared_storages_than_descriptors_can_be_kept(tmp_path):
                 row += 1
         print({int(table[0]) for table in tables}, [int(new[1]) for _, new in kept] == [*range(1, 3000, 150)])
     """
-    assert run_script(tmp_path, source) == ("{20} True\n", "")
+    assert run_script(tmp_path, source, imported=TORCH) == ("{20} True\n", "")
 
 
 @needs_fork

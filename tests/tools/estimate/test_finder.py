@@ -16,6 +16,7 @@ from memsafe._tools.estimate.finder import search
 from memsafe._tools.estimate.fragmentation import Fragmentation
 from tests.scripts import eventually, is_running, run_script, start_script
 from tests.tools.estimate.helpers import Branching, labels_loss, mlp, needs_forked_probes, real_peak_bytes
+from tests.warm import OPTIMIZERS
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -185,7 +186,7 @@ def test_a_script_without_a_guard_works_where_processes_are_spawned(tmp_path):
         optimizer = torch.optim.AdamW(model.parameters())
         print(memsafe.find_batch_size(model, torch.ones(2, 4), optimizer=optimizer, loss=loss, max_batch_size=50))
     """
-    assert run_script(tmp_path, script)[0].split() == ["top", "50"]
+    assert run_script(tmp_path, script, imported=OPTIMIZERS)[0].split() == ["top", "50"]
 
 
 @needs_forked_probes

@@ -8,6 +8,7 @@ import pytest
 
 from memsafe import explain
 from tests.scripts import run_script
+from tests.warm import TORCH
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and Linux's rlimits")
 
@@ -149,7 +150,7 @@ EXPECTED = {
 @pytest.fixture(scope="module")
 def provoked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("provoked")
-    output, _ = run_script(folder, PROVOKE, folder, *EXPECTED)
+    output, _ = run_script(folder, PROVOKE, folder, *EXPECTED, imported=TORCH)
     return folder, dict(map(json.loads, output.splitlines()))
 
 
@@ -168,7 +169,7 @@ def test_a_real_missing_guard_is_preferred_to_the_exit_that_it_causes(tmp_path):
         from torch.utils.data import DataLoader
         list(DataLoader(range(4), num_workers=1, multiprocessing_context="spawn"))
     """
-    _, log = run_script(tmp_path, script, exit_code=1)
+    _, log = run_script(tmp_path, script, exit_code=1, imported=TORCH)
     assert "exited unexpectedly" in log
     assert explain(log).kind == "missing_main_guard"
 

@@ -18,6 +18,7 @@ from tests.conftest import START_METHODS
 from tests.oracle import HAS_FORK
 from tests.scripts import eventually, is_running, run_script, start_script
 from tests.tools.recommend.datasets import Cached, HangInWorkers, Rows, Stream, Touchy
+from tests.warm import TORCH
 
 pytestmark = pytest.mark.slow
 forked = pytest.mark.skipif(not HAS_FORK, reason="needs fork, for processes that start at once or inherit memory")
@@ -376,7 +377,7 @@ def test_a_notebooks_classes_and_lambdas_reach_spawned_workers(tmp_path):
         print(memsafe.recommend(Cell(), 4, time_limit=90, **options))
         multiprocessing.set_start_method("spawn")
     """
-    output, _ = run_script(tmp_path, source)
+    output, _ = run_script(tmp_path, source, imported=TORCH)
     assert "64 B a batch" in output and "(chosen)" in output and "move them into a module" in output
 
 
@@ -395,4 +396,4 @@ def test_it_imports_nothing_that_would_make_stock_workers_look_smaller(tmp_path)
         memsafe.recommend(torch.ones(8, 2), 4, num_workers=1, multiprocessing_context="fork")
         print(before == ("numpy.random" in sys.modules))
     """
-    assert run_script(tmp_path, source)[0] == "True\n"
+    assert run_script(tmp_path, source, imported=TORCH)[0] == "True\n"
