@@ -88,8 +88,8 @@ def test_generated_data_gives_the_stock_losses(tmp_path: Path) -> None:
 def test_spawned_workers_give_the_stock_losses(tmp_path: Path) -> None:
     folder = write_data(tmp_path / "data")
     # Stock's losses are the same however its workers start, and each spawned one would import torch.
-    _, expected = train(tmp_path / "stock", folder, "--stock")
-    result, losses = train(tmp_path / "memsafe", folder, "--start-method", "spawn")
+    _, expected = train(tmp_path / "stock", folder, "--workers", "1", "--stock")
+    result, losses = train(tmp_path / "memsafe", folder, "--workers", "1", "--start-method", "spawn")
     assert len(losses) == 5
     assert losses == expected
     assert result.stdout.count(f"Data: Fashion-MNIST from {folder}") == 1
