@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -196,17 +195,16 @@ def _check_position_applies(saved: Checkpoint, loader: DataLoader[Any]) -> None:
     """Raise unless this rank's first batches will be those that it had received, though the state is not its own."""
     assert saved.layout
     layout, seeded_alike = layout_of(loader), saved.initial_seed == str(torch.initial_seed())
-    if (seeded_alike and layout.stock) or not trials.is_repeatable(loader):
+    if (seeded_alike and layout.stock) or not trials.can_be_tried(loader):
         return
     if seeded_alike and not saved.rest and delivered.is_made_again(saved, loader):
         return
-    first, second = trials.two_epochs(loader, checkpoint.length_of(loader.dataset))
+    length = checkpoint.length_of(loader.dataset)
     is_same_division = saved.layout.world_size == layout.world_size or layout.ranks > 1
-    if trials.draws_with_replacement(first, second) or (
-        np.array_equal(first, second)
-        and not saved.rest
-        and (is_same_division or delivered.is_made_again(saved, loader))
-    ):
+    if not saved.rest and trials.is_fixed(loader, length):
+        if is_same_division or delivered.is_made_again(saved, loader):
+            return
+    elif trials.draws_with_replacement(loader, length):
         return
     if is_same_division:
         cause = f"it is from rank {saved.rank}, and the order that rank {rank_of(loader)} had cannot be made from it"

@@ -180,9 +180,7 @@ def _is_same_order(saved: Checkpoint, ledger: Ledger | None, first_index: Any) -
 
 def _owes_no_sample(loader: DataLoader[Any]) -> bool:
     """Return whether the sampler draws with replacement. Leaving out what has been seen would only bias it."""
-    return trials.is_repeatable(loader) and trials.draws_with_replacement(
-        *trials.two_epochs(loader, length_of(loader.dataset))
-    )
+    return trials.can_be_tried(loader) and trials.draws_with_replacement(loader, length_of(loader.dataset))
 
 
 def _unrecorded(source: Iterator[Any]) -> Iterator[Any]:

@@ -16,14 +16,12 @@ from memsafe._lanes.collation import Buffers
 from memsafe._lanes.positions import PositionReader
 from memsafe._loader.framework_prefetch import FrameworkPrefetch
 from memsafe._runtime.reporter import Reporter
-from memsafe._sampling import indices
 from memsafe._sampling.epoch import Epoch
-from memsafe._sampling.layout import layout_of
+from memsafe._sampling.layout import is_known_to_repeat, layout_of
 from memsafe._sampling.ledger import Drawn
 from memsafe._sampling.samplers import capture_members, capture_numbers, counters_among, restore_members
-from memsafe._torch import torch_private
 
-# Torch's own samplers repeat their order, so a list of the delivered samples is kept for them only while it is small.
+# If a sampler is known to repeat its order, the tally of delivered samples is stored only while it is small.
 _MAX_SPARE_TALLY_BYTES = 1 << 17
 
 
@@ -161,6 +159,6 @@ def _drawn(loader: DataLoader[Any], epoch: Epoch, saved: Checkpoint) -> Drawn | 
         return None
     drawn = epoch.ledger.summary(saved.pulled, [position for position, _, _ in saved.pending])
     is_large = drawn and drawn.seen and drawn.seen.size_bytes > _MAX_SPARE_TALLY_BYTES
-    if drawn and is_large and not saved.rest and indices.is_stock(torch_private.index_sampler(loader)):
+    if drawn and is_large and not saved.rest and is_known_to_repeat(loader):
         return drawn._replace(seen=None)
     return drawn

@@ -12,6 +12,8 @@ from memsafe._torch import torch_private
 # The attributes by which samplers of torch, Accelerate and others know their share.
 _RANK_NAMES = ("rank", "process_index", "global_rank")
 _RANKS_NAMES = ("num_replicas", "num_processes", "world_size")
+_KNOWN_PACKAGES = ("torch", "accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
+_CUT = BatchSampler.__iter__
 
 
 class Layout(NamedTuple):
@@ -76,13 +78,16 @@ def stock_kind(loader: DataLoader[Any]) -> str:
     return {SequentialSampler: "sequential", DistributedSampler: "distributed"}.get(type(sampler), "")
 
 
+def is_known_to_repeat(loader: DataLoader[Any]) -> bool:
+    """Return whether the order comes only from code of torch or a framework, which draws from known generators."""
+    methods = (passive.class_attribute(type(each), "__iter__") for each in samplers(loader))
+    return all(getattr(each, "__module__", "").partition(".")[0] in _KNOWN_PACKAGES for each in methods)
+
+
 def fixed_batches(loader: DataLoader[Any]) -> tuple[int, bool] | None:
     """Return the batch size and `drop_last` if batches are plain runs of indices, which may be cut anew."""
     cutters = [each for each in samplers(loader) if passive.class_attribute(type(each), "__iter__") is _CUT]
     return (cutters[0].batch_size, bool(cutters[0].drop_last)) if len(cutters) == 1 else None
-
-
-_CUT = BatchSampler.__iter__
 
 
 def _number_among(own: dict[str, Any], names: tuple[str, ...]) -> str | None:

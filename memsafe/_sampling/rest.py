@@ -12,7 +12,7 @@ from memsafe._sampling import indices, trials
 from memsafe._sampling.layout import fixed_batches, flat_sampler, rank_of, shares_of, stock_kind
 from memsafe._sampling.ledger import Ledger
 from memsafe._sampling.samplers import SamplerSnapshot
-from memsafe._sampling.tally import Keys, PackedTally, Tally, keys_of, samples_of
+from memsafe._sampling.tally import Keys, PackedTally, Tally, distinct, keys_of, samples_of
 from memsafe._torch import torch_private
 
 _CHUNK_SAMPLES = 1 << 16
@@ -144,10 +144,10 @@ def whole_order(loader: DataLoader[Any], first_pull: SamplerSnapshot | None, *, 
     order = [index for step in itertools.zip_longest(*shards) for index in step if index is not None]
     order = list(_cut(iter(order), 1024)) if is_flat else order
     keys = keys_of(order, batched)
-    distinct = np.unique(keys)
-    if not 0 < len(keys) - len(distinct) < ranks * (1 if is_flat or not fixed else fixed[0]):
+    rows = distinct(keys)
+    if not 0 < len(keys) - len(rows) < ranks * (1 if is_flat or not fixed else fixed[0]):
         return order
-    padding = keys[Tally().plus(distinct).cross_off(keys)]
+    padding = keys[Tally().plus(rows).cross_off(keys)]
     backwards = (samples_of(index, True)[::-1] if batched else index for index in reversed(order))
     return [index[::-1] if batched else index for index in Tally().plus(padding).unseen(backwards, batched)][::-1]
 

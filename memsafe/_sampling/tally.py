@@ -56,6 +56,12 @@ def keys_of(batches: Iterable[Any], batched: bool) -> Keys:
     return np.frombuffer(log, np.int64)
 
 
+def distinct(keys: Keys) -> Keys:
+    """Return `np.unique(keys)`, which recent NumPy takes many times as long for."""
+    ranked = np.sort(keys)
+    return ranked[np.append(True, ranked[1:] != ranked[:-1])] if len(keys) else ranked
+
+
 def _key(sample: Any, depth: int = 4) -> int:
     try:
         return array("q", [operator.index(sample)])[0]
@@ -134,7 +140,7 @@ class Tally:
         slots, is_unseen = slots[hits], np.ones(len(keys), bool)
         total = self._counts[slots].astype(np.int64)
         self._counts[slots] = total - 1
-        if _has_repeats(slots):
+        if len(distinct(slots)) < len(slots):
             order = np.argsort(slots, kind="stable")
             ranked = slots[order]
             occurrence = np.arange(len(ranked)) - np.searchsorted(ranked, ranked)
@@ -183,8 +189,3 @@ class Tally:
             return keys, (keys >= 0) & (keys < len(self._counts))
         slots = np.minimum(np.searchsorted(self._keys, keys), len(self._keys) - 1)
         return slots, self._keys[slots] == keys
-
-
-def _has_repeats(keys: Keys) -> bool:
-    ranked = np.sort(keys)
-    return bool((ranked[1:] == ranked[:-1]).any())

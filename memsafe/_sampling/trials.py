@@ -24,7 +24,7 @@ from memsafe._sampling.samplers import (
     restore_numbers,
     samplers,
 )
-from memsafe._sampling.tally import Keys, keys_of
+from memsafe._sampling.tally import Keys, distinct, keys_of
 from memsafe._torch import torch_private
 
 _MAX_PASSES = 8  # A sampler that goes on for longer than this many times the dataset's length is taken to be endless.
@@ -67,7 +67,7 @@ def rewind_counters(loader: DataLoader[Any], start: SamplerSnapshot, counters: d
     restore_numbers(loader, {path: (start.numbers or {}).get(path) for path in counters})
 
 
-def is_repeatable(loader: DataLoader[Any]) -> bool:
+def can_be_tried(loader: DataLoader[Any]) -> bool:
     """Return False if a sampler is or holds an iterator, which a trial would use up."""
     held = (each for sampler in samplers(loader) for each in (sampler, *attributes(sampler).values()))
     return not any(hasattr(type(each), "__next__") for each in held)
@@ -82,20 +82,20 @@ def most_samples(dataset_length: int | None) -> int:
     return _MAX_PASSES * max(dataset_length or 0, 1024)
 
 
-def two_epochs(loader: DataLoader[Any], dataset_length: int | None) -> tuple[Keys, Keys]:
-    """Return the keys of two epochs that differ only in the state of the global generators."""
-
-    def epoch(seed: int) -> Keys:
-        with undone(loader):
-            randomness.seed_lane(seed, 0)
-            batches = started(loader, torch_private.index_sampler(loader), None)
-            size = getattr(loader.batch_sampler, "batch_size", None)
-            return keys_of(bounded(batches, dataset_length, size), loader.batch_sampler is not None)
-
-    return epoch(1), epoch(2)
+def is_fixed(loader: DataLoader[Any], dataset_length: int | None) -> bool:
+    """Return whether the sampler's order is the same whatever the state of the global generators."""
+    return np.array_equal(_epoch(loader, dataset_length, 1), _epoch(loader, dataset_length, 2))
 
 
-def draws_with_replacement(first: Keys, second: Keys) -> bool:
-    """Return whether two epochs repeat samples and hold different ones. No sample is then owed to an epoch."""
-    rows = np.unique(first)
-    return len(rows) < len(first) and not np.array_equal(rows, np.unique(second))
+def draws_with_replacement(loader: DataLoader[Any], dataset_length: int | None) -> bool:
+    """Return whether an epoch repeats samples, and another has other ones. No sample is then owed to an epoch."""
+    rows = distinct(keys := _epoch(loader, dataset_length, 1))
+    return len(rows) < len(keys) and not np.array_equal(rows, distinct(_epoch(loader, dataset_length, 2)))
+
+
+def _epoch(loader: DataLoader[Any], dataset_length: int | None, seed: int) -> Keys:
+    with undone(loader):
+        randomness.seed_lane(seed, 0)
+        batches = started(loader, torch_private.index_sampler(loader), None)
+        size = getattr(loader.batch_sampler, "batch_size", None)
+        return keys_of(bounded(batches, dataset_length, size), loader.batch_sampler is not None)
