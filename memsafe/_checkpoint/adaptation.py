@@ -43,8 +43,14 @@ def adapt(saved: Checkpoint, loader: DataLoader[Any]) -> Checkpoint:
         _check_position_applies(renamed, loader)
     if saved.rank != rank:
         saved = _for_another_rank(saved, loader)
-    if saved.finished and changes:
-        saved = replace(saved, pending=()) if not is_stream else _with_new_lanes(saved, loader)
+    if saved.finished and is_stream and changes:
+        if saved.start and (saved.continues_pool or not saved.num_workers):
+            notices.warn(
+                f"resuming with other settings: {changes}. What the stream keeps between epochs starts afresh."
+            )
+        saved = _with_new_lanes(saved, loader)
+    elif saved.finished and differences(renamed.shape, shape) + changes:
+        saved = replace(saved, pending=())  # Batches of the last epoch that persistent workers would have finished.
     if saved.num_workers != checkpoint.workers_of(loader):
         return _for_other_workers(saved, loader)
     return replace(saved, continues_pool=saved.continues_pool and loader.persistent_workers)
@@ -186,6 +192,8 @@ def _for_these_samplers(saved: Checkpoint, layout: Layout) -> Checkpoint:
 def _may_be_another_share(saved: Checkpoint, layout: Layout, rank: int) -> bool:
     """Return whether the checkpoint may describe other samples than this rank's, from a sampler that needs checking."""
     if not (saved.layout and saved.batches) or layout.stock in ("sequential", "distributed"):
+        return False
+    if not (layout.stock or saved.drawn):  # Its indices cannot be compared.
         return False
     is_shared = saved.rest and saved.rest.is_shared
     return not is_shared and (saved.rank != rank or saved.layout.world_size != layout.world_size)

@@ -17,7 +17,7 @@ from memsafe._sampling import trials
 from memsafe._sampling.layout import flat_sampler, shares_of, stock_kind
 from memsafe._sampling.ledger import Mark
 from memsafe._sampling.rest import Part, StockOrder, whole_order, without
-from memsafe._sampling.samplers import SamplerSnapshot
+from memsafe._sampling.samplers import SamplerSnapshot, samplers
 from memsafe._sampling.tally import Keys, Tally, keys_of
 from memsafe._torch import torch_private
 
@@ -66,6 +66,8 @@ def _stock_part(saved: Checkpoint, loader: DataLoader[Any]) -> Part | None:
     sampled = flat_sampler(loader).dataset if stock_kind(loader) == "distributed" else loader.dataset
     # A run that gave only the rest of an epoch has not noted the length.
     if not (length := (kind != "distributed" and saved.shape["dataset length"]) or length_of(sampled)):
+        return None
+    if (saved.start.numbers or {}).get("sampler0.batch_size", size) != size:  # The loop has changed it in this epoch.
         return None
     order: StockOrder | None = StockOrder(length)
     if kind == "distributed":
@@ -116,8 +118,17 @@ def _run_as(rank: int, saved: Checkpoint, loader: DataLoader[Any]) -> Keys:
     assert saved.start
     with trials.as_rank(loader, rank, saved.start.numbers):
         saved.start.restore(loader)
+        # Ranks took equally many samples if batches had one size, so it does not matter how this loader cuts them.
+        if saved.drawn and _had_even_batches(saved) and (sampler := flat_sampler(loader)) is not None:
+            samples = trials.started(loader, sampler, saved.first_pull)
+            count = saved.drawn.delivered.samples
+            return keys_of(itertools.islice(samples, count), False)[:count]
         batches = trials.started(loader, torch_private.index_sampler(loader), saved.first_pull)
         return keys_of(itertools.islice(batches, saved.batches), loader.batch_sampler is not None)
+
+
+def _had_even_batches(saved: Checkpoint) -> bool:
+    return bool(saved.drawn and saved.drawn.delivered.samples == saved.batches * (saved.shape["batch_size"] or 1))
 
 
 def _dealt_from_one_order(renamed: Checkpoint, saved: Checkpoint, loader: DataLoader[Any]) -> Keys | None:
@@ -145,6 +156,12 @@ def _whole_orders(renamed: Checkpoint, saved: Checkpoint, loader: DataLoader[Any
         saved.start, len(current)
     ):  # Lightning shuffles the order of a sampler that it wraps.
         yield current[order.keys()]
+    for wrapped in samplers(loader)[1:] if saved.layout and saved.layout.ranks == 1 else ():
+        with trials.undone(loader):
+            renamed.start.restore(loader)
+            batches = trials.bounded(trials.started(loader, wrapped, renamed.first_pull), len(current), None)
+            alone = keys_of(batches, False)
+        yield alone
 
 
 def _matches(keys: Keys, saved: Checkpoint) -> bool:

@@ -77,8 +77,9 @@ def rerun(loader: DataLoader[Any], saved: Checkpoint, feed: IndexFeed) -> Iterat
         now = position.saved
         epoch = Epoch(now.base_seed, start, now.datapipe_seed, first_pull=now.first_pull, batches=now.batches)
         epoch.round, epoch.rest, epoch.first_index = now.round, now.rest, position.first_index
-        if now.rest:  # Its first indices have been drawn already.
-            epoch.first_pull = now.first_pull or start
+        if now.rest or now.pulled:  # The first indices have been drawn already.
+            first_pull = now.first_pull or start
+            epoch.first_pull = first_pull._replace(members=start.members | first_pull.members)
         yield epoch, position
     is_whole = saved.members.keys() >= saved.start.members.keys()  # False if it was saved during a draw.
     restore_members(loader, {**members, **saved.members} if is_whole else saved.members)

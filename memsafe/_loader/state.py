@@ -126,7 +126,8 @@ class LoaderState:
         return iterator
 
     def position(self, loader: DataLoader[Any]) -> Checkpoint:
-        if self.checkpoint:
+        # Once an iterator has begun the next epoch, it has drawn seeds that a state from between epochs lacks.
+        if self.checkpoint and (not self.checkpoint.finished or self.checkpoint_to_apply()):
             return self.checkpoint
         current = self.current()
         held_back = current and current.prefetch and current.prefetch.position()

@@ -6,9 +6,11 @@ from collections import Counter
 
 import pytest
 import torch
-from torch.utils.data import DistributedSampler, RandomSampler
+from torch.utils.data import DistributedSampler, RandomSampler, SubsetRandomSampler
 
 from memsafe import DataLoader, MemsafeWarning
+from memsafe._checkpoint import checkpoint
+from memsafe._loader import state as loader_state
 from memsafe._sampling.samplers import samplers
 from tests.checkpoint import samplers as kinds
 from tests.checkpoint.test_resume import RELEASED, split, stored
@@ -96,6 +98,29 @@ def test_each_sample_arrives_once_through_any_changes_of_layout(name, seed):
         assert lists(loader) == lists(build(ORDERS[name], rows, size, ranks, rank, epoch=4))
 
 
+@pytest.mark.parametrize(
+    ("name", "layouts"),
+    [
+        ("stock", [(5, 2), (5, 2), (5, 2)]),
+        ("blocks", [(2, 3), (None, 2), (4, 1)]),
+        ("blocks", [(None, 4), (2, 3)]),
+        ("generator alone", [(2, 3), (2, 1), (2, 2)]),
+    ],
+)
+def test_a_state_that_came_from_another_rank_or_layout_can_be_handed_on(name, layouts):
+    seen, state = [], None
+    for stage, (size, ranks) in enumerate(layouts, 1):
+        for rank in reversed(range(ranks)):
+            seed_all(stage * 10 + rank)
+            loader = build(ORDERS[name], 60, size, ranks, (rank + stage) % ranks)
+            if state:
+                loader.load_state_dict(state)
+            batches = itertools.islice(loader, 3 if stage < len(layouts) else None)
+            seen += [index for batch in batches for index in torch.as_tensor(batch).view(-1).tolist()]
+        state = loader.state_dict()
+    assert sorted(seen) == list(range(60))
+
+
 @pytest.mark.parametrize("name", ["stock", "backwards", "by batch"])
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=needs_fork)])
 def test_the_rest_of_an_epoch_resumes_with_the_same_batches(name, workers):
@@ -104,6 +129,22 @@ def test_the_rest_of_an_epoch_resumes_with_the_same_batches(name, workers):
     state, rest = split(loader, 2)
     (again := build(ORDERS[name], 101, 3, 3, 1, workers)).load_state_dict(state)
     assert lists(again) == lists(rest) and len(rest) == 7
+
+
+@pytest.mark.parametrize(("size", "ranks"), [(5, 1), (4, 2)])
+def test_a_large_state_of_one_of_torchs_samplers_lists_no_samples_and_needs_none(size, ranks, monkeypatch):
+    monkeypatch.setattr(loader_state, "_MAX_SPARE_TALLY_BYTES", 0)
+    order = distributed(
+        lambda rows, *share: kinds.Sharding(SubsetRandomSampler(rows), *share),
+        alone=lambda rows: {"sampler": SubsetRandomSampler(range(rows))},
+    )
+    state, rest = split(build(order, 60, 4, 1, 0), 3)
+    assert checkpoint.from_state(state).drawn.seen is None
+    seen = []
+    for rank in range(ranks):
+        (loader := build(order, 60, size, ranks, rank)).load_state_dict(state)
+        seen += torch.cat(list(loader)).tolist()
+    assert sorted(seen) == sorted(torch.cat(rest).tolist())
 
 
 def test_the_change_is_reported_at_the_users_line():

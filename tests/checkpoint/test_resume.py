@@ -16,6 +16,7 @@ from torch.utils.data import DistributedSampler, IterableDataset, TensorDataset
 
 from memsafe import MemsafeWarning, SafeDataLoader
 from memsafe._inspection import randomness
+from tests.checkpoint import samplers
 from tests.datasets import Decoder, Images, Rows, Shards, worker_identity
 from tests.lanes.test_positions import Visits
 from tests.loader.test_same_batches import Restless
@@ -117,9 +118,9 @@ def events(loader, epochs):
 @pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
 def test_resuming_anywhere_gives_the_same_remaining_batches_and_later_epochs(setup, seed):
     rng = random.Random(f"{seed} {setup()['dataset'].__class__}")
-    workers = rng.choice([0, 1, 2, 3])
+    workers = {0: 2, 1: 3, 2: 1}.get(seed, 0)  # Starting workers is most of the cost, so each count runs once.
     options = {"batch_size": rng.choice([2, 3]), "num_workers": workers}
-    options["persistent_workers"] = bool(workers) and rng.random() < 0.5
+    options["persistent_workers"] = seed == 1 or (seed == 2 and rng.random() < 0.5)
     seed_all(seed)
     expected = list(events(SafeDataLoader(**setup(), **options), 3))
 
@@ -270,6 +271,10 @@ def colours(rows):
 
 
 STORED = {
+    "shared-out": lambda: SafeDataLoader(range(50), 3, sampler=DistributedSampler(range(50), 3, 1)),
+    "two-to-three": lambda: SafeDataLoader(range(50), 3, sampler=samplers.Backwards(range(50), 3, 1)),
+    "other-order": lambda: SafeDataLoader(Rows(18, len), 2, sampler=["x" * size for size in range(18, 0, -1)]),
+    "counting": lambda: SafeDataLoader(range(18), 2, sampler=samplers.CountsAtEnd(18)),
     "hooked": lambda: SafeDataLoader(Visits(), 3, num_workers=2),
     "direct-pictures": lambda: SafeDataLoader(Pictures(), 2, collate_fn=colours, exact=True),
     "flawed": lambda: SafeDataLoader(Flawed(), 2, num_workers=2, on_error="replace"),
