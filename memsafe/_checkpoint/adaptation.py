@@ -133,8 +133,6 @@ def _for_another_layout(saved: Checkpoint, renamed: Checkpoint, loader: DataLoad
     )
     if not (is_same_rank and saved.num_workers == checkpoint.workers_of(loader)):
         new = replace(_with_new_lanes(new, loader), base_seed=_another_seed(saved, saved.batches + (rank << 32)))
-    if saved.rank != rank:
-        new = replace(new, random_at_save=None, random_before_read_ahead=None)
     notices.warn(
         f"resuming with other settings: {changes or 'there are no workers'}. The rest of this epoch has the samples "
         "that had not been delivered, in other batches and with other random augmentations."

@@ -147,6 +147,9 @@ def _whole_orders(renamed: Checkpoint, saved: Checkpoint, loader: DataLoader[Any
     assert renamed.start and saved.start
     if order := _distributed_order(saved.start, length_of(loader.dataset) or 0):
         yield order.keys()
+    for place, name in enumerate(saved.layout.classes if saved.layout else ()):
+        if name == "RandomSampler":  # Accelerate gives it a generator only when there are several ranks.
+            yield _random_order(saved.first_pull or saved.start, length_of(loader.dataset) or 0, place).keys()
     with trials.undone(loader):
         renamed.start.restore(loader)
         trials.rewind_counters(loader, renamed.start, renamed.counters)

@@ -49,7 +49,8 @@ def load(state: Mapping[str, Any], loader: DataLoader[Any]) -> Checkpoint | None
         return None
     saved = checkpoint.from_state(state)
     _warn_of_lost_dataset_state(saved, loader)
-    if saved.rank != rank_of(loader):
+    # Ranks that were seeded alike may shuffle from the global generators, which must then stay in step.
+    if saved.rank != rank_of(loader) and saved.initial_seed != str(torch.initial_seed()):
         saved = replace(saved, random_at_save=None, random_before_read_ahead=None)
     return saved
 

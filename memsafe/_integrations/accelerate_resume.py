@@ -13,6 +13,7 @@ from accelerate.state import PartialState
 
 from memsafe._base import notices
 from memsafe._checkpoint import checkpoint
+from memsafe._inspection import randomness
 from memsafe._integrations import prepared_loaders
 from memsafe._integrations.prepared_loaders import RANKS, Resume
 from memsafe._integrations.served import Serve, cause_of
@@ -86,6 +87,8 @@ def load(folder: str, loaders: list[Any], has_optimizer: bool, serve: Serve) -> 
         if found:
             prepared.iteration = found.epoch
             prepared_loaders.stop_workers(prepared)
+        if found and found.saved and found.saved.random_at_save:  # Accelerate has none for a rank that is new.
+            randomness.restore(found.saved.random_at_save)
         _loaded[prepared] = _Loaded(found, contents, has_optimizer)
 
 

@@ -173,9 +173,12 @@ def _adapt(saved: Checkpoint, loader: Any, all_batches: int | None) -> Checkpoin
     if not _is_epoch_over(fit_loop, saved, all_batches):
         return saved
     epochs = [number for number in (saved.start or saved).members.values() if type(number) is int]
+    coming = max(epochs) + bool(saved.start) if epochs else None
+    if fit_loop is not None and (saved.rest or not epochs):  # The sampler may be one that other ranks have brought.
+        coming = fit_loop.epoch_progress.current.started
     for sampler in samplers(loader):
-        if hasattr(sampler, "set_epoch") and epochs:  # Lightning starts iterating before it sets the epoch.
-            sampler.set_epoch(max(epochs) + bool(saved.start))
+        if hasattr(sampler, "set_epoch") and coming is not None:  # Lightning starts iterating before it sets the epoch.
+            sampler.set_epoch(coming)
     if getattr(getattr(fit_loop, "trainer", None), "reload_dataloaders_every_n_epochs", 0) == 1:
         return None  # The next epoch would have had a new loader.
     return replace(saved, finished=True)

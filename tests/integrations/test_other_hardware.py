@@ -43,7 +43,7 @@ def said(run):
     "case",
     [
         *map(" ".join, itertools.product(["lightning", "trainer"], ["2-3", "2-1-2", "2-3 late", "2-1 at the end"])),
-        *("trainer 2-1 by steps", "trainer dispatched", "accelerate 2-3-1"),
+        *("trainer 2-1 by steps", "trainer grouped", "trainer dispatched", "accelerate 2-3-1", "accelerate 2-1"),
     ],
 )
 def test_each_sample_arrives_once_in_each_epoch(runs_of, case):

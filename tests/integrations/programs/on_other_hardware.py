@@ -33,7 +33,7 @@ class Rows(Dataset):
         return self.length
 
     def __getitem__(self, index):
-        return {"rows": torch.tensor([index, torch.rand(()).item()])}
+        return {"rows": torch.tensor([range(self.length)[index], torch.rand(()).item()]), "input_ids": torch.ones(1)}
 
 
 class Stream(IterableDataset):
@@ -106,7 +106,7 @@ class Saver(TrainerCallback):
         control.should_save = state.global_step == self.step
 
 
-def on_trainer(run, size, workers=0, accumulated=1, is_stream=False, max_steps=-1, length=ROWS):
+def on_trainer(run, size, workers=0, accumulated=1, is_stream=False, max_steps=-1, length=ROWS, **options):
     arguments = TrainingArguments(
         run.folder,
         per_device_train_batch_size=size,
@@ -118,6 +118,7 @@ def on_trainer(run, size, workers=0, accumulated=1, is_stream=False, max_steps=-
         use_cpu=True,
         disable_tqdm=True,
         report_to=[],
+        **options,
     )
     trainer = Trainer(Model(run), arguments, train_dataset=Stream() if is_stream else Rows(length))
     trainer.add_callback(Saver(run.saves_at))
@@ -175,6 +176,7 @@ PLANS = {
     "trainer 2-3 late": plan(on_trainer, size(3), (TO_3, 14, size(4))),
     "trainer 2-1 at the end": plan(on_trainer, size(8), (TO_1, 3, size(8))),
     "trainer 2-1 by steps": plan(on_trainer, size(8, max_steps=3), (TO_1, 2, size(16, max_steps=6))),
+    "trainer grouped": plan(on_trainer, size(4), (TO_3, 3, size(8)), train_sampling_strategy="group_by_length"),
     "trainer dispatched": plan(on_trainer, size(4, max_steps=4), (TO_3, 3, size(4, max_steps=9)), is_stream=True),
     "trainer stream": plan(on_trainer, size(8, max_steps=2), (TO_1, 2, size(16, max_steps=8)), is_stream=True),
     "trainer other data": plan(on_trainer, size(12), (TO_2, 1, size(12, length=2 * ROWS))),
@@ -183,6 +185,7 @@ PLANS = {
     "accelerate skipping to the end": plan(on_accelerate, size(8), (TO_2, 3, size(8)), skips="helper"),
     "accelerate stream": plan(on_accelerate, size(8), (TO_2, 1, size(8)), skips="helper", is_stream=True),
     "accelerate 2-3-1": plan(on_accelerate, size(6), (TO_3, 1, size(4)), (TO_1, 2, size(12)), skips="helper"),
+    "accelerate 2-1": plan(on_accelerate, size(8), (TO_1, 1, size(16))),
     "accelerate by hand": plan(on_accelerate, size(4), (TO_2, 2, size(4)), skips="by hand"),
 }
 
