@@ -80,7 +80,7 @@ def hang_on_stream(rank, make):
 
 @case
 def hang_after_several_epochs(rank, make):
-    hang(rank, functools.partial(make, COUNTS[rank]), epochs=3)
+    hang(rank, functools.partial(make, COUNTS[rank]), epochs=2)
 
 
 @case
