@@ -3,6 +3,7 @@
 A fork leaves `serve` and goes on as `python ARGUMENTS` would, to the interpreter's usual exit.
 """
 
+import gc
 import importlib
 import os
 import runpy
@@ -67,6 +68,8 @@ def run(arguments, folder, environment):
 if __name__ == "__main__":
     for name in sys.argv[3:]:
         importlib.import_module(name)
+    if "torch._dynamo" in sys.modules:
+        gc.freeze()  # Collecting all this takes seconds at each exit. The tests of exits import only torch.
     move_into_huge_pages()
     with Connection(int(sys.argv[1])) as requests, Connection(int(sys.argv[2])) as replies:
         request = serve(requests, replies)
