@@ -55,6 +55,7 @@ class Counts(streams.Seeks):
 @pytest.mark.parametrize("kind", LOADERS)
 def test_a_state_saved_wherever_a_signal_handler_could_run_resumes_at_the_next_batch(kind, workers):
     """Python runs handlers as functions start and as calls return. So does a profiler, and it misses none."""
+    workers = min(workers, 2 if kind in ("persistent", "seekable stream") else 1)  # Each state starts them anew.
     loader, got, states = LOADERS[kind](workers), [], {}
     owner = os.getpid()
 

@@ -85,7 +85,7 @@ def test_distributed_checkpoint_saves_and_loads_a_loader(options, as_dict, tmp_p
 
 
 DDP = """
-    import json, multiprocessing, sys, warnings
+    import json, multiprocessing, os, sys, warnings
     import torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
     import torch._dynamo  # DDP imports it, which would take seconds in each rank.
     from memsafe import DataLoader
@@ -110,7 +110,7 @@ DDP = """
         with open(f"{folder}/{run}-{rank}.json", "w") as file:
             json.dump(seen | {"own": torch.cat(list(own)).tolist()}, file)
         dist.barrier()
-        dist.destroy_process_group()
+        os._exit(0)  # torch can deadlock if DDP holds the last reference to a gloo group.
 
     if __name__ == "__main__":
         warnings.simplefilter("ignore")
