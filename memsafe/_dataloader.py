@@ -20,6 +20,7 @@ from memsafe._lanes.spec import AutoWorkers
 from memsafe._loader import service
 from memsafe._loader.options import Options
 from memsafe._loader.state import LoaderState
+from memsafe._loader.without_workers import restore_between_epochs
 from memsafe._runtime.device import checked_device
 from memsafe._runtime.reporter import Stats
 from memsafe._system import cpus_per_rank
@@ -168,6 +169,7 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         """
         if service.is_available():
             self._loader_state.checkpoint = lightning.load(state_dict, self)
+            restore_between_epochs(self, self._loader_state, self._options)
             if self._iterator is not None:
                 self._iterator._loader_to_restart = self  # type: ignore[attr-defined]
         elif state_dict:

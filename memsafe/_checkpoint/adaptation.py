@@ -81,7 +81,9 @@ def as_rest(saved: Checkpoint, part: Part | None, *, is_shared: bool) -> Checkpo
         rest=Rest(parts, is_shared) if parts else None,
         shape=saved.shape | {"number of batches": None},
         base_seed=_another_seed(saved, saved.batches) if by_position else saved.base_seed,
-        lanes=(SavedLane(),) if by_position else tuple(SavedLane(lane.state) for lane in saved.lanes),
+        lanes=(SavedLane(),)
+        if by_position
+        else tuple(SavedLane(lane.state._replace(first=None)) for lane in saved.lanes),
         next_lane=saved.pending[0][1] if saved.pending else saved.next_lane,
         first_index=None,
         drawn=None,
@@ -252,7 +254,7 @@ def _for_another_rank(saved: Checkpoint, loader: DataLoader[Any]) -> Checkpoint:
 
 def _without_rows(state: LaneState, keeps_random: bool) -> LaneState:
     stream = state.stream and state.stream.counts_only(keeps_random)
-    return state._replace(dataset_state=None, replay=None, stream=stream) if keeps_random else LaneState(stream=stream)
+    return LaneState(state.random, None, stream, state.dataset_generators) if keeps_random else LaneState(stream=stream)
 
 
 def _for_other_workers(saved: Checkpoint, loader: DataLoader[Any]) -> Checkpoint:

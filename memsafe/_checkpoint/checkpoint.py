@@ -12,7 +12,6 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from memsafe._checkpoint import migration, state_codec
-from memsafe._inspection.dataset_generators import DatasetGenerators
 from memsafe._inspection.randomness import RandomState
 from memsafe._lanes.spec import is_auto
 from memsafe._lanes.state import LaneState
@@ -122,13 +121,7 @@ def lanes_for(num_workers: int | str) -> int:
     return 1 if num_workers == "auto" else operator.index(num_workers)  # type: ignore[arg-type]
 
 
-def take(
-    loader: DataLoader[Any],
-    epoch: Epoch | None,
-    dataset_generators: DatasetGenerators | None = None,
-    *,
-    is_routine: bool = False,
-) -> Checkpoint:
+def take(loader: DataLoader[Any], epoch: Epoch | None, *, is_routine: bool = False) -> Checkpoint:
     """Return the loader's current position. A signal handler may call this at any point during `next()`."""
     members, own = capture_members(loader), epoch.without_workers if epoch else _NEW_LANE
     schedule = epoch.schedule.committed() if epoch and epoch.schedule else None
@@ -137,14 +130,9 @@ def take(
     known = known_shape(loader, None), workers_of(loader), rank_of(loader), str(torch.initial_seed()), members
     if epoch is None:
         return Checkpoint(*known)
-    # Between batches it is safe to call the dataset's `state_dict`, though too dear to do before every one.
-    if epoch.positions and not (epoch.is_drawing or is_routine):
-        own = own._replace(dataset_state=epoch.positions.read_dataset() or own.dataset_state, replay=None)
-    if not (schedule or own.stream):
-        own = own._replace(
-            dataset_generators=(dataset_generators or DatasetGenerators(loader.dataset, loader.collate_fn)).state()
-            or None
-        )
+    # Between batches it is safe to read the dataset's state, though too dear to do before every one.
+    if epoch.dataset_record and not (epoch.is_drawing or is_routine):
+        own = epoch.dataset_record.now()
     batches, pending = epoch.batches, schedule.pending.values() if schedule else ()
     return Checkpoint(
         *known,
@@ -177,8 +165,8 @@ def to_state(checkpoint: Checkpoint) -> dict[str, Any]:
             raise RuntimeError(
                 f'the dataset\'s `state_dict` failed{place}: {own.error}. Fix it, or pass stream_resume="replay".'
             )
-    lanes = tuple(replace(lane, state=lane.state.without_notice(tolerant=False)) for lane in checkpoint.lanes)
-    own_lane = checkpoint.without_workers.without_notice(tolerant=False)
+    lanes = tuple(replace(lane, state=lane.state.without_notice(is_loaded=False)) for lane in checkpoint.lanes)
+    own_lane = checkpoint.without_workers.without_notice(is_loaded=False)
     fields = state_codec.encode(replace(checkpoint, lanes=lanes, without_workers=own_lane), {})
     return {"version": VERSION, CONTENTS: (state_codec.checksum(fields), fields)}
 

@@ -30,6 +30,7 @@ _RENAMED_FIELDS = {
     "state_dicts": "own_states",
     "digest_history": "trail",
     "restore_points": "recent",
+    "is_loaded": "tolerant",
 }
 
 

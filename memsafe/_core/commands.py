@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from memsafe._core.model import BadSample, Plan
+from memsafe._core.model import BadSample, Check, Plan
 from memsafe._core.shares import Reservation
 from memsafe._core.tasks import Job, LaneState
 
@@ -27,6 +27,7 @@ class Submit:
     """The worker id that the dataset sees."""
     state: LaneState | None
     """The lane's state, or None if the worker has it already."""
+    check: Check = Check.LAST_BATCH
     buffer_bytes: int = 0
     ceiling_bytes: int = 0
     """The worker measures itself if it may have grown past this size. Zero also asks for an early estimate."""

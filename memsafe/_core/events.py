@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from memsafe._core.estimate import NOTHING, Report
+from memsafe._core.model import Restored
 from memsafe._core.shares import Reservation
 from memsafe._core.tasks import Job, LaneState
 from memsafe._system.limits import Limit, ProcessUsage
@@ -139,6 +140,10 @@ class Outcome(enum.Enum):
     OUT_OF_MEMORY = enum.auto()
     EXHAUSTED = enum.auto()
     """The lane's shard of a stream has no more batches."""
+    CHECKED = enum.auto()
+    """The worker has restored the lane and paused. The check made a batch, which the plan must count first."""
+    NEEDS_NEW_WORKER = enum.auto()
+    """The lane's state cannot be restored, or not checked, in a process that has made other batches."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -160,11 +165,12 @@ class Finished:
     """Which sample failed, as an offset into the job."""
     suits_caller: bool | None = None
     """The answer to `Submit.checks_caller`."""
+    restored: Restored | None = None
 
 
 @dataclass(slots=True, kw_only=True)
 class Advanced:
-    """A lane's state has changed in the middle of a task."""
+    """A lane's state has changed in the middle of a task, or its replay has made another batch."""
 
     worker: int
     state_changes: Any

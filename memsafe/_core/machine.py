@@ -7,6 +7,7 @@ from typing import Any
 from memsafe._core import admission, commands, events, pressure, recovery, stalls, tuning
 from memsafe._core.estimate import Report
 from memsafe._core.events import Outcome
+from memsafe._core.model import Restored
 from memsafe._core.planner import PINNED_AHEAD
 from memsafe._core.state import Drain, PoolState
 from memsafe._core.tasks import DONE, PREPARED, RUNNING
@@ -224,12 +225,18 @@ def _on_finished(state: PoolState, event: events.Finished) -> None:
         return
     state.replied_at = None
     worker, task = state.workers.all[event.worker], attempts[0]
+    if event.restored and state.restored is not Restored.OTHER_BITS:
+        state.restored = event.restored
     if (event.report or event.outcome is not Outcome.OK) and recovery.retries(state, worker, task, event):
         worker.report = event.report or worker.report  # The worker holds this memory until it has exited.
         return
-    tasks.finish(worker.id, event.result, event.state_changes, has_failed=event.outcome is not Outcome.OK)
-    if task.faults:
-        recovery.record_batch_made(state, task.faults)
+    if event.outcome is Outcome.CHECKED:
+        task.lane.is_checked = True
+        worker.batches += 1
+    else:
+        tasks.finish(worker.id, event.result, event.state_changes, has_failed=event.outcome is not Outcome.OK)
+        if task.faults:
+            recovery.record_batch_made(state, task.faults)
     worker.replies += 1
     worker.wait = None
     if state.tuner and event.suits_caller is not None:
@@ -284,6 +291,7 @@ def _on_measured(state: PoolState, event: events.Measured) -> None:
 def _on_advanced(state: PoolState, event: events.Advanced) -> None:
     if event.worker in state.tasks.attempts:
         state.tasks.advance(event.worker, event.state_changes)
+        state.replied_at = state.workers.all[event.worker].wait = None  # A replay is no stall.
 
 
 def _on_early_estimate(state: PoolState, event: events.EarlyEstimate) -> None:

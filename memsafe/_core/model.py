@@ -1,5 +1,6 @@
 """The data that the core and its planner are given, and the plan that they return."""
 
+import enum
 import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -56,6 +57,29 @@ class PoolConfig:
     max_batches: int = sys.maxsize
     parent: ProcessUsage
     new_worker: ProcessUsage
+
+
+class Check(enum.Enum):
+    """How a worker checks the state of a map-style lane that it takes over. `_lanes/restore.py` has the steps."""
+
+    NONE = enum.auto()
+    """The data is not repeatable."""
+    PASSED = enum.auto()
+    """A check has passed before, so a batch is made again only if the state cannot be loaded without."""
+    LAST_BATCH = enum.auto()
+    FIRST_BATCH = enum.auto()
+    """The last batch came out differently. A new worker finds out whether the data is repeatable at all."""
+    REPLAY = enum.auto()
+    """The same, and if it is, the worker makes all of the lane's batches again."""
+
+
+class Restored(enum.Enum):
+    """What a checked restore has shown about the dataset."""
+
+    CARRIED = enum.auto()
+    """What could be carried was enough."""
+    OTHER_BITS = enum.auto()
+    """Its earlier batches cannot be matched, so later checks would be of no use."""
 
 
 class BadSample(NamedTuple):

@@ -199,6 +199,8 @@ def _choose_workers_to_stop(state: PoolState) -> list[Worker]:
 def _stop_for_memory(state: PoolState, to_stop: list[Worker]) -> None:
     for worker in to_stop:
         _announce(state, worker)
+        if worker.lane is not None and state.memory.decision.restart:
+            state.tasks.lanes[worker.lane].was_restarted_for_memory = True
         state.stop_worker(worker)
         state.plan_is_stale = True
 

@@ -96,11 +96,17 @@ def handle_failure_to_start(state: PoolState, event: CannotStart) -> None:
 
 def retries(state: PoolState, worker: Worker, task: Task, event: Finished) -> bool:
     """Discard a reply and stop its worker if a new worker should make the batch again. Return whether it did."""
+    if event.outcome is Outcome.NEEDS_NEW_WORKER:
+        if not worker.replies:  # Otherwise the same check may still pass in a new worker.
+            task.faults = task.faults or Faults()
+            task.faults.failed_check = True
+        state.stop_worker(worker)
+        return True
     if event.outcome is Outcome.OUT_OF_MEMORY:
         what = "a DataLoader worker could not allocate memory"
         if _count(state, task, Fault.ALLOCATION, event.sample, what) is Action.RAISE:
             return False
-    elif _overruns_budget(state, event) and not (task.faults and task.faults.limits_sample_size):
+    elif event.result and _overruns_budget(state, event) and not (task.faults and task.faults.limits_sample_size):
         task.faults = task.faults or Faults()
         task.faults.limits_sample_size = task.faults.isolate = True
         what = f"a DataLoader worker needed more than memory_budget for {task.job.describe()}"

@@ -7,7 +7,7 @@ from memsafe._core import commands
 from memsafe._core.estimate import UsageEstimate
 from memsafe._core.events import Limits
 from memsafe._core.memory import MemoryController
-from memsafe._core.model import PoolConfig
+from memsafe._core.model import Check, PoolConfig, Restored
 from memsafe._core.tasks import Task, TaskTable
 from memsafe._core.tuner import Tuner
 from memsafe._core.workers import Worker, WorkerTable
@@ -73,6 +73,8 @@ class PoolState:
         # Kept by `recovery`.
         self.process_cap = config.lanes
         self.failed_starts = 0
+        self.restored: Restored | None = None
+        """What the checked restores have shown so far."""
 
     @property
     def is_idle(self) -> bool:
@@ -115,6 +117,8 @@ class PoolState:
             batch_bytes=memory.batch_ceiling_bytes,
             spare_bytes=memory.spare_bytes_per_worker,
         )
+        if request.state is not None:
+            request.check = self._check_for(task)
         request.checks_caller = self.tuner is not None and self.tuner.needs_caller_check
         if faults:
             request.bad_samples, request.isolate = dict(faults.bad_samples), faults.isolate
@@ -124,6 +128,19 @@ class PoolState:
         worker.has_state = True
         worker.untrimmed = worker.untrimmed or not memory.decision.trims_each_batch
         self.drain = Drain.WAITING_FOR_WORKERS
+
+    def _check_for(self, task: Task) -> Check:
+        has_grown = task.lane.was_restarted_for_memory
+        if self.restored is Restored.OTHER_BITS:
+            return Check.NONE
+        # A check makes one batch more, and so adds to a leak.
+        if has_grown and (self.restored is Restored.CARRIED or task.lane.is_checked):
+            return Check.PASSED
+        if not (task.faults and task.faults.failed_check):
+            return Check.LAST_BATCH
+        # Lanes that share a process would need a replay at every turn.
+        is_sharing = min(self.memory.processes, self.process_cap) < self.config.lanes
+        return Check.FIRST_BATCH if has_grown or is_sharing else Check.REPLAY
 
     def warn_of_new_process(self, text: str) -> None:
         self.emit(commands.Warn("new process", text))

@@ -50,6 +50,10 @@ class Lane:
     """The lane's state after its last finished task."""
     exhausted: bool = False
     running: int = 0
+    was_restarted_for_memory: bool = False
+    """Whether its last worker was stopped because it had grown. A replay would grow as much."""
+    is_checked: bool = False
+    """Whether a worker has restored its present state."""
 
 
 @dataclass(eq=False, slots=True)
@@ -62,6 +66,8 @@ class Faults:
     first_kill: str = ""
     """The warning about the first kill. It is held back until it is known whether a sample was to blame."""
     limits_sample_size: bool = False
+    failed_check: bool = False
+    """Whether a new worker made the lane's last checked batch differently."""
 
 
 @dataclass(eq=False, slots=True)
@@ -126,6 +132,7 @@ class TaskTable:
             del self.attempts[worker]
         lane = task.lane
         lane.running -= 1
+        lane.was_restarted_for_memory = lane.is_checked = False
         if state_changes:
             lane.state = lane.state.updated(state_changes)
         lane.exhausted = lane.exhausted or result is None

@@ -12,7 +12,7 @@ from memsafe._system.limits import ProcessUsage
 class Result:
     """A finished task. Either `open` or `discard` is called, once."""
 
-    __slots__ = ("_batch", "_error", "audit_sample", "bad_samples")
+    __slots__ = ("_batch", "_error", "audit_sample", "bad_samples", "history_check")
 
     def __init__(
         self,
@@ -23,6 +23,7 @@ class Result:
     ) -> None:
         self._batch, self._error = batch, error
         self.bad_samples, self.audit_sample = bad_samples, audit_sample
+        self.history_check: Any = None
 
     def open(self) -> Any:
         """Return the batch, or raise the task's error."""

@@ -79,6 +79,10 @@ class DatasetGenerators:
             held.path: first_paths.setdefault(repr(held.access.read()), held.path) for held in self._held
         }
 
+    @property
+    def count(self) -> int:
+        return len(self._held)
+
     def current(self) -> list[Held]:
         """Return each generator once, with all the slots that hold it."""
         if self._detector.has_changed():
@@ -91,7 +95,7 @@ class DatasetGenerators:
         return self._held
 
     def changes(self) -> GeneratorStates | None:
-        """Return the entries that have changed since the last call or `restore`. Call this after each batch."""
+        """Return the entries that have changed since the last call. Call this after each batch."""
         self._count_batch()
         if not self.current() and not self._reported:
             return None
@@ -103,14 +107,20 @@ class DatasetGenerators:
     def state(self) -> GeneratorStates:
         return {held.path: (held.access.kind, held.access.read(), held.addresses) for held in self.current()}
 
-    def forget(self) -> None:
-        """Make the next call of `changes` return every generator, as the first one does."""
-        self._reported = {}
+    def report_against(self, known: GeneratorStates | None) -> None:
+        """Make the next call of `changes` return all that differs from `known`."""
+        self._reported = known or {}
 
     def restore(self, state: GeneratorStates | None) -> list[str]:
         """Load a state, creating any generator that the dataset has yet to make. Return the paths that do not fit."""
-        self._reported = dict(state or {})
         if not state:
+            return []
+        current = self.current()
+        if {held.path: (held.access.kind, held.addresses) for held in current} == {
+            path: (kind, addresses) for path, (kind, _, addresses) in state.items()
+        }:  # The usual case needs no walk.
+            for held in current:
+                held.access.write(state[held.path][1])
             return []
         by_path = {found.path: found for found in reversed(list(reachable.walk(self._roots)))}
         taken: dict[int, Any] = {}
@@ -126,6 +136,7 @@ class DatasetGenerators:
                 generators.access(generator).write(generator_state)
             else:
                 unplaced.append(path)
+        self.current()  # This records the new generators, so that `rewind` can remove them.
         self._walk()
         return unplaced
 

@@ -1,4 +1,4 @@
-"""A checksum of a batch that is the same in every process and run, and that reads a bounded part of the batch.
+"""Checksums of a batch that are the same in every process and run. One reads a sample of it, and one reads it all.
 
 Checkpoints store these numbers, so they must not change.
 """
@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 from memsafe._inspection import passive
 from memsafe._torch import torch_private
@@ -22,6 +23,8 @@ from memsafe._torch import torch_private
 _BUDGET = 128
 _BYTES_PER_UNIT, _ELEMENTS_PER_UNIT = 64, 8
 _LEAST_ITEMS, _MOST_ITEMS, _MOST_FIELDS, _MAX_DEPTH = 4, 32, 256, 6
+_WHOLE_BUDGET, _MOST_KEPT_FIELDS = 1 << 16, 8
+_ATOM_IDS = frozenset(map(id, (type(None), bool, int, float, str, bytes)))
 _THUMBNAIL_SIZE, _NEAREST = (16, 16), 0
 _is_number = passive.exactly(type(None), bool, int, float, np.float64)
 _requires_grad = passive.class_attribute(torch.Tensor, "requires_grad").__get__
@@ -36,6 +39,17 @@ def digest(value: Any, budget: int = _BUDGET, depth: int = _MAX_DEPTH, *, calls_
     return (_THROUGH_METHODS if calls_methods else _PASSIVE).of(value, budget, depth)
 
 
+def digest_and_fields(value: Any) -> tuple[int, tuple[int, ...]]:
+    """Return `digest(value)`, and the digests of its first few items, such as a batch's images and its labels."""
+    digester = _FieldDigester()
+    return digester.of(value, _BUDGET, _MAX_DEPTH), tuple(digester.fields[:_MOST_KEPT_FIELDS])
+
+
+def whole_digest(value: Any) -> int:
+    """Return a checksum of every element of the value's tensors, arrays and texts. It runs none of the value's code."""
+    return _WHOLE.of(value, _WHOLE_BUDGET, _MAX_DEPTH + 2)
+
+
 def chained(checksum: int, following: int) -> int:
     """Return the checksum of a sequence, given that of its beginning and that of its next item."""
     return zlib.crc32(following.to_bytes(8, "little"), checksum)
@@ -43,6 +57,8 @@ def chained(checksum: int, following: int) -> int:
 
 class _Digester:
     """Reads each value through the built-in class that it inherits from, or through its stored attributes."""
+
+    _most_items = _MOST_ITEMS
 
     def of(self, value: Any, budget: int, depth: int) -> int:
         try:
@@ -59,14 +75,14 @@ class _Digester:
             return zlib.crc32(str(value).encode())
         for text_base in (str, bytes, bytearray):
             if issubclass(kind, text_base):
-                return _of_text(value, text_base, budget)
+                return self._of_text(value, text_base, budget)
         if issubclass(kind, (int, float)):
             return zlib.crc32((int.__repr__ if issubclass(kind, int) else float.__repr__)(value).encode())
         if issubclass(kind, (np.ndarray, np.generic)):
             array = passive.array_view(value) if issubclass(kind, np.ndarray) else np.generic.__array__(value)
             if array.dtype.hasobject:
                 return self._of_items(array.flat, np.flatiter, budget, depth)
-            return _of_array(array, budget)
+            return self._of_array(array, budget)
         if not depth:
             return 0
         base = passive.container_base(value)
@@ -87,11 +103,20 @@ class _Digester:
                 inner = [each for each in passive.attributes(tensor).values() if passive.is_a(each, torch.Tensor)]
                 return self.of(inner, budget, depth - 1)
             array = None if _requires_grad(tensor) and torch.is_grad_enabled() else passive.array_view(plain)
-            return _of_converted_tensor(plain, budget) if array is None else _of_array(array, budget)
+            return self._of_other_tensor(plain, budget) if array is None else self._of_array(array, budget)
+
+    def _of_other_tensor(self, tensor: torch.Tensor, budget: int) -> int:
+        return _of_converted_tensor(tensor, budget)
+
+    def _of_array(self, array: Any, budget: int) -> int:
+        return _of_array(array, budget)
+
+    def _of_text(self, text: Any, base: Any, budget: int) -> int:
+        return _of_text(text, base, budget)
 
     def _of_items(self, items: Any, base: Any, budget: int, depth: int) -> int:
         checksum = length = int(base.__len__(items))
-        step = _stride(length, min(_MOST_ITEMS, max(_LEAST_ITEMS, budget)))
+        step = _stride(length, min(self._most_items, max(_LEAST_ITEMS, budget)))
         picked = base.__getitem__(items, slice(None, None, step))
         for item in picked:
             checksum = chained(checksum, self.of(item, budget // len(picked), depth - 1))
@@ -142,7 +167,47 @@ class _DigesterThroughMethods(_Digester):
         return self.of(slots | getattr(value, "__dict__", {}), budget, depth)
 
 
-_PASSIVE, _THROUGH_METHODS = _Digester(), _DigesterThroughMethods()
+class _FieldDigester(_Digester):
+    def __init__(self) -> None:
+        self.fields: list[int] = []
+
+    def of(self, value: Any, budget: int, depth: int) -> int:
+        found = _Digester.of(self, value, budget, depth)
+        if depth == _MAX_DEPTH - 1:
+            self.fields.append(found)
+        return found
+
+
+class _WholeDigester(_Digester):
+    """Reads all of each tensor, array and text. The budget bounds only the number of objects that it visits."""
+
+    _most_items = _WHOLE_BUDGET
+
+    def _of_other_tensor(self, tensor: torch.Tensor, budget: int) -> int:
+        if tensor.is_nested:
+            return self.of(list(tensor.unbind()), budget, 1)
+        if tensor.layout is not torch.strided:
+            sparse = tensor.detach().to_sparse_coo().coalesce()
+            return self.of([sparse.indices(), sparse.values()], budget, 1)
+        if tensor.is_quantized or not tensor.is_cpu:
+            return _of_converted_tensor(tensor, _BUDGET)
+        flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1).contiguous()
+        return self._of_array(passive.array_view(flat.view(torch.uint8)), budget)
+
+    def _of_array(self, array: Any, budget: int) -> int:
+        memory = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        return chained(zlib.crc32(repr(array.shape).encode()), xxhash.xxh3_64_intdigest(memory.data))
+
+    def _of_text(self, text: Any, base: Any, budget: int) -> int:
+        return xxhash.xxh3_64_intdigest(str.encode(text, errors="replace") if base is str else text) % 2**32
+
+    def _of_items(self, items: Any, base: Any, budget: int, depth: int) -> int:
+        if base is not np.flatiter and _ATOM_IDS.issuperset(map(id, map(type, plain := list(base.__iter__(items))))):
+            return self._of_text(repr(plain), str, budget)
+        return super()._of_items(items, base, budget, depth)
+
+
+_PASSIVE, _THROUGH_METHODS, _WHOLE = _Digester(), _DigesterThroughMethods(), _WholeDigester()
 
 
 def _contents(value: Any) -> Any:

@@ -151,13 +151,13 @@ class _NumPy(Access):
             np.random.SeedSequence.__init__(seeds, **{**seeds.state, "n_children_spawned": state["spawned"]})
 
     def seed(self, seed: int) -> None:
-        name = type(self.bits).__name__
+        name, spawned = type(self.bits).__name__, {"spawned": seed % 2**31}  # The children of `spawn` follow too.
         if name not in ("PCG64", "PCG64DXSM"):
-            _NumPy.write(self, type(self.bits)(seed).state)
+            _NumPy.write(self, type(self.bits)(seed).state | spawned)
             return
         digest = hashlib.sha256(b"%d" % seed).digest()  # A tenth of the time of a SeedSequence.
         numbers = {"state": int.from_bytes(digest[:16], "little"), "inc": int.from_bytes(digest[16:], "little") | 1}
-        self.write({"bit_generator": name, "state": numbers, "has_uint32": 0, "uinteger": 0})
+        self.write({"bit_generator": name, "state": numbers, "has_uint32": 0, "uinteger": 0} | spawned)
 
 
 class _NumPyTwister(_NumPy):

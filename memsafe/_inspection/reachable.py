@@ -39,7 +39,7 @@ _CLOSED_PACKAGES = frozenset({*sys.stdlib_module_names, "memsafe", "numpy", "pan
 _OPEN_STANDARD_MODULES = ("types", "argparse", "collections", "functools")
 _MODULE_TENSORS = ("_parameters", "_buffers")
 _MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"_modules"}
-_LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
+_LOAD_GLOBAL, _STORE_GLOBAL = dis.opmap["LOAD_GLOBAL"], dis.opmap["STORE_GLOBAL"]
 _GLOBAL_NAME_SHIFT = int(sys.version_info >= (3, 11))
 _is_plain_container = passive.exactly(*_CONTAINERS)
 _is_method = passive.exactly(MethodType, BuiltinMethodType, staticmethod, classmethod, property)
@@ -90,6 +90,15 @@ class Slot(NamedTuple):
             return False
         return True
 
+    def delete(self) -> None:
+        """Remove the value, if there is one and its place can be empty."""
+        owner, key, is_item = self
+        with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
+            if is_item:
+                (OrderedDict if is_a(owner, OrderedDict) else dict).__delitem__(owner, key)
+            else:
+                passive.field_descriptor(type(owner), key).__delete__(owner)
+
 
 class Found(NamedTuple):
     """An object that the walk has reached. Compare these by identity, as `==` would compare the user's objects."""
@@ -139,6 +148,19 @@ def attributes_of(value: object) -> dict[str, Any] | None:
 def members_of(value: object) -> dict[str, Any]:
     """Return a new dict of the attributes of an object that the walk enters, including those in `__slots__`."""
     return passive.attributes(value) if _is_open(type(value)) else {}
+
+
+def slot_names(value: object) -> list[str]:
+    """Return the names in the `__slots__` of an object that the walk enters."""
+    return list(passive.slot_descriptors(type(value))) if _is_open(type(value)) else []
+
+
+def assigned_globals(function: Any) -> list[str]:
+    """Return the globals that a function assigns to, unless it is a library's."""
+    members = function.__globals__
+    if _has_closed_code(_global_text(members, "__name__")) or is_installed(members):
+        return []
+    return list(_assigned_in(function.__code__))
 
 
 def slot_in(value: object, key: Any, is_attribute: bool) -> Slot:
@@ -219,15 +241,15 @@ def _in_class(found: Found) -> Iterator[Found]:
     if not _is_open(kind) or _has_closed_code(passive.module_name(kind)):
         return
     module_globals = passive.instance_dict(sys.modules.get(passive.module_name(kind))) or {}
-    is_installed = _is_installed(module_globals)
-    follows_code = not is_installed or _has_generator(module_globals)
+    is_library = is_installed(module_globals)
+    follows_code = not is_library or _has_generator(module_globals)
     for name, item in list(passive.class_attributes(kind).items()):
         if type(name) is not str or is_atom(item):
             continue
         if _is_code(item):
             is_wanted = follows_code
         else:
-            is_wanted = is_a(item, generators.KINDS) or not (is_installed or name.startswith("__"))
+            is_wanted = is_a(item, generators.KINDS) or not (is_library or name.startswith("__"))
         if is_wanted:
             yield Found(f"{found.path}.{name}", item, Slot(kind, name, False), found)
     yield from (_class(base, found) for base in passive.bases(kind) if _is_open(base))
@@ -255,13 +277,13 @@ def _in_module(
     module_name = _canonical(_global_text(members, "__name__"))
     if _has_closed_code(module_name):
         return
-    is_installed = _is_installed(members)
+    is_library = is_installed(members)
     yield (holder := Found(module_name, members, None, parent))
     for name in names:
         item = dict.get(members, name)
         if type(item) is ModuleType:
             yield from _in_module(vars(item), all_names, all_names, parent, depth - 1) if depth else ()
-        elif not is_atom(item) and (not is_installed or is_a(item, generators.KINDS)):
+        elif not is_atom(item) and (not is_library or is_a(item, generators.KINDS)):
             yield Found(f"{module_name}.{name}", item, Slot(members, name, True), holder)
 
 
@@ -322,11 +344,18 @@ def _names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(dict.fromkeys(global_names)), tuple(dict.fromkeys(all_names))
 
 
+@functools.lru_cache(4096)
+def _assigned_in(code: CodeType) -> tuple[str, ...]:
+    if _STORE_GLOBAL not in code.co_code[::2]:
+        return ()
+    return tuple(dict.fromkeys(each.argval for each in dis.get_instructions(code) if each.opcode == _STORE_GLOBAL))
+
+
 def _has_generator(members: dict[str, Any]) -> bool:
     return any(map(issubclass, map(type, dict.values(members)), itertools.repeat(generators.KINDS)))
 
 
-def _is_installed(members: dict[str, Any]) -> bool:
+def is_installed(members: dict[str, Any]) -> bool:
     file = _global_text(members, "__file__")
     return _global_text(members, "__name__") != "__main__" and ("site-packages" in file or "dist-packages" in file)
 

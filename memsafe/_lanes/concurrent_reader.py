@@ -12,6 +12,7 @@ from memsafe._lanes.concurrent_reads import ConcurrentReads, DrawOrderError, Rea
 from memsafe._lanes.fetch import OnSample
 from memsafe._lanes.jobs import LaneRequest
 from memsafe._lanes.progress import Progress
+from memsafe._lanes.state import Changes
 from memsafe._system import processes
 from memsafe._torch import torch_private
 
@@ -29,7 +30,7 @@ Upcoming = Callable[[], Iterable[LaneRequest]]
 class ConcurrentReader:
     """The part of a `LaneRunner` that overlaps reads. The runner still takes the samples in order and collates them."""
 
-    def __init__(self, runner: "LaneRunner", progress: Progress, notify: Callable[[str], None]) -> None:
+    def __init__(self, runner: "LaneRunner", progress: Progress, notify: Callable[[str, str], None]) -> None:
         self._runner, self._progress, self._notify = runner, progress, notify
         self.read_bytes = 0
         """What one read takes, once the first has shown it."""
@@ -48,7 +49,7 @@ class ConcurrentReader:
 
     def prepare(self, request: LaneRequest, prepare: Callable[[LaneRequest], None]) -> None:
         if self._reads and request.state is not None:  # Another lane's `worker_init_fn` may change the dataset.
-            self._close()
+            self.close()
         if self._reads and request.batch_seed:
             with self._reads.reseeding():
                 prepare(request)
@@ -59,7 +60,7 @@ class ConcurrentReader:
         runner = self._runner
         if request.isolate or self._has_given_up or (self._reads and self._reads.is_too_quick and not self._started):
             if request.isolate:
-                self._close()
+                self.close()
             self._progress.set_concurrent(False)
             return runner.fetch(request.index, on_sample, request.substitution)
         reads = self._reads = self._reads or ConcurrentReads(runner.spec.dataset, auto=self._is_auto)
@@ -94,7 +95,7 @@ class ConcurrentReader:
             self._give_up(error)
             runner.rewind(before)
             if request.batch_seed:
-                runner.prepare_by_position(request.lane, *request.batch_seed)
+                runner.prepare_by_position(*request.batch_seed)
             return runner.fetch(request.index, None, request.substitution)
         except Exception:
             self.cancel()
@@ -105,7 +106,7 @@ class ConcurrentReader:
                 f"fetch_concurrency cannot overlap the reads, since each sample draws a random number first, at "
                 f"{reads.early_draw}. The batches are unchanged. To fix it, read first and draw afterwards."
             )
-            self._notify(text)
+            self._notify("concurrency", text)
         return made
 
     def state_changes(self) -> Any:
@@ -117,7 +118,7 @@ class ConcurrentReader:
             except DrawOrderError as error:
                 self._give_up(error)
                 self._runner.rewind(self._checked)
-                return self._runner.read_changes(everything=True)
+                return self._runner.read_changes(again=changes or Changes())
         return changes
 
     def cancel(self) -> None:
@@ -147,15 +148,15 @@ class ConcurrentReader:
         return {offset: reads.submit(call) for offset, call in calls.items()}
 
     def _give_up(self, error: DrawOrderError) -> None:
-        self._close()
+        self.close()
         self._has_given_up = True
         text = (
             f"reading one sample at a time in spite of fetch_concurrency, because {error}. The batches are unchanged. "
             "To fix it, draw through the functions of `torch`, `numpy.random` or `random`, after the read."
         )
-        self._notify(text)
+        self._notify("concurrency", text)
 
-    def _close(self) -> None:
+    def close(self) -> None:
         self.cancel()
         self._progress.set_concurrent(False)
         reads, self._reads, self.concurrent_bytes = self._reads, None, 0

@@ -32,7 +32,11 @@ def as_list(index: Any) -> Any:
 def is_gathered(loader: DataLoader[Any]) -> bool:
     """Return whether the loader only stacks rows of a `TensorDataset`, so that its batches run no user code."""
     is_stacked = loader.batch_sampler is not None and collation.is_stock_collation(loader.collate_fn)
-    return is_stacked and _source(loader.dataset, in_worker=bool(loader.num_workers)) is not None
+    return is_stacked and can_gather(loader.dataset, in_worker=bool(loader.num_workers))
+
+
+def can_gather(dataset: Any, *, in_worker: bool) -> bool:
+    return _source(dataset, in_worker=in_worker) is not None
 
 
 def gather(dataset: Any, index: Any, allocate: collation.Allocate, *, in_worker: bool) -> list[torch.Tensor] | None:

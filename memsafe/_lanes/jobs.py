@@ -7,7 +7,9 @@ import numpy as np
 import torch
 
 from memsafe._core.commands import Submit
+from memsafe._core.model import Check
 from memsafe._lanes.gather import Rows, as_list
+from memsafe._lanes.index_history import IndexHistory
 from memsafe._lanes.substitutes import Substitution, index_key
 
 _printer = reprlib.Repr()
@@ -24,6 +26,7 @@ class EpochInfo(NamedTuple):
     datapipe_seed: int | None
     iterable: bool
     batched: bool
+    history: IndexHistory | None = None
 
 
 class LaneRequest(NamedTuple):
@@ -43,6 +46,8 @@ class LaneRequest(NamedTuple):
     """Whether to read the samples one by one first, to find the one that crashes or hangs."""
     spare_bytes: int = 0
     """The memory that concurrent reads may use."""
+    check: tuple[Check, list[bytes] | None] | None = None
+    """How `state` is checked, and for a replay the lane's earlier indices. None means by the last batch."""
 
 
 class Job(NamedTuple):
@@ -54,12 +59,18 @@ class Job(NamedTuple):
     epoch: EpochInfo
     substitution: Substitution | None = None
     audit: bool = False
+    batches_to_check: int = 0
+    """Under `"auto"`: if set, find out whether this batch would differ after its process had made so many others."""
 
     def request(self, submit: Submit, *, by_position: bool) -> LaneRequest:
         epoch, substitution = self.epoch, self.substitution and self.substitution.also_bad(submit.bad_samples)
         batch_seed = (epoch.base_seed, self.position) if by_position else None
         place = submit.lane, self.index, submit.state, batch_seed, epoch.number, epoch.datapipe_seed
-        return LaneRequest(*place, substitution, submit.task, submit.isolate, submit.spare_bytes)
+        check = None
+        if submit.check is not Check.LAST_BATCH:
+            is_replay = submit.check is not Check.NONE
+            check = submit.check, epoch.history.before(self.position) if is_replay and epoch.history else None
+        return LaneRequest(*place, substitution, submit.task, submit.isolate, submit.spare_bytes, check)
 
     def describe(self, sample: int | None = None) -> str:
         """Name the batch, or its sample at offset `sample`, for a message."""

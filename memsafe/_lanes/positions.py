@@ -1,4 +1,4 @@
-"""Calls a dataset's `state_dict` only if it describes a position, and rarely enough not to slow the run.
+"""Calls a dataset's `state_dict` only if it describes a position.
 
 Some datasets return their data from `state_dict`, and loading that would overwrite the user's files or tensors.
 """
@@ -6,7 +6,6 @@ Some datasets return their data from `state_dict`, and loading that would overwr
 import contextlib
 import pickle
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,17 +16,14 @@ from torch.utils.data import get_worker_info
 
 from memsafe._base.text import KIB, MIB
 from memsafe._inspection import dataset_contents, leaves, randomness
-from memsafe._inspection.digests import digest
+from memsafe._inspection.digests import whole_digest
 from memsafe._lanes.state_hooks import PickledState
 
-_SHARE_OF_TIME, _FREE_SECONDS, _SURELY_SLOW_SECONDS = 0.01, 0.005, 0.05
-_MAX_SKIPPED_BATCHES = 4096  # Bounds the replay, since every skipped batch is recorded so that it can be made again.
 _MAX_SMALL_BYTES, _MAX_SMALL_ELEMENTS = 64 * KIB, 8
 _MAX_COPIED_BYTES = 16 * MIB
 _GENERATOR_SHAPES = ((624,), tuple(torch.get_rng_state().shape))
 _NOTHING = contextlib.nullcontext()
 _LEFT_OUT = PickledState(None, "it holds arrays that may be the data itself")
-WHOLE = 1 << 30  # A byte budget for `digest` that is large enough to cover the whole value.
 
 
 class PositionReader:
@@ -39,18 +35,7 @@ class PositionReader:
         self._first: PickledState | None = None
         self._first_digest = 0
         self._has_moved = False
-        self._started_at, self._spent_seconds, self._last_seconds = time.perf_counter(), 0.0, 0.0
-        self._skipped = 0
         self.holds_data = False
-
-    def is_due(self) -> bool:
-        """Return whether the time budget allows a read of the state now. Call this once for each batch.
-
-        Batches after which the state was not read are made again when the last state is loaded.
-        """
-        allowed_seconds = _FREE_SECONDS + _SHARE_OF_TIME * (time.perf_counter() - self._started_at)
-        self._skipped += 1
-        return self._spent_seconds <= allowed_seconds or self._skipped > _MAX_SKIPPED_BATCHES
 
     def read(self, ask: Callable[[], Any]) -> PickledState | None:
         """Call `ask` and return its result as an `PickledState`, or None if the result is not a position.
@@ -59,7 +44,6 @@ class PositionReader:
         """
         if self.holds_data:
             return None if self._is_stream else _LEFT_OUT
-        started_at, self._skipped = time.perf_counter(), 0
         try:
             return self._position(ask)
         except _IsData:
@@ -67,11 +51,6 @@ class PositionReader:
             return self.read(ask)
         except Exception as error:  # Stock never calls `state_dict`, so an error in it must not fail a batch.
             return PickledState(None, repr(error))
-        finally:
-            # Charge the shorter of the last two calls, since either may have included a wait for a CPU.
-            seconds = time.perf_counter() - started_at
-            self._spent_seconds += seconds if seconds > _SURELY_SLOW_SECONDS else min(seconds, self._last_seconds)
-            self._last_seconds = seconds
 
     def read_dataset(self) -> PickledState | None:
         return self.read(lambda: self.dataset.state_dict())
@@ -98,7 +77,7 @@ class PositionReader:
         state = PickledState(pickled := pickle.dumps(value))
         could_be_rows = self._is_shared and len(leaves.leaves(value)) > _MAX_SMALL_ELEMENTS
         is_bulky = not self._is_stream and (has_arrays or could_be_rows or len(pickled) > _MAX_SMALL_BYTES)
-        checksum = (digest(value, WHOLE) if has_arrays else hash(pickled)) if is_bulky and not self._has_moved else 0
+        checksum = (whole_digest(value) if has_arrays else hash(pickled)) if is_bulky and not self._has_moved else 0
         if self._first is None:
             self._first, self._first_digest = state, checksum
         self._has_moved = self._has_moved or checksum != self._first_digest

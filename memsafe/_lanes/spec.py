@@ -69,9 +69,14 @@ class WorkerSpec:
     fetch_concurrency: int | str | None = None
     datapipe_seed: int | None = None
     """The datapipe's seed for the epoch in which the first workers start."""
+    exact: bool | None = None
+    is_late_copy: bool = False
+    """Whether this copy of the dataset was taken after `iter()`, so that the loop may have changed it."""
 
     @classmethod
-    def of(cls, loader: DataLoader[Any], base_seed: int, forks: bool = False) -> "WorkerSpec":
+    def of(
+        cls, loader: DataLoader[Any], base_seed: int, forks: bool = False, exact: bool | None = None
+    ) -> "WorkerSpec":
         world_size, rank = torch_private.world_size_and_rank()
         return cls(
             loader.dataset,
@@ -87,6 +92,7 @@ class WorkerSpec:
             rank,
             getattr(loader, "stream_resume", "auto") != "replay",
             is_auto(loader),
+            exact=exact,
         )
 
     def collation(self, stacker: Callable[..., torch.Tensor]) -> Callable[[Any], Any]:

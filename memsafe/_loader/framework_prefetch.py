@@ -10,7 +10,6 @@ from typing import Any
 from memsafe._checkpoint import checkpoint
 from memsafe._checkpoint.checkpoint import Checkpoint
 from memsafe._inspection import randomness
-from memsafe._inspection.dataset_generators import DatasetGenerators
 from memsafe._sampling.epoch import Epoch
 
 
@@ -25,19 +24,14 @@ class FrameworkPrefetch:
         self._before_last: Checkpoint | None = None
         self._batches = 0
         """How many the framework has asked for. A resumed epoch's own count need not start at a whole group."""
-        self._dataset_generators: DatasetGenerators | None = (
-            None  # Cached, since finding them means walking the dataset.
-        )
 
     def note_position(self, epoch: Epoch) -> None:
         """Record the position if a new group starts here. Call this before each batch."""
         batches, self._batches = self._batches, self._batches + 1
         if (loader := self._loader()) is None or batches % self._group_batches:
             return
-        if self._dataset_generators is None and not (epoch.schedule or epoch.without_workers.stream):
-            self._dataset_generators = DatasetGenerators(loader.dataset, loader.collate_fn)
         self._before_last = None
-        saved = checkpoint.take(loader, epoch, self._dataset_generators, is_routine=True)
+        saved = checkpoint.take(loader, epoch, is_routine=True)
         self._before_last = replace(saved, random_before_read_ahead=randomness.capture())
 
     def position(self) -> Checkpoint | None:

@@ -13,7 +13,8 @@ from memsafe._core.tuner import Tuner
 from memsafe._inspection import randomness
 from memsafe._inspection.audits import LoaderAudit
 from memsafe._lanes.collation import Buffers
-from memsafe._lanes.positions import PositionReader
+from memsafe._lanes.in_loop import DatasetRecord
+from memsafe._loader.auto_history import HistoryTest
 from memsafe._loader.framework_prefetch import FrameworkPrefetch
 from memsafe._runtime.reporter import Reporter
 from memsafe._sampling.epoch import Epoch
@@ -63,7 +64,9 @@ class LoaderState:
     """The paths of the samplers' numbers that have changed during an epoch. All others are the user's settings."""
     dataset_length: int | None = None
     """The dataset's length, as a stock sampler last read it."""
-    positions: PositionReader | None = None
+    dataset_record: DatasetRecord | None = None
+    """With no workers: what reading has changed in the dataset."""
+    history_test: HistoryTest = field(default_factory=HistoryTest)
     spare_buffers: list[Buffers] = field(default_factory=list)
     make_prefetch: Callable[[], FrameworkPrefetch | None] | None = None
     """Creates each pass's `FrameworkPrefetch`, or None if no framework is prefetching. An integration sets it."""

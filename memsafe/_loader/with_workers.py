@@ -2,11 +2,12 @@
 
 import weakref
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from memsafe._checkpoint import resume
+from memsafe._checkpoint import lane_resume, resume
 from memsafe._checkpoint.checkpoint import length_of
 from memsafe._core import wording
 from memsafe._core.commands import LoadInCaller
@@ -15,9 +16,12 @@ from memsafe._core.state import GRACE_SECONDS
 from memsafe._core.tuner import Tuner
 from memsafe._executors.local.executor import LocalExecutor
 from memsafe._inspection.stale_attributes import AttributeRecord
+from memsafe._lanes.index_history import IndexHistory
 from memsafe._lanes.jobs import EpochInfo, Job
 from memsafe._lanes.spec import WorkerSpec
+from memsafe._lanes.streams.rebuild import StartEpochAgain
 from memsafe._lanes.substitutes import NoSubstituteError
+from memsafe._loader import auto_history
 from memsafe._loader.config import device_of, window_batches
 from memsafe._loader.iterator import BaseIterator, draw_base_seed
 from memsafe._loader.options import Options
@@ -52,6 +56,10 @@ class IteratorWithWorkers(BaseIterator):
 
     def __init__(self, loader: DataLoader[Any], state: LoaderState, options: Options, config: PoolConfig) -> None:
         self._window = window_batches(loader, config)
+        if config.by_position and state.checkpoint and any(lane.state.random for lane in state.checkpoint.lanes):
+            state.history_test.depends_on_history = True
+        if config.by_position and state.history_test.depends_on_history:
+            config = auto_history.with_one_worker(config)
         super().__init__(loader, state, options, self._window)
         self._config, self._options = config, options
         self._context, self._device = loader.multiprocessing_context, device_of(loader)
@@ -79,8 +87,7 @@ class IteratorWithWorkers(BaseIterator):
     def _start_epoch(self, loader: DataLoader[Any], first_iter: bool) -> Epoch:
         saved, config = self._checkpoint if first_iter else None, self._config
         self._shutdown, self._undelivered = False, None
-        if self._broken_by and not self._tuner:
-            self._warn_of_new_workers()
+        self._warn_of_new_workers()
         self._broken_by = ""
         lanes = [Lane(number) for number in range(1 if config.by_position else config.lanes)]
         base_seed, round_number = None, 0
@@ -91,7 +98,11 @@ class IteratorWithWorkers(BaseIterator):
             resume.between_epochs(loader, saved, lanes if saved.continues_pool else None)
             base_seed, round_number = (saved.base_seed, saved.round + 1) if saved.continues_pool else (None, 0)
         schedule = Schedule([lane.for_next_epoch() for lane in lanes], self._window, config.in_order)
+        # With `in_order=False`, timing decides which lane gets a batch.
+        can_be_replayed = config.in_order and not (self._iterable or self._is_gathered)
+        self._history = IndexHistory(len(lanes)) if can_be_replayed else None
         if saved and not saved.finished:
+            self._iterate_indices.history = self._history
             epoch = resume.with_workers(loader, saved, self._reporter, schedule, self._iterate_indices)
             self._open_epoch(loader, schedule, epoch.base_seed, epoch.datapipe_seed)
         else:
@@ -102,7 +113,7 @@ class IteratorWithWorkers(BaseIterator):
         self._unfinished = None
         if self._pool:
             with self._using_pool():
-                self._pool.add(list(self._pending_jobs(epoch)))
+                self._pool.add(list(self._pending_jobs(epoch, schedule)))
         return epoch
 
     def _draw_epoch(self, loader: DataLoader[Any], schedule: Schedule, base_seed: int | None) -> Epoch:
@@ -127,14 +138,12 @@ class IteratorWithWorkers(BaseIterator):
     ) -> None:
         config = self._config
         self._epoch_info = self._epoch_info._replace(
-            number=self._epoch_info.number + 1, base_seed=base_seed, datapipe_seed=datapipe_seed
+            number=self._epoch_info.number + 1, base_seed=base_seed, datapipe_seed=datapipe_seed, history=self._history
         )
         self._batches_to_come = self._count_batches() if self._tuner else None
         self._close_caller()
         if self._pool is None:
-            self._spec = WorkerSpec.of(loader, base_seed, config.forks)
-            overlaps = self._options.reads_ahead and not self._is_gathered
-            self._spec.fetch_concurrency = self._options.fetch_concurrency if overlaps else None
+            self._spec = self._new_spec(loader, schedule.lanes[0], base_seed)
             if config.request.persistent_workers and not torch_private.is_datapipe(loader.dataset):
                 self._attributes = AttributeRecord(loader.dataset)
         if tuner := self._tuner:
@@ -151,6 +160,16 @@ class IteratorWithWorkers(BaseIterator):
             # A custom sampler might change the dataset before the first batch is requested.
             if not self._has_stock_sampler:
                 pool.offer_template()
+
+    def _new_spec(self, loader: DataLoader[Any], first_lane: Lane, base_seed: int) -> WorkerSpec:
+        config, options = self._config, self._options
+        if config.by_position and loader.worker_init_fn:  # A later or resumed pool must start as the first one did.
+            base_seed = first_lane.delivered.init_seed or base_seed
+            first_lane.delivered = first_lane.delivered._replace(init_seed=base_seed)
+        spec = WorkerSpec.of(loader, base_seed, config.forks, options.exact)
+        spec.lanes, spec.by_position = config.lanes, config.by_position
+        spec.fetch_concurrency = options.fetch_concurrency if options.reads_ahead and not self._is_gathered else None
+        return spec
 
     def _count_batches(self) -> int | None:
         """Return how many batches a worker that starts now can expect to make. Only `"auto"` needs this."""
@@ -195,21 +214,26 @@ class IteratorWithWorkers(BaseIterator):
             is_gathered=self._is_gathered,
             batches_to_come=self._batches_to_come,
             budget_bytes=config.budget_bytes,
+            notify=self._reporter.warn_once,
         )
 
-    def _pending_jobs(self, epoch: Epoch) -> Iterator[Job]:
-        assert epoch.schedule
-        return (self._job(epoch, draw) for draw in epoch.schedule.pending.values())
+    def _pending_jobs(self, epoch: Epoch, schedule: Schedule) -> Iterator[Job]:
+        return (self._job(epoch, draw) for draw in schedule.pending.values())
 
     def _job(self, epoch: Epoch, draw: Draw) -> Job:
         position, lane, index = draw
         substitution = self._replacer.substitution(epoch, position, index) if self._replacer else None
+        if self._history and not self._config.by_position:
+            self._history.record_at(position, index)
         audit = self._state.audit
         # The audit compares only each lane's first batches, and position-seeded batches have no lanes to compare.
         is_early = position < 2 * self._config.lanes and not self._config.by_position
-        return Job(
+        job = Job(
             position, lane, index, self._epoch_info, substitution, is_early and audit.wants(audit.epoch_number, lane)
         )
+        if position or not self._config.by_position or self._is_gathered:
+            return job
+        return job._replace(batches_to_check=self._state.history_test.batches_to_check(self._batches_to_come))
 
     def _finish_epoch(self) -> list[Lane]:
         """Make and discard the last epoch's pending batches, as stock's persistent workers do.
@@ -224,14 +248,12 @@ class IteratorWithWorkers(BaseIterator):
             while self._pool and self._pool.has_batches:
                 answer = self._pool.take(self._while_waiting)
                 if isinstance(answer, LoadInCaller):
-                    self._close_pool()
-                    self._open_caller(self._tuner)
+                    self._move_to_caller(answer)
                 else:
                     schedule.hand_over(answer.job.position, answer.state_after, answer.result is not None)
                     self._pool.confirm(None, sampler_ended=False)
         while self._caller and not self._tuner and schedule.pending:  # Under "auto" there is no state to advance.
-            jobs = (self._job(self._epoch, draw) for draw in schedule.pending.values())
-            delivery = self._caller.take(jobs, schedule.lanes)
+            delivery = self._caller.take(self._pending_jobs(self._epoch, schedule), schedule.lanes)
             assert delivery
             schedule.hand_over(delivery.job.position, delivery.state_after, True)
             self._caller.confirm()
@@ -256,7 +278,7 @@ class IteratorWithWorkers(BaseIterator):
 
     def _take_from_caller(self, epoch: Epoch, schedule: Schedule, caller: CallerLane) -> None:
         try:
-            delivery = caller.take(self._pending_jobs(epoch), schedule.lanes)
+            delivery = caller.take(self._pending_jobs(epoch, schedule), schedule.lanes)
             if delivery is None:
                 self._close_caller()
             elif not self._retries_with_later_indices(delivery):
@@ -271,15 +293,14 @@ class IteratorWithWorkers(BaseIterator):
     def _take_from_pool(self, epoch: Epoch, schedule: Schedule) -> None:
         if self._pool is None:
             self._note_new_workers()
-            self._start_pool(schedule).add(list(self._pending_jobs(epoch)))
+            self._start_pool(schedule).add(list(self._pending_jobs(epoch, schedule)))
         assert self._pool
         answer = self._pool.take(self._while_waiting)
         if isinstance(answer, LoadInCaller):
-            self._close_pool()
-            self._open_caller(None if answer.for_whole_epoch else self._tuner)
-        elif not self._retries_with_later_indices(answer):
+            self._move_to_caller(answer)
+        elif not (self._retries_with_later_indices(answer) or self._starts_again(answer, epoch, schedule)):
             if self._iterable:
-                resume.report(answer.state_after, self._reporter)
+                lane_resume.report(answer.state_after, self._reporter)
             self._while_waiting()
             if self._pool is None:  # A signal handler has shut the workers down.
                 return
@@ -287,6 +308,28 @@ class IteratorWithWorkers(BaseIterator):
             draw = self._hand_over(schedule, answer)
             self._pool.confirm(draw and self._job(epoch, draw), schedule.exhausted)
             self._is_handing_over = False
+
+    def _move_to_caller(self, command: LoadInCaller) -> None:
+        self._close_pool()
+        self._open_caller(None if command.for_whole_epoch else self._tuner)
+
+    def _starts_again(self, delivery: Delivery, epoch: Epoch, schedule: Schedule) -> bool:
+        """If this answer means that new workers must start the epoch again, arrange that and return True."""
+        if type(delivery.error) is StartEpochAgain:
+            self._close_pool()
+            lane_resume.warn_of_new_start(delivery.error, self._reporter)
+            schedule.start_again()
+            epoch.batches = 0
+            return True
+        test, check = self._state.history_test, delivery.result and delivery.result.history_check
+        if not (check and delivery.job.batches_to_check and test.record(*check)):
+            return False
+        self._close_pool()
+        if test.depends_on_history:
+            self._config, self._tuner = auto_history.with_one_worker(self._config), None
+            self._spec = replace(self._spec, by_position=False, lanes=1, is_late_copy=False)
+            self._reporter.warn_once("one worker", auto_history.WARNING)
+        return True
 
     def _retries_with_later_indices(self, delivery: Delivery) -> bool:
         """If a batch found no substitute, arrange to make it again with later indices as candidates, and return True.
@@ -344,15 +387,16 @@ class IteratorWithWorkers(BaseIterator):
     def _note_new_workers(self) -> None:
         if self._broken_by and not self._config.may_replace:
             raise RuntimeError(f"this epoch cannot go on after {self._broken_by}. {wording.EXACT}")
-        if self._broken_by and not self._tuner:
-            self._warn_of_new_workers()
+        self._warn_of_new_workers()
 
     def _warn_of_new_workers(self) -> None:
-        self._reporter.warn_once("new process", f"the workers ended with {self._broken_by:.100}, so new ones go on.")
+        if self._broken_by and not self._tuner:
+            text = f"the workers ended with {self._broken_by:.100}, so new ones go on."
+            self._reporter.warn_once("new process", text)
 
     def _warn_if_stale(self) -> None:
-        is_in_use = self._attributes and self._reporter.plan.num_workers
-        if is_in_use and self._attributes and (path := self._attributes.changed_path(self._dataset)):
+        attributes = self._attributes if self._reporter.plan.num_workers else None
+        if attributes and (path := attributes.changed_path(self._dataset)):
             self._attributes = None
             self._reporter.warn_once(
                 "stale",

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
-from memsafe._checkpoint import resume
+from memsafe._checkpoint import lane_resume, resume
 from memsafe._core.model import PoolConfig
+from memsafe._lanes.collation import Buffers
 from memsafe._lanes.gather import as_list
-from memsafe._lanes.runner import LaneRunner
+from memsafe._lanes.in_loop import LaneInLoop
 from memsafe._lanes.spec import WorkerSpec
 from memsafe._lanes.state import LaneState
 from memsafe._lanes.substitutes import NoSubstituteError
@@ -41,32 +42,29 @@ class IteratorWithoutWorkers(BaseIterator):
 
     def _start_epoch(self, loader: DataLoader[Any], first_iter: bool) -> Epoch:
         saved, state = self._checkpoint if first_iter else None, self._state
-        runner = self._runner = LaneRunner(WorkerSpec.of(loader, 0), self._buffers.stack)
-        before = state.latest.epoch.without_workers if state.latest else LaneState()
-        if runner.positions and state.positions and state.positions.dataset is loader.dataset:
-            runner.positions = state.positions
-        elif runner.positions and not saved:
-            before = LaneState(dataset_state=runner.positions.read_dataset())
-        state.positions = runner.positions
+        spec = WorkerSpec.of(loader, 0, exact=self._options.exact)
+        lane = self._lane = LaneInLoop(spec, self._buffers.stack, state.dataset_record, self._reporter.warn_once)
+        state.dataset_record = lane.record
         if saved and not saved.finished:
-            epoch, self._indices = resume.without_workers(loader, saved, self._reporter, runner, self._iterate_indices)
-            before = saved.without_workers
+            epoch, self._indices = resume.without_workers(loader, saved, self._reporter, lane, self._iterate_indices)
         else:
             if saved:
                 resume.between_epochs(loader, saved)
-                runner.load_without_workers(before := resume.resumed(saved.without_workers, loader))
+            if saved and lane.record and not self._iterable:
+                lane.restore(saved.without_workers, None, None)
+                lane.record.load_state_dict(saved.without_workers)
+                lane.record.loaded = None
             datapipe_seed = self._draw_datapipe_seed(loader)
             start = SamplerSnapshot.capture(loader)
             self._indices = self._iterate_indices()
             epoch = Epoch(draw_base_seed(loader) if first_iter else self._epoch.base_seed, start, datapipe_seed)
-            seed = datapipe_seed if saved else None
-            runner.open_without_workers(before.for_next_epoch(), is_loaded=bool(saved), datapipe_seed=seed)
-        self._has_state = bool(runner.stream or runner.positions)
-        self._lane_state = (
-            runner.state_without_workers(before._replace(dataset_generators=None)) if self._has_state else LaneState()
-        )
-        epoch.without_workers, epoch.positions = self._lane_state, runner.positions
-        resume.report(self._lane_state, self._reporter)
+            if saved and self._iterable:
+                lane.restore(lane_resume.resumed(saved.without_workers).for_next_epoch(), None, datapipe_seed)
+            else:
+                lane.open(state.latest.epoch.without_workers if state.latest else LaneState())
+        epoch.without_workers = self._lane_state = lane.state
+        epoch.dataset_record = None if self._iterable else lane.record
+        lane_resume.report(self._lane_state, self._reporter)
         self._drawn = epoch.batches
         return epoch
 
@@ -76,20 +74,20 @@ class IteratorWithoutWorkers(BaseIterator):
     @property
     def _dataset_fetcher(self) -> Any:
         """Return stock's fetcher, which reads and collates. Libraries call it or replace it with their own."""
-        if self._runner.stream:
-            return self._runner.stream.fetcher
+        if self._lane.stream:
+            return self._lane.stream.fetcher
         stock = self._dataset, False, self._auto_collation, self._collate_fn, self._drop_last
         return self._own_fetcher or torch_private.make_fetcher(*stock)
 
     @_dataset_fetcher.setter
     def _dataset_fetcher(self, fetcher: Any) -> None:
-        if self._runner.stream:
-            self._runner.stream.use(fetcher)
+        if self._lane.stream:
+            self._lane.stream.use(fetcher)
         else:
             self._own_fetcher = fetcher
 
     def _next_batch(self) -> tuple[Any, Exception | None]:
-        epoch, runner = self._epoch, self._runner
+        epoch, lane = self._epoch, self._lane
         if self._reporter.pending_warnings:
             self._reporter.flush_warnings()
         epoch.is_drawing = True
@@ -107,7 +105,7 @@ class IteratorWithoutWorkers(BaseIterator):
             if self._own_fetcher:
                 batch = self._own_fetcher.fetch(as_list(index))
             else:
-                batch = self._fetch_replacing(index) if self._replacer else runner.fetch(index)[0]
+                batch = self._fetch_replacing(index) if self._replacer else lane.fetch(index)[0]
             return self._stages.apply(batch) if self._stages else batch, None
         except StopIteration:
             self._drawn -= self._iterable
@@ -115,14 +113,13 @@ class IteratorWithoutWorkers(BaseIterator):
         except Exception as error:
             return None, error
         finally:
-            if self._has_state:
-                self._lane_state = runner.state_without_workers(self._lane_state)
+            self._lane_state = lane.state
 
     def _fetch_replacing(self, index: Any) -> Any:
         replacer, position = self._replacer, self._drawn - 1
         assert replacer
         try:
-            batch, bad_samples = self._runner.fetch(index, None, replacer.substitution(self._epoch, position, index))
+            batch, bad_samples = self._lane.fetch(index, replacer.substitution(self._epoch, position, index))
         except NoSubstituteError:
             if not replacer.add_later_indices(position):
                 raise
@@ -135,3 +132,14 @@ class IteratorWithoutWorkers(BaseIterator):
         if self._stages:
             self._stages.close()
         super()._end_pass()
+
+
+def restore_between_epochs(loader: DataLoader[Any], state: LoaderState, options: Options) -> None:
+    """Restore the dataset now, since the loop may prepare it for the next epoch before it calls `iter()`."""
+    saved = state.checkpoint
+    if saved and saved.finished and saved.num_workers == 0 and not isinstance(loader.dataset, IterableDataset):
+        spec = WorkerSpec.of(loader, 0, exact=options.exact)
+        lane = LaneInLoop(spec, Buffers().stack, state.dataset_record, state.reporter.warn_once)
+        lane.restore(saved.without_workers, None, None)
+        if lane.record:
+            state.dataset_record, lane.record.loaded = lane.record, saved.without_workers

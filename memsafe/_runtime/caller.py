@@ -10,7 +10,7 @@ import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -19,9 +19,11 @@ from torch.utils.data import ConcatDataset, Subset
 
 from memsafe._base.text import KIB, MIB
 from memsafe._core.commands import Submit
+from memsafe._core.model import Check, Restored
 from memsafe._core.tuner import QUICK_BATCH_SECONDS, Tuner
 from memsafe._executors.base import Result
 from memsafe._inspection import randomness
+from memsafe._inspection.dataset_generators import DatasetGenerators
 from memsafe._inspection.leaves import data_bytes
 from memsafe._lanes import collation
 from memsafe._lanes.jobs import Job
@@ -59,11 +61,12 @@ class CallerLane:
         is_gathered: bool,
         batches_to_come: int | None,
         budget_bytes: int | None,
+        notify: Callable[[str, str], None],
     ) -> None:
         if tuner is None:  # No worker has checked that reading leaves the dataset unchanged.
             spec = replace(spec, dataset=_shallow_copy(spec.dataset))
         self._spec, self._stages, self._tuner = replace(spec, fetch_concurrency=None), stages, tuner
-        self._runner = LaneRunner(self._spec, collation.Stacker(buffers.empty))
+        self._runner = LaneRunner(self._spec, collation.Stacker(buffers.empty), notify=notify)
         self._is_gathered, self._batches_to_come, self._budget_bytes = is_gathered, batches_to_come, budget_bytes
         self._stacks_everything = spec.batched and collation.is_stock_collation(spec.collate_fn)
         self._made: deque[Delivery] = deque()
@@ -142,7 +145,10 @@ class CallerLane:
 
     def _make_one(self, job: Job, state: LaneState) -> Delivery:
         runner, by_position = self._runner, self._spec.by_position
-        request = job.request(Submit(worker=0, task=0, job=job, lane=job.lane, state=state), by_position=by_position)
+        request = job.request(
+            Submit(worker=0, task=0, job=job, lane=job.lane, state=state, check=self._check_for(job)),
+            by_position=by_position,
+        )
         batch, result, error = None, _MADE, None
         try:
             runner.ready(request)
@@ -152,6 +158,16 @@ class CallerLane:
         except Exception:
             error = unwrap_error(wrap_error(f"in DataLoader worker process {job.lane}"))
         return Delivery(job, state if by_position else state.updated(runner.changes()), result, batch, error)
+
+    def _check_for(self, job: Job) -> Check:
+        started = self._runner.lanes.started
+        if self._spec.by_position:
+            return Check.LAST_BATCH
+        if self._runner.restored is Restored.OTHER_BITS:
+            return Check.NONE
+        if started.keys() == {job.lane}:  # It has this process to itself, so it has lost no state.
+            return Check.PASSED
+        return Check.LAST_BATCH if started else Check.REPLAY
 
     def _staged(self, delivery: Delivery) -> Delivery:
         assert self._stages
@@ -166,12 +182,30 @@ class CallerLane:
         if threads > 1:  # A worker has one thread, and the thread count can change a floating-point sum.
             torch.set_num_threads(1)
         try:
-            with randomness.preserved(), self._runner.generators_preserved(), self._spec.modes.applied():
+            with randomness.preserved(), self._dataset_preserved(), self._spec.modes.applied():
                 yield
         finally:
             torch_private.swap_worker_info(info)
             if threads > 1:
                 torch.set_num_threads(threads)
+
+    @contextlib.contextmanager
+    def _dataset_preserved(self) -> Iterator[None]:
+        """Put back the generators and the values that a lane changes, since here they are the user's own."""
+        if not self._tuner:
+            for lane in self._runner.lanes.started.values():
+                lane.carried.values.observe(by_reading=False)
+            try:
+                yield
+            finally:
+                self._runner.lanes.leave()
+            return
+        with self._generators.preserved():
+            yield
+
+    @functools.cached_property
+    def _generators(self) -> DatasetGenerators:
+        return DatasetGenerators(self._spec.dataset, self._spec.collate_fn)
 
     @functools.cached_property
     def _packer(self) -> Packer:

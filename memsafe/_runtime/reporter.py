@@ -15,10 +15,7 @@ _MAX_CHANGES, _MAX_BAD_SAMPLES_ADDED_UP = 1000, 10_000
 _SUMMARY_PATIENCE_SECONDS = 60
 _ENDINGS = {
     "lower plan": " The batches are unchanged.",
-    "new process": (
-        " The indices, their order and the workers' seeds are unchanged, and so are the batches unless the dataset "
-        "keeps state of its own in the worker. exact=True raises an error instead."
-    ),
+    "new process": " Each worker's state is carried over and checked. exact=True raises an error instead.",
 }
 
 

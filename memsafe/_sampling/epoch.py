@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from memsafe._lanes.positions import PositionReader
+from memsafe._lanes.in_loop import DatasetRecord
 from memsafe._lanes.state import LaneState
 from memsafe._sampling.ledger import Ledger
 from memsafe._sampling.rest import Rest
@@ -26,8 +26,8 @@ class Epoch:
     """With no workers: taken just before the first indices are drawn, which is when the loop first asks for a batch."""
     without_workers: LaneState = field(default_factory=LaneState)
     """With no workers: the dataset's state after the last batch that the loop received."""
-    positions: PositionReader | None = None
-    """With no workers: the reader of a map-style dataset's `state_dict`."""
+    dataset_record: DatasetRecord | None = None
+    """With no workers: what can read a map-style dataset's state between two batches."""
     first_index: Any = None
     batches: int = 0
     finished: bool = False

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from memsafe._lanes.index_history import IndexHistory
 from memsafe._sampling import indices
 from memsafe._sampling.layout import stock_kind
 from memsafe._sampling.ledger import Ledger, Recorded
@@ -26,8 +27,11 @@ class IndexFeed:
         self._is_recorded = not (isinstance(loader.dataset, IterableDataset) or stock_kind(loader))
         self.ledger: Ledger | None = None
         """The record of the iterator that was opened last."""
+        self.history: IndexHistory | None = None
+        """Set for a resume, whose lanes may have to make the epoch's earlier batches again."""
 
     def __call__(self) -> Iterator[Any]:
+        self.history = None
         return self.watched(self.recorded(self.open()))
 
     def open(self) -> Iterator[Any]:
@@ -41,4 +45,6 @@ class IndexFeed:
         return Recorded(source, self.ledger) if self.new_ledger() else source
 
     def watched(self, source: Iterator[Any]) -> Iterator[Any]:
+        if self.history:
+            source = Recorded(source, self.history)
         return self._watch(source) if self._watch else source

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from memsafe._lanes.index_history import IndexHistory
 from memsafe._sampling.tally import Keys, PackedTally, Tally, UnknownIndexError, append_keys
 
 _MIN_LOG_KEYS = 1 << 16
@@ -99,7 +100,7 @@ class Ledger:
 class Recorded:
     """Wraps an iterator over indices. Unlike `map` or a generator, it calls nothing on it but `__next__`."""
 
-    def __init__(self, source: Iterator[Any], ledger: Ledger | None = None) -> None:
+    def __init__(self, source: Iterator[Any], ledger: Ledger | IndexHistory | None = None) -> None:
         self.source, self._ledger = source, ledger
 
     def __iter__(self) -> "Recorded":

@@ -101,6 +101,12 @@ class Schedule:
             self.pending = dict(sorted({**self.pending, draw.position: draw}.items()))
             self.uncommitted = None
 
+    def start_again(self) -> None:
+        """Go back to the start of a stream's epoch. Its indices are all alike, so the same iterator serves."""
+        self.lanes = [Lane(lane.id, lane.delivered.at_epoch_start()) for lane in self.lanes]
+        self.pending, self.pulled, self.next_lane = {}, 0, 0
+        self.fill()
+
     def committed(self) -> "Schedule":
         """Return a copy in which the batch that is being returned to the loop is still pending."""
         twin = copy.copy(self)

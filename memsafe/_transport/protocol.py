@@ -19,6 +19,7 @@ class FetchRequest(NamedTuple):
     sample_limit_bytes: int
     audit: bool
     checks_caller: bool
+    batches_to_check: int
 
 
 class Init(NamedTuple):
@@ -75,6 +76,7 @@ class Ok(NamedTuple):
 
     packed: tuple[Any, ...]
     bad_samples: Any
+    history_check: Any
 
 
 class Raised(NamedTuple):
@@ -94,12 +96,20 @@ class Exhausted(NamedTuple):
     """The outcome of a request that found the lane's stream exhausted."""
 
 
+class Checked(NamedTuple):
+    """The outcome of a request for which the worker has only restored and checked the lane."""
+
+
+class NeedsNewWorker(NamedTuple):
+    """The outcome of a request whose lane cannot be restored in this worker."""
+
+
 class Reply(NamedTuple):
     """A worker's answer to one `FetchRequest`."""
 
     task: int
     outcome: Encoded
-    """`Ok`, `Raised`, `OutOfMemory` or `Exhausted`."""
+    """`Ok`, `Raised`, `OutOfMemory`, `Exhausted`, `Checked` or `NeedsNewWorker`."""
     new_buffers: list[SegmentRef]
     state_changes: Any
     timing: tuple[float, float] | None
@@ -107,6 +117,7 @@ class Reply(NamedTuple):
     paused: bool
     audit_sample: Any
     suits_caller: bool | None
+    restored: Any
 
 
 class SharedStorages(NamedTuple):
@@ -116,7 +127,7 @@ class SharedStorages(NamedTuple):
 
 
 class Advanced(NamedTuple):
-    """Reports changes to a lane's state in the middle of a batch, when a stream has given its first row."""
+    """Reports progress in mid-request: a stream has given its first row, or a replay has made a batch."""
 
     state_changes: Any
 
@@ -148,7 +159,7 @@ _KINDS: tuple[Any, ...] = (
     *(FetchRequest, Init, Load, Forget, Trim, Resume),
     *(Ready, CannotLoad, EarlyEstimate, Reply, Advanced, Measured, OwnCpus, Stack, Notice),
     SharedStorages,
-    *(Ok, Raised, OutOfMemory, Exhausted),
+    *(Ok, Raised, OutOfMemory, Exhausted, Checked, NeedsNewWorker),
 )
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
 

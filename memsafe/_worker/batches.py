@@ -1,6 +1,8 @@
 """Answers one request in a worker: makes the batch, packs it, and measures what that cost."""
 
 import contextlib
+import functools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +20,7 @@ from memsafe._lanes.fetch import OnSample
 from memsafe._lanes.gather import as_list
 from memsafe._lanes.jobs import LaneRequest, samples_in
 from memsafe._lanes.progress import Progress
+from memsafe._lanes.restore import NeedsNewWorker
 from memsafe._lanes.runner import LaneRunner
 from memsafe._lanes.spec import WorkerSpec
 from memsafe._system import processes
@@ -27,10 +30,11 @@ from memsafe._transport import protocol
 from memsafe._transport.errors import wrap_error
 from memsafe._transport.packing import Packer
 from memsafe._transport.protocol import FetchRequest
-from memsafe._worker.caller_check import CallerCheck
+from memsafe._worker.auto_check import AutoCheck
 from memsafe._worker.self_monitor import SelfMonitor
 
 _EARLY_SAMPLES = 2
+_REPLAY_REPORT_SECONDS = 0.1
 _LEAST_NAMED_GROWTH_BYTES = 8 * MIB
 
 Send = Callable[[tuple[Any, ...]], None]
@@ -45,12 +49,12 @@ class BatchMaker:
             spec,
             collation.Stacker(packer.empty),
             progress,
-            on_replayed=self._start_batch,
+            on_replayed=self._note_replayed,
             on_first_row=lambda changes: send(protocol.Advanced(state_changes=changes)),
-            notify=lambda text: send(protocol.Notice(topic="concurrency", text=text)),
+            notify=lambda topic, text: send(protocol.Notice(topic=topic, text=text)),
         )
         self._buffer_name: str | None = None
-        self._has_started = False
+        self._has_started, self._advanced_at = False, time.monotonic()
         self._growth: Growth | None = None
         self._named_bytes, self._what_grew = _LEAST_NAMED_GROWTH_BYTES // 2, ""
 
@@ -69,45 +73,61 @@ class BatchMaker:
         audit_sample, size_bytes, suits_caller = None, 0, None
         try:
             self._get_ready(lane_request)
-            spec, on_sample = self._spec, self._observer(request, lane_request.index)
-            audit = (
-                audits.BatchAudit(spec.dataset, spec.collate_fn, self.runner.dataset_generators)
-                if request.audit
-                else None
-            )
-            check = CallerCheck(spec) if request.checks_caller else None
-            batch, bad_samples = self.runner.make(lane_request, on_sample, upcoming)
-            if check:
-                check.record(batch, own_descriptors=DESCRIPTORS_PER_SEGMENT * len(packer.created))
-            packed = packer.pack(batch)
-            del batch
-            outcome, size_bytes = protocol.Ok(packed=tuple(packed), bad_samples=bad_samples), packed.size_bytes
-            audit_sample = audit and audit.evidence(as_list(lane_request.index), packer.digest(packed))
-            suits_caller = check.passes(lambda: self.runner.fetch_again(lane_request)) if check else None
+            if self.runner.has_just_checked:
+                self.runner.has_just_checked, timing = False, None
+                monitor.lap()
+                outcome = protocol.Checked()
+            else:
+                outcome, size_bytes, timing, audit_sample, suits_caller = self._make(request, lane_request, upcoming)
         except Exception as error:
             outcome = self._failure(lane_request.lane, error)
+            timing = monitor.lap()
             monitor.failed_batches += 1
             packer.forget([buffer.name for buffer in packer.created])
             packer.begin(None)
         progress.begin(0)
-        timing = monitor.lap()
         monitor.batches += 1
         if concurrent:
             monitor.read_bytes, monitor.concurrent_bytes = concurrent.read_bytes, concurrent.concurrent_bytes
         report, paused = self._check(request, size_bytes)
+        paused = paused or type(outcome) in (protocol.Checked, protocol.NeedsNewWorker)
         if paused and concurrent:
             concurrent.cancel()
         return protocol.Reply(
             task=lane_request.task,
             outcome=protocol.encode(outcome),
             new_buffers=[ref(buffer) for buffer in packer.created],
-            state_changes=None if lane_request.batch_seed else self.runner.changes(),
+            state_changes=None
+            if lane_request.batch_seed or type(outcome) is protocol.Checked
+            else self.runner.changes(),
             timing=timing,
             report=report,
             paused=paused,
             audit_sample=audit_sample,
             suits_caller=suits_caller,
+            restored=self.runner.restored,
         )
+
+    def _make(self, request: FetchRequest, lane_request: LaneRequest, upcoming: Upcoming) -> tuple[Any, ...]:
+        """Return the outcome, the batch's size, its timing, its audit, and whether the caller could have made it."""
+        spec, packer, lane = self._spec, self._packer, self.runner.lanes.current
+        audit = (
+            audits.BatchAudit(spec.dataset, spec.collate_fn, self.runner.dataset_generators) if request.audit else None
+        )
+        is_checked = lane and (request.checks_caller or request.batches_to_check)
+        check = AutoCheck(spec, lane.carried.values) if lane and is_checked else None
+        batch, bad_samples = self.runner.make(lane_request, self._observer(request, lane_request.index), upcoming)
+        if check and not bad_samples:
+            check.record(batch, own_descriptors=DESCRIPTORS_PER_SEGMENT * len(packer.created))
+        packed = packer.pack(batch)
+        del batch
+        audit_sample = audit and audit.evidence(as_list(lane_request.index), packer.digest(packed))
+        timing, history_check = self._monitor.lap(), None
+        if check and not bad_samples and (check.suits_caller or request.batches_to_check):
+            make = functools.partial(self.runner.make_again, lane_request)
+            history_check = tuple(check.make_again(make, request.batches_to_check))
+        outcome = protocol.Ok(packed=tuple(packed), bad_samples=bad_samples, history_check=history_check)
+        return outcome, packed.size_bytes, timing, audit_sample, check.suits_caller if check else None
 
     def close(self) -> None:
         """Release the dataset, so that its `__del__` and the `finally` blocks of an unfinished `__iter__` run."""
@@ -132,9 +152,13 @@ class BatchMaker:
     @contextlib.contextmanager
     def _starting(self, lane: int) -> Iterator[None]:
         self._has_started, cpus = True, processes.affinity()
-        torch.manual_seed(self._spec.base_seed + lane)  # As in stock, this seeds the accelerators' generators too.
+        torch.manual_seed(
+            self._spec.base_seed + lane * (not self._spec.by_position)
+        )  # As in stock, this seeds the accelerators' generators too.
         yield
-        if processes.affinity() != cpus:
+        if processes.affinity() != cpus and self._spec.by_position:
+            processes.set_affinity(cpus)  # Every worker has the id 0, so all have chosen the same CPUs.
+        elif processes.affinity() != cpus:
             with contextlib.suppress(ConnectionError):
                 self._send(protocol.OwnCpus())
 
@@ -151,16 +175,21 @@ class BatchMaker:
     def _failure(self, lane: int, error: Exception) -> tuple[Any, ...]:
         if isinstance(error, StopIteration) and self._spec.iterable:
             return protocol.Exhausted()
+        if isinstance(error, NeedsNewWorker):
+            return protocol.NeedsNewWorker()
         wrapped = wrap_error(f"in DataLoader worker process {lane}")
         if is_out_of_memory(error):
             return protocol.OutOfMemory(error=wrapped, sample=self._progress.sample_to_blame)
         return protocol.Raised(error=wrapped)
 
-    def _start_batch(self) -> None:
+    def _note_replayed(self) -> None:
         """Discard a replayed batch, so that the next one can use its shared buffer."""
         self._packer.forget([buffer.name for buffer in self._packer.created])
         self._packer.begin(self._buffer_name)
         self._progress.begin(0)
+        if time.monotonic() - self._advanced_at > _REPLAY_REPORT_SECONDS:
+            self._advanced_at = time.monotonic()
+            self._send(protocol.Advanced(state_changes=None))
 
     def _check(self, request: FetchRequest, size_bytes: int) -> tuple[Report | None, bool]:
         """Return a memory report if one is due, and whether to pause because the next batch could exceed the plan."""

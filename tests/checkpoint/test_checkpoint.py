@@ -11,7 +11,7 @@ from memsafe import DataLoader, MemsafeWarning
 from memsafe._checkpoint import checkpoint, state_codec
 from memsafe._inspection import randomness
 from memsafe._lanes.state import LaneState, Replay
-from memsafe._lanes.streams.position import RestorePoint, StreamPosition
+from memsafe._lanes.streams.position import Carried, RestorePoint, StreamPosition
 from memsafe._sampling.layout import Layout
 from memsafe._sampling.ledger import Drawn, Mark
 from memsafe._sampling.rest import Part, Rest, StockOrder
@@ -198,12 +198,13 @@ STORED_KEYS = {
     "StockOrder": "length generator",
     "SavedLane": "state batches ended",
     "SamplerSnapshot": "random members own_states numbers",
-    "LaneState": "random own_state stream held replay",
-    "Replay": "random held indices",
+    "LaneState": "random own_state stream held replay dataset_values first has_earlier_epochs init_seed",
+    "Replay": "random held indices dataset_values own_state digest is_only_way",
+    "Carried": "held dataset_values",
     "StreamPosition": "fetches dry batch_size digest trail first_row own_state recent own_state_at_start "
     "random_at_start random_at_first_row earlier_epochs first_epoch previous stateless settled lossy tolerant notice "
-    "old_digests",
-    "RestorePoint": "digest own_state random",
+    "old_digests whole_digests carried_at_start carried_at_end fields first_fields",
+    "RestorePoint": "digest own_state random fields",
 }
 
 
@@ -222,6 +223,7 @@ STORED_KEYS = {
         StockOrder(0),
         LaneState(),
         Replay(),
+        Carried(),
         StreamPosition(),
         RestorePoint(0, None, None),
     ],

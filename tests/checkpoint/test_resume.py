@@ -19,9 +19,11 @@ from memsafe._inspection import randomness
 from tests.checkpoint import samplers
 from tests.datasets import Decoder, Images, Rows, Shards, worker_identity
 from tests.lanes.test_positions import Visits
+from tests.lanes.test_restore import Counter
 from tests.loader.test_same_batches import Restless
 from tests.oracle import HAS_FORK, freeze, global_state, needs_fork, noise, seed_all
 from tests.scripts import run_script
+from tests.streams import HoldsGenerator
 
 RELEASED = Path(__file__).parent.parent / "stored" / "checkpoints"
 
@@ -271,6 +273,9 @@ def colours(rows):
 
 
 STORED = {
+    "counter": lambda: SafeDataLoader(Counter(length=14), 2, num_workers=2),
+    "direct-counter": lambda: SafeDataLoader(Counter(length=14), 2),
+    "later-epoch": lambda: SafeDataLoader(HoldsGenerator(), 4),
     "shared-out": lambda: SafeDataLoader(range(50), 3, sampler=DistributedSampler(range(50), 3, 1)),
     "two-to-three": lambda: SafeDataLoader(range(50), 3, sampler=samplers.Backwards(range(50), 3, 1)),
     "other-order": lambda: SafeDataLoader(Rows(18, len), 2, sampler=["x" * size for size in range(18, 0, -1)]),

@@ -1,11 +1,13 @@
-"""A resumed stream gives the rows that were still to come, or says that it does not."""
+"""A resumed stream gives the rows that were still to come, or starts its epoch again and says so."""
 
+import functools
 import itertools
 import json
 import random
 import signal
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import IterableDataset
@@ -14,6 +16,7 @@ from memsafe import DataLoader, MemsafeWarning
 from memsafe._inspection import randomness
 from tests import streams
 from tests.checkpoint.test_resume import events, split, stored
+from tests.datasets import worker_identity
 from tests.oracle import freeze, seed_all
 
 WAYS = {"direct": {}, "workers": {"num_workers": 2}, "persistent": {"num_workers": 2, "persistent_workers": True}}
@@ -87,12 +90,91 @@ def test_the_loops_own_draws_do_not_spoil_a_seek():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_stream_that_cannot_be_repeated_says_that_rows_are_lost(workers):
-    state, rest = split(DataLoader(streams.Unseeded(), 2, num_workers=workers), 5)
-    got, said = resumed(lambda: DataLoader(streams.Unseeded(), 2, num_workers=workers), state)
-    assert len(got) == len(rest) and said.count("rows are lost") == 1 and "seed its shuffles" in said
+def test_a_stream_that_cannot_be_repeated_starts_its_epoch_again(workers):
+    make = functools.partial(DataLoader, streams.Unseeded(), 2, num_workers=workers)
+    state, rest = split(make(), 5)
+    got, said = resumed(make, state)
+    assert len(got) == 5 + len(rest) and said.count("epoch starts again") == 1 and "seed its shuffles" in said
+    got, said = resumed(functools.partial(make, exact=False), state)
+    assert len(got) == len(rest) and said.count("rows are lost") == 1
     with pytest.raises(RuntimeError, match="does not give the same rows"):
-        resumed(lambda: DataLoader(streams.Unseeded(), 2, num_workers=workers, exact=True), state)
+        resumed(functools.partial(make, exact=True), state)
+
+
+class SharedShuffle(IterableDataset):
+    """Each copy has an order of its own, which its workers share out. The first worker's shard is short."""
+
+    def __init__(self, row=int):
+        self.order, self.row = random.Random().sample(range(60), 60), row
+
+    def __iter__(self):
+        worker, workers = worker_identity()[:2]
+        return map(self.row, self.order if workers < 2 else self.order[4:] if worker else self.order[:4])
+
+
+def one_hot(number):
+    return torch.zeros(50_000).index_fill_(0, torch.tensor([1 + 37 * number]), 1)
+
+
+def test_an_epoch_that_starts_again_has_the_rows_of_workers_that_had_ended_and_can_be_saved():
+    def make():
+        return DataLoader(data, 2, num_workers=2)
+
+    data = SharedShuffle()
+    state, _ = split(make(), 9)
+    data = SharedShuffle()
+    (loader := make()).load_state_dict(state)
+    with pytest.warns(MemsafeWarning):
+        first = list(itertools.islice(batches := iter(loader), 3))
+    got, _ = resumed(make, stored(loader.state_dict()))
+    assert sorted(torch.cat(first + got).tolist()) == [*range(60)] and freeze(got) == freeze(list(batches))
+
+
+def test_sparse_rows_in_another_order_are_noticed():
+    state, _ = split(DataLoader(SharedShuffle(one_hot), 10), 3)
+    got, said = resumed(lambda: DataLoader(SharedShuffle(one_hot), 10), state)
+    assert len(set(torch.cat(got).argmax(1).tolist())) == 60 and "starts again" in said
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_unseeded_augmentations_go_on_only_if_a_varying_field_shows_the_same_order(shuffled, workers):
+    def make():
+        data = SharedShuffle(lambda row: (row, "constant", random.Random().random()))
+        data.order = data.order if shuffled else range(60)
+        return DataLoader(data, 4, num_workers=workers)
+
+    got, said = resumed(make, split(make(), 5)[0])
+    assert sorted(rows_of(got)) == [*range(0 if shuffled else 20, 60)]
+    assert ("starts again" if shuffled else "same order") in said
+
+
+@pytest.mark.parametrize("way", ["direct", "persistent"])
+@pytest.mark.parametrize("place", ["class", "generator"])
+def test_state_anywhere_carries_into_the_next_epoch_though_the_loop_draws(place, way):
+    def make():
+        class Passes(IterableDataset):
+            passes = 0
+
+            def __init__(self):
+                self.rng = np.random.default_rng(0)
+
+            def __iter__(self):
+                Passes.passes += place == "class"
+                for _ in range(20):
+                    yield torch.rand(()) + 1000 * (Passes.passes if place == "class" else self.rng.integers(1000))
+
+        return DataLoader(Passes(), 5, **WAYS[way])
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        loader = make()
+        for _ in itertools.chain(loader, loader):
+            torch.rand(1)
+        state, random_state = stored(loader.state_dict()), randomness.capture()
+        expected = list(loader)
+    randomness.restore(random_state)
+    assert freeze(resumed(make, state)[0]) == freeze(expected)
 
 
 def test_a_stream_that_is_now_shorter_is_reported():
@@ -105,7 +187,7 @@ def test_a_stream_that_is_now_shorter_is_reported():
 
     state, _ = split(DataLoader(Numbers(20), 2, num_workers=1), 5)
     got, said = resumed(lambda: DataLoader(Numbers(4), 2, num_workers=1), state)
-    assert not got and "batch 3 is missing" in said
+    assert len(got) == 2 and "batch 3 is missing" in said
 
 
 def test_replay_never_calls_the_hooks():
@@ -211,7 +293,8 @@ def test_webdataset_resumes_exactly_if_it_is_seeded_and_says_so_if_not(tmp_path,
     between = stored(loader.state_dict())
     state, rest = split(loader, 5)
     got, said = resumed(make_loader, state)
-    assert (rows_of(got) == rows_of(rest)) == seeded and ("rows are lost" in said) != seeded
+    assert (rows_of(got) == rows_of(rest)) == seeded and ("starts again" in said) != seeded
+    assert seeded or sorted(rows_of(got)) == [*range(120)]
     got, said = resumed(make_loader, between)
     assert sorted(rows_of(got)) == [*range(120)] and not said
     assert (rows_of(got[5:]) == rows_of(rest)) == seeded

@@ -14,6 +14,7 @@ from memsafe import DataLoader
 from memsafe._checkpoint import checkpoint
 from memsafe._inspection import randomness
 from memsafe._lanes import positions
+from memsafe._lanes.time_budget import TimeBudget
 from tests.datasets import die
 from tests.mishaps import Faults, assert_undisturbed, said
 from tests.oracle import assert_same_epochs, freeze, needs_fork, noise, seed_all
@@ -143,7 +144,7 @@ def how_often(request, monkeypatch):
     """As if the hook were quick, slow or very slow."""
     period = {"every batch": 1, "seldom": 4, "never": 99}[request.param]
     calls = itertools.count(1)
-    monkeypatch.setattr(positions.PositionReader, "is_due", lambda _: next(calls) % period == 0)
+    monkeypatch.setattr(TimeBudget, "has_time", lambda _: next(calls) % period == 0)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from memsafe._inspection import randomness
 from memsafe._inspection.dataset_contents import holds_live_source
 from memsafe._lanes import collation
+from memsafe._lanes.jobs import LaneRequest
 from memsafe._lanes.runner import LaneRunner
 from memsafe._lanes.spec import WorkerSpec
 from memsafe._lanes.state import LaneState
@@ -51,10 +52,12 @@ class Lane:
         self.state, self.epoch = self.state.for_next_epoch(), self.epoch + 1
 
     def fetch(self):
-        self.runner.prepare(1, pickle.loads(pickle.dumps(self.state)) if self.is_new else None, self.epoch, None)
+        state = pickle.loads(pickle.dumps(self.state)) if self.is_new else None
+        request = LaneRequest(1, self.batch_size and [None] * self.batch_size, state, None, self.epoch, None, None)
+        self.runner.ready(request)
         self.is_new = False
         try:
-            return freeze(self.runner.fetch(self.batch_size and [None] * self.batch_size))
+            return freeze(self.runner.make(request))
         except (StopIteration, ZeroDivisionError) as error:
             return type(error)
         finally:

@@ -21,6 +21,7 @@ from memsafe._runtime.driver import Pool
 from memsafe._system import processes
 from tests import mishaps
 from tests.datasets import Decoder, Images, Pids, Rows, Shards, worker_identity
+from tests.lanes import test_restore as restore
 from tests.loader.test_same_batches import Restless, keep_as_list
 from tests.mishaps import Samples, leak
 from tests.oracle import HAS_FORK, MIB, assert_same, freeze, global_state, needs_fork, noise, seed_all
@@ -46,6 +47,59 @@ def test_batches_are_the_same_at_any_concurrency(seed, monkeypatch):
     monkeypatch.setattr(Tuner, "propose", lambda *_: rng.randint(0, 4))
     monkeypatch.setattr(config, "cpus_per_rank", lambda: 1 + seed)
     assert two_epochs(persistent_workers=seed % 2 == 1, **options) == expected
+
+
+def set_up(worker):
+    data = get_worker_info().dataset
+    data.offset = worker + np.random.rand() + get_worker_info().num_workers
+
+
+class SetUp(restore.Data):
+    def step(self, _):
+        return self.offset
+
+
+class Spawns(restore.Data):
+    rng = np.random.default_rng(1)
+
+    def step(self, _):
+        return self.rng.spawn(1)[0].random()
+
+
+class Statistics(restore.Counter):
+    def step(self, index):
+        return bool(super().step(index))
+
+
+def with_workers(workers, kind, monkeypatch, **options):
+    monkeypatch.setattr(Tuner, "propose", lambda *_: workers)
+    options |= {"num_workers": "auto", "epochs": 2, "worker_init_fn": set_up if kind is SetUp else None}
+    with mishaps.said() as texts:
+        batches = restore.run(SafeDataLoader, kind, **options)
+    return freeze(batches), " ".join(texts)
+
+
+@needs_fork
+@pytest.mark.parametrize("kind", [SetUp, Spawns, Statistics, restore.SeededInEachProcess, restore.SeededOnFirstUse])
+def test_how_a_process_sets_itself_up_changes_no_batch(kind, monkeypatch):
+    expected, texts = with_workers(0, kind, monkeypatch, persistent_workers=True)
+    assert with_workers(3, kind, monkeypatch, persistent_workers=True, saves=[30]) == (expected, texts)
+    assert "one worker" not in texts
+
+
+@needs_fork
+@pytest.mark.parametrize("kind", [restore.Counter, restore.LateCurriculum, restore.NativeCounter])
+def test_batches_that_depend_on_earlier_ones_are_those_of_one_worker(kind, monkeypatch):
+    got, texts = with_workers(3, kind, monkeypatch, saves=[9])
+    assert got == freeze(restore.run(torch.utils.data.DataLoader, kind, num_workers=1, epochs=2))
+    assert texts.count("runs one worker") == 1
+
+
+@needs_fork
+def test_data_that_is_not_repeatable_keeps_its_workers(monkeypatch):
+    monkeypatch.setattr(Tuner, "propose", lambda *_: 2)
+    data = Rows(40, lambda _: (os.getpid(), random.Random().random(), time.sleep(0.005) or 0))
+    assert len({pid for pid, _, _ in SafeDataLoader(data, None, num_workers="auto")}) > 1
 
 
 def test_no_two_batches_or_epochs_or_generators_draw_the_same_numbers():

@@ -73,6 +73,7 @@ class Loader:
     """The batches that cost `jump` more, which nothing foretells."""
     faults: dict[int, Fault] = field(default_factory=dict)
     holds_lock_at_fork: bool = False
+    has_hidden_state: bool = False
     failed_starts: dict[int, str] = field(default_factory=dict)
     """By the order of starting: `refused`, `kill` or `stop`."""
 
@@ -206,6 +207,7 @@ def _loader(rng, batches):
         loader.failed_starts = dict.fromkeys(
             range(start := rng.randrange(5), start + rng.randint(1, 3)), rng.choice(kinds)
         )
+    loader.has_hidden_state = chance(0.1)
     return loader
 
 

@@ -9,6 +9,7 @@ from memsafe._base.text import KIB
 from memsafe._core import events
 from memsafe._core.estimate import NOTHING, Report
 from memsafe._core.events import Exit, Outcome
+from memsafe._core.model import Check, Restored
 from memsafe._executors.base import Result
 from memsafe._system.limits import ProcessUsage
 from tests.simulation.scenario import FORKED_BYTES, SAMPLES_PER_BATCH, SPAWNED_BYTES, STALL_SECONDS
@@ -121,6 +122,7 @@ class Process:
         self._life, self._is_idle, self._is_blocked, self._wakes = None, False, False, None
         self._cpu_seconds, self._computes_since, self._busy_since = 0.0, None, None
         self._state, self._epoch, self._batches, self._failed_batches = None, None, 0, 0
+        self._checked_lanes, self._restored = set(), None
         self._last, self._routine_at = Report(NOTHING, 0, 0), self.machine.time + _ROUTINE_SECONDS
 
     @property
@@ -250,11 +252,15 @@ class Process:
     def _make(self, request):
         loader, machine, job = self.loader, self.machine, request.job
         cost, seconds = loader.cost_at(job.position), machine.delayed(loader.batch_seconds)
-        yield from self._prepare(request)
+        if self._needs_new_worker(request):
+            return events.Finished(worker=self.id, task=request.task, outcome=Outcome.NEEDS_NEW_WORKER, paused=True)
+        has_checked = yield from self._prepare(request)
         state = self._state
         self.executor.dataset.has_met_jump |= job.position in loader.jump_at
-        reply = events.Finished(worker=self.id, task=request.task, outcome=Outcome.OK)
-        if loader.shards and state.made_in_epoch >= loader.shards[job.lane]:
+        reply = events.Finished(worker=self.id, task=request.task, outcome=Outcome.OK, restored=self._restored)
+        if has_checked:
+            reply.outcome = Outcome.CHECKED
+        elif loader.shards and state.made_in_epoch >= loader.shards[job.lane]:
             reply.outcome = Outcome.EXHAUSTED
         else:
             reply.result = FakeResult(self.executor, job, state, request.bad_samples or ())
@@ -273,8 +279,8 @@ class Process:
             else:
                 reply.result.error = reply.outcome.name
         self._batches += 1
-        self._failed_batches += reply.outcome is not Outcome.OK
-        reply.timing = seconds, 0.95 * seconds * loader.waits
+        self._failed_batches += reply.outcome not in (Outcome.OK, Outcome.CHECKED)
+        reply.timing = None if has_checked else (seconds, 0.95 * seconds * loader.waits)
         is_outsized, before = reply.size_bytes > request.batch_bytes, self._last
         is_due = not request.ceiling_bytes or self.private_bytes - self.made_buffer_bytes > request.ceiling_bytes
         if is_outsized or is_due or machine.time > self._routine_at:
@@ -283,14 +289,23 @@ class Process:
             kept_bytes, batches = report.usage.private_bytes, max(1, report.whole_batches - before.whole_batches)
             gain_bytes = (kept_bytes - before.usage.private_bytes) // batches
             reply.paused = is_outsized or kept_bytes + report.working_bytes + gain_bytes > request.ceiling_bytes
+        reply.paused = reply.paused or has_checked
         return reply
 
     def _cost(self, request):
         """A jump is the first sample's doing."""
         return self.loader.cost if 0 in (request.bad_samples or ()) else self.loader.cost_at(request.job.position)
 
+    def _needs_new_worker(self, request):
+        """A lane's first batch cannot be checked, and hidden state is reached only by a replay in a new worker."""
+        if not request.state or self.loader.shards or (request.check is Check.PASSED and request.state.made):
+            return False
+        if not request.state.made or request.check is not Check.LAST_BATCH:
+            return self._batches > 0
+        return self.loader.has_hidden_state and request.state.made > 1
+
     def _prepare(self, request):
-        loader, job = self.loader, request.job
+        loader, job, has_checked = self.loader, request.job, False
         yield from self._init(request.lane)
         if request.state:
             self._state = request.state
@@ -301,11 +316,23 @@ class Process:
                     self.heap_bytes = loader.cost.working_bytes
                     self.executor.on_allocation()
                     yield loader.batch_seconds, not loader.waits
+            elif not loader.shards and request.state.made and request.check is not Check.PASSED:
+                if request.lane not in self._checked_lanes:  # The check makes one batch more.
+                    has_checked = True
+                    self._advance()
+                    self.kept_bytes += loader.cost.leak_bytes + (0 if self._batches else loader.scratch_bytes)
+                    self.heap_bytes = max(self.heap_bytes, loader.cost.working_bytes)
+                    self.executor.on_allocation()
+                    yield loader.batch_seconds, not loader.waits
+                if request.state.made > 1:
+                    self._checked_lanes.add(request.lane)
+                    self._restored = None if loader.has_hidden_state else Restored.CARRIED
         elif self._state and job.epoch.number != self._epoch:
             self._state = self._state.for_next_epoch()
         self._epoch = job.epoch.number
         if loader.shards and not self._state.made_in_epoch:
             self.outbox.append(events.Advanced(worker=self.id, state_changes={"can_be_checked": True}))
+        return has_checked
 
     def _read_samples(self, request, reply, seconds, kept_bytes):
         loader, cost = self.loader, self._cost(request)

@@ -158,6 +158,7 @@ class LocalExecutor:
             sample_limit_bytes=request.sample_limit_bytes,
             audit=job.audit,
             checks_caller=request.checks_caller,
+            batches_to_check=job.batches_to_check,
         )
         connection.send(message, (buffer,) if buffer and is_new else ())
 
@@ -321,18 +322,24 @@ class LocalExecutor:
             report=reply.report,
             paused=reply.paused,
             suits_caller=reply.suits_caller,
+            restored=reply.restored,
         )
         lent = connection.lent.pop(reply.task, None)
         match outcome:
             case protocol.Ok():
                 packed = Packed._make(outcome.packed)
                 result = event.result = _PackedResult(packed, None, outcome.bad_samples, reply.audit_sample)
+                result.history_check = outcome.history_check
                 event.outcome, event.size_bytes, result._buffers = Outcome.OK, packed.size_bytes, buffers
                 result._shared, connection.shared = connection.shared, []
                 if packed.used_bytes:
                     event.buffer_bytes = packed.buffer_bytes
                     buffers.record_filled(packed.used_bytes)
                     lent = None if lent in packed.used_bytes else lent
+            case protocol.Checked():
+                event.outcome = Outcome.CHECKED
+            case protocol.NeedsNewWorker():
+                event.outcome = Outcome.NEEDS_NEW_WORKER
             case protocol.Raised():
                 event.outcome = Outcome.RAISED
                 event.result = Result(error=functools.partial(unwrap_error, outcome.error))

@@ -109,6 +109,8 @@ class Launcher:
                 self._template = Template(lambda connection, slot: main.main(connection, slot, setup))
                 self._template_usage = ProcessUsage(_NEW_TEMPLATE_BYTES, self._config.parent.commit_bytes)
                 self._template_read_at = time.monotonic()
+        if spec := self._find_spec():
+            spec.is_late_copy = True
 
     def template_usage(self, is_urgent: bool) -> ProcessUsage:
         if self._pickled:

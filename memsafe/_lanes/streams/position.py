@@ -1,6 +1,7 @@
 """Records how far a lane has read an iterable dataset, with the data needed to return there and check the rows."""
 
-from typing import NamedTuple
+import itertools
+from typing import Any, NamedTuple
 
 from memsafe._inspection import digests
 from memsafe._inspection.randomness import RandomState
@@ -11,6 +12,14 @@ _CHECKED_ROWS, _CHECKED_FETCHES = 8, 2
 _MAX_EPOCH_RUNS = 64
 _DIGEST_BYTES = 4
 _HISTORY_BITS = 7
+_FIELD_MODULUS = 2**61 - 1
+
+
+class Carried(NamedTuple):
+    """The generators and the plain values that a stream holds between two epochs."""
+
+    dataset_generators: dict[str, Any] | None = None
+    dataset_values: dict[str, Any] | None = None
 
 
 class Fetch(NamedTuple):
@@ -25,6 +34,9 @@ class Fetch(NamedTuple):
     settled: bool
     has_hooks: bool
     """Whether the dataset's `state_dict` is in use. Even so, `dataset_state` is None where it was not due."""
+    whole_digest: int | None = None
+    carried: Carried | None = None
+    fields: tuple[int, ...] = ()
 
 
 class RestorePoint(NamedTuple):
@@ -33,6 +45,7 @@ class RestorePoint(NamedTuple):
     digest: int
     dataset_state: PickledState | None
     random: RandomState | None
+    fields: tuple[int, ...] = ()
 
 
 class StreamPosition(NamedTuple):
@@ -66,11 +79,18 @@ class StreamPosition(NamedTuple):
     """True if only this epoch's first fetch can have changed the dataset, so the next epoch depends on no more."""
     lossy: bool = False
     """True once loading the dataset's `state_dict` has failed to reproduce its rows."""
-    tolerant: bool = False
-    """Set for a position from a checkpoint: if the rows differ, warn and continue instead of raising."""
+    is_loaded: bool = False
+    """Set for a position from a checkpoint. If its rows cannot be found again, the epoch starts again."""
     notice: str = ""
     old_digests: int = 0
     """How many fetches were digested as in checkpoint formats 1 and 2, which called the rows' own methods."""
+    whole_digests: tuple[tuple[int, int], ...] = ()
+    """The numbers of the first fetch and of two recent ones, each with a digest of all of its batch."""
+    carried_at_start: Carried | None = None
+    carried_at_end: Carried | None = None
+    fields: tuple[int, ...] = ()
+    """For each of the batches' fields, the sum of its digests in this epoch, weighted by the fetch's number."""
+    first_fields: tuple[int, ...] = ()
 
     @property
     def batches(self) -> int:
@@ -100,11 +120,17 @@ class StreamPosition(NamedTuple):
         restore_points: tuple[RestorePoint, ...] = ()
         if fetch.has_hooks:
             kept = max(_CHECKED_FETCHES, -(-_CHECKED_ROWS // (fetch.batch_size or 1)))
-            restore_points = (*self.restore_points, RestorePoint(self.digest, self.dataset_state, random_before))
+            restore_points = (
+                *self.restore_points,
+                RestorePoint(self.digest, self.dataset_state, random_before, self.fields),
+            )
             if len(restore_points) > kept and (
                 restore_points[-kept].dataset_state or not restore_points[0].dataset_state
             ):
                 restore_points = restore_points[-kept:]
+        whole_digests = self.whole_digests
+        if fetch.whole_digest is not None:
+            whole_digests = (*whole_digests[:1], *whole_digests[1:][-1:], (fetches, fetch.whole_digest))
         return self._replace(
             fetches=fetches,
             dry=fetch.dry,
@@ -117,6 +143,10 @@ class StreamPosition(NamedTuple):
             previous=None,
             stateless=fetch.stateless,
             settled=fetch.settled,
+            whole_digests=whole_digests,
+            carried_at_end=fetch.carried,
+            fields=_added(self.fields, fetch.fields, fetches),
+            first_fields=self.first_fields if self.fetches else fetch.fields,
         )
 
     def restore_point_after(self, fetches: int) -> RestorePoint | None:
@@ -150,7 +180,23 @@ class StreamPosition(NamedTuple):
             previous=self._replace(previous=self.previous and self.previous._replace(previous=None)),
             stateless=self.stateless,
             lossy=self.lossy,
-            tolerant=self.tolerant,
+            is_loaded=self.is_loaded,
+        )
+
+    def has_order_of(self, other: "StreamPosition") -> bool:
+        """Return whether some field that varies from batch to batch, such as the labels, has been the same in both."""
+        batches = self.batches * (self.batches + 1) // 2
+        fields = zip(self.fields, other.fields, self.first_fields, strict=False)
+        return any(ours == theirs != first * batches % _FIELD_MODULUS for ours, theirs, first in fields)
+
+    def at_epoch_start(self) -> "StreamPosition":
+        """Return the position from which this epoch is read again, with nothing of it to compare."""
+        return StreamPosition(
+            batch_size=self.batch_size,
+            earlier_epochs=self.earlier_epochs,
+            first_epoch=self.first_epoch,
+            stateless=self.stateless,
+            lossy=self.lossy,
         )
 
     def after_first_fetch(self) -> "StreamPosition":
@@ -175,6 +221,11 @@ class StreamPosition(NamedTuple):
             stateless=self.stateless,
             settled=self.settled,
         )
+
+
+def _added(sums: tuple[int, ...], fields: tuple[int, ...], number: int) -> tuple[int, ...]:
+    pairs = itertools.zip_longest(sums, fields, fillvalue=0)
+    return tuple([(total + field * number) % _FIELD_MODULUS for total, field in pairs])
 
 
 def _history_slot(fetches: int) -> int | None:

@@ -1,30 +1,54 @@
 """Reads one epoch of an iterable dataset as stock does, in a worker or in the caller, and tracks its position."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from memsafe._inspection import randomness
 from memsafe._inspection.dataset_contents import DatasetSnapshot
-from memsafe._inspection.digests import digest
+from memsafe._inspection.digests import digest, digest_and_fields, whole_digest
 from memsafe._inspection.randomness import RandomState
 from memsafe._integrations import hugging_face_streams
 from memsafe._lanes import state_hooks
+from memsafe._lanes.carried import CarriedState
 from memsafe._lanes.positions import PositionReader
+from memsafe._lanes.spec import WorkerSpec
 from memsafe._lanes.state_hooks import PickledState
-from memsafe._lanes.streams.position import Fetch, StreamPosition
+from memsafe._lanes.streams.position import Carried, Fetch, StreamPosition
+from memsafe._lanes.time_budget import TimeBudget
 
 OnRow = Callable[[Any], None]
+_MAX_UNSAVED_FETCHES = 4096  # Each of them is recorded, so that it can be made again.
 
 
 class Stream(NamedTuple):
     """An iterable dataset, and how to open it."""
 
-    dataset: Any
+    spec: WorkerSpec
     make_fetcher: Callable[[], Any]
     """Calls `iter(dataset)`."""
-    uses_hooks: bool
-    shares_random: bool
-    """True with no workers, where the loop draws from the same global generators between batches."""
+    carried: CarriedState
+    """Follows the dataset's generators and plain values through all epochs."""
+
+    @property
+    def dataset(self) -> Any:
+        return self.spec.dataset
+
+    @property
+    def uses_hooks(self) -> bool:
+        return self.spec.seeks
+
+    @property
+    def shares_random(self) -> bool:
+        """Return True with no workers, where the loop draws from the same global generators between batches."""
+        return not self.spec.lanes
+
+    def read_carried(self) -> Carried:
+        self.carried.values.observe()
+        return Carried(self.carried.generators.state() or None, self.carried.values.state() or None)
+
+    def load_carried(self, carried: Carried) -> None:
+        self.carried.load(carried)
 
 
 class StreamReader:
@@ -37,6 +61,11 @@ class StreamReader:
         dataset, self._stream = stream.dataset, stream
         hugging_face_streams.forget_loaded(dataset)
         self._snapshot: DatasetSnapshot | None = hugging_face_streams.snapshot_around(dataset)
+        stream.carried.values.observe(by_reading=not stream.shares_random)
+        carried = stream.read_carried() if start.earlier_epochs and not start.stateless else None
+        self._state_budget, self._digest_budget, self._unsaved_fetches = TimeBudget(), TimeBudget(), 0
+        self.checked_fetches: Container[int] = ()
+        """The fetches, counted from 1, that must get a whole digest because a replay compares it."""
         self._watcher, self._random = randomness.ChangeTracker(), randomness.capture()
         self.fetcher = fetcher = (open_fetcher or stream.make_fetcher)()
         self._saves = stream.uses_hooks and any(map(state_hooks.has_hooks, (dataset, fetcher.dataset_iter)))
@@ -51,7 +80,10 @@ class StreamReader:
         self.last_fetch: Fetch | None = None
         self.generators_set: set[str] = set()  # The global generators that the dataset's `load_state_dict` set.
         self.position = start._replace(
-            dataset_state=dataset_state, dataset_state_at_start=dataset_state, random_at_start=self._random
+            dataset_state=dataset_state,
+            dataset_state_at_start=dataset_state,
+            random_at_start=self._random,
+            carried_at_start=carried,
         )
 
     def fetch(self, index: Any, on_row: OnRow | None = None, on_first_row: Callable[[int], None] | None = None) -> Any:
@@ -72,7 +104,10 @@ class StreamReader:
         except Exception as error:
             self._record(index, digest(type(error).__name__), random)
             raise
-        self._record(index, self._digest(batch), random)
+        found, fields = (
+            (self._digest(batch), ()) if position.fetches < position.old_digests else digest_and_fields(batch)
+        )
+        self._record(index, found, random, whole=self._whole_digest(batch), fields=fields)
         return batch
 
     def use(self, fetcher: Any) -> None:
@@ -122,10 +157,21 @@ class StreamReader:
                 on_row(row)
             yield row
 
-    def _record(self, index: Any, batch_digest: int, random: RandomState | None, *, dry: bool = False) -> None:
+    def _record(
+        self,
+        index: Any,
+        batch_digest: int,
+        random: RandomState | None,
+        *,
+        dry: bool = False,
+        whole: int | None = None,
+        fields: tuple[int, ...] = (),
+    ) -> None:
         position = self.position
         is_due = dry or self.fetcher.ended or position.fetches.bit_count() < 2
         has_changed = not self._snapshot or (is_due and not self._snapshot.is_current())
+        # The snapshot does not look into classes, closures or globals.
+        has_changed = (is_due and self._stream.carried.values.observe()) or has_changed
         if has_changed:
             self._snapshot = (
                 hugging_face_streams.snapshot_around(self._stream.dataset)
@@ -135,7 +181,7 @@ class StreamReader:
         if self._stream.shares_random and not position.fetches:
             position = position._replace(random_at_first_row=random)
         is_last = dry or self.fetcher.ended
-        dataset_state = self._dataset_state() if self._saves and (self._positions.is_due() or is_last) else None
+        dataset_state = self._dataset_state() if self._saves and (self._is_state_due() or is_last) else None
         self.last_fetch = Fetch(
             batch_digest,
             dry,
@@ -145,13 +191,33 @@ class StreamReader:
             stateless=position.stateless and not has_changed,
             settled=bool(self._snapshot) and (position.settled or not position.fetches),
             has_hooks=self._saves,
+            whole_digest=whole,
+            fields=fields,
+            carried=self._stream.read_carried() if dry and (has_changed or not position.stateless) else None,
         )
         self.position = position.after(self.last_fetch, random)
 
+    def _is_state_due(self) -> bool:
+        """Batches after which the state was not read are made again when the last state is loaded."""
+        self._unsaved_fetches += 1
+        return self._state_budget.has_time() or self._unsaved_fetches > _MAX_UNSAVED_FETCHES
+
     def _dataset_state(self) -> PickledState | None:
-        state = self._positions.read(lambda: state_hooks.stream_state(self.fetcher)) if self._saves else None
-        self._saves = self._saves and not self._positions.holds_data
+        if not self._saves:
+            return None
+        started_at, self._unsaved_fetches = perf_counter(), 0
+        state = self._positions.read(lambda: state_hooks.stream_state(self.fetcher))
+        self._state_budget.charge_since(started_at)
+        self._saves = not self._positions.holds_data
         return state
+
+    def _whole_digest(self, batch: Any) -> int | None:
+        """Every batch gets a quick digest of a sample, which can miss sparse rows. So some get a whole one too."""
+        if not (self._digest_budget.has_time() or self.position.fetches + 1 in self.checked_fetches):
+            return None
+        started_at, found = perf_counter(), whole_digest(batch)
+        self._digest_budget.charge_since(started_at)
+        return found
 
     def _digest(self, value: Any) -> int:
         return digest(value, calls_methods=self.position.fetches < self.position.old_digests)

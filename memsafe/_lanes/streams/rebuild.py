@@ -3,8 +3,12 @@
 These methods are tried in order, cheapest first. After one fails, its changes to the dataset are undone.
 1. Load the dataset's `state_dict` from a few batches back, and make those batches again.
 2. Load the `state_dict` from the start of the epoch, and replay the epoch.
-3. Read one row of each earlier epoch, then replay this one. That suits a dataset that counts calls of `__iter__`.
-4. Replay every earlier epoch in full, and then this one.
+3. Load the generators and plain values from the start of the epoch, and replay the epoch.
+4. Read one row of each earlier epoch, then replay this one. That suits a dataset that counts calls of `__iter__`.
+5. Replay every earlier epoch in full, and then this one.
+If none gives the same batches, they are tried again for the same order: one field that varies, such as the labels,
+must match throughout. If that fails too, a resume starts the epoch again, and a new worker raises.
+With `exact=False` both go on from there.
 
 An epoch with no batch yet has nothing to check. In that case the previous epoch is restored instead, up to the point
 where it stopped changing the dataset.
@@ -30,9 +34,15 @@ _ADVICE = (
     "as it was. With no workers it shares the global generators with the loop, so use num_workers=1. Or give it a "
     "`state_dict` and `load_state_dict` that hold all its state, buffers included."
 )
-_LOST = (
-    "this iterable dataset does not give the same rows as when the state was saved: {}. The epoch goes on, but unless "
-    "only random augmentations differ, rows are lost and others are repeated. " + _ADVICE
+_DIFFERS = "this iterable dataset does not give the same rows when it is read again: {}. "
+_LOST = _DIFFERS + "The epoch goes on, but unless only augmentations differ, rows are lost and others are repeated. "
+STARTED_AGAIN = _DIFFERS + (
+    "So that no row is lost, its epoch starts again, and the rows from before the save are repeated. To go on from the "
+    "saved position instead, pass exact=False. " + _ADVICE
+)
+_AUGMENTED = (
+    "this iterable dataset gives its rows in the same order when it is read again, but some fields differ, as random "
+    "augmentations do. It goes on from the same row."
 )
 _LOSSY = (
     "this iterable dataset's own `state_dict` does not bring back the same rows, as when it leaves out a shuffle "
@@ -45,6 +55,10 @@ class StreamDivergedError(RuntimeError):
     """An iterable dataset gave different rows when it was read again, so continuing would repeat or lose some."""
 
 
+class StartEpochAgain(StreamDivergedError):
+    """A resumed stream gave different rows. Its argument says how."""
+
+
 class _Mismatch(BaseException):
     """Signals that replayed rows differ. It is not an `Exception`, so that it is not mistaken for a dataset's error."""
 
@@ -55,25 +69,30 @@ def open_at(
     """Return a reader at `target`, and set the global generators to `random` if that is given.
 
     At the start of an epoch they are set before `iter(dataset)`, which may then draw from them.
+
+    Raises:
+        StartEpochAgain: `target` is from a checkpoint, and its rows cannot be found again.
+        StreamDivergedError: The same, for a new worker or with `exact=True`.
     """
     if not stream.uses_hooks:
         target = target.without_dataset_states()
     if not (target.fetches or target.earlier_epochs or target.random_at_start or target.dataset_state):
         return StreamReader(stream, StreamPosition())
-    reader = _Rebuild(stream, target.tolerant, on_replayed).reach(target, random)
-    reader.position, reader.records_random = reader.position._replace(tolerant=False), stream.shares_random
+    reader = _Rebuild(stream, target.is_loaded, on_replayed).reach(target, random)
+    reader.position, reader.records_random = reader.position._replace(is_loaded=False), stream.shares_random
     return reader
 
 
 class _Rebuild:
     """One attempt to restore a stream. It tries the methods that the module's docstring lists."""
 
-    def __init__(self, stream: Stream, tolerant: bool, on_replayed: OnReplayed | None) -> None:
-        self._stream, self._tolerant, self._on_replayed = stream, tolerant, on_replayed
+    def __init__(self, stream: Stream, is_loaded: bool, on_replayed: OnReplayed | None) -> None:
+        self._stream, self._is_loaded, self._on_replayed = stream, is_loaded, on_replayed
         self._snapshot, self._random = hugging_face_streams.snapshot_around(stream.dataset), randomness.capture()
         self._is_live = dataset_contents.holds_live_source(stream.dataset)
-        self._notice = ""
+        self._notice, self._carried = "", stream.read_carried()
         self._generators_set: set[str] = set()
+        self._compares_order = False
 
     def reach(self, target: StreamPosition, random: RandomState | None) -> StreamReader:
         if not target.fetches:
@@ -82,7 +101,7 @@ class _Rebuild:
             try:
                 reader = self._checked(target)
             except _Mismatch as mismatch:
-                self._give_up(mismatch)
+                self._give_up(mismatch, has_given_rows=True)
                 reader = self._unchecked(target)
             if random:
                 randomness.restore(random)
@@ -105,7 +124,9 @@ class _Rebuild:
                 if not previous.dry:  # After a complete epoch, the next has every row even if its order differs.
                     self._give_up(mismatch)
                 dataset_state = previous.dataset_state
-                if not dataset_state:
+                if previous.carried_at_end and not dataset_state:
+                    self._stream.load_carried(previous.carried_at_end)
+                elif not dataset_state:
                     self._start_earlier_epochs(target)
         elif previous:
             dataset_state = None
@@ -121,6 +142,23 @@ class _Rebuild:
     def _checked(self, target: StreamPosition) -> StreamReader:
         if target.digest_history is None and not target.restore_points:
             return self._unchecked(target)
+        try:
+            return self._by_any_method(target)
+        except _Mismatch as mismatch:
+            if self._is_live or self._stream.spec.exact or target.batches < 2 or len(target.fields) < 2:
+                raise
+            failure = _Mismatch(*mismatch.args)
+        try:
+            self._compares_order = True
+            reader = self._by_any_method(target)
+        except _Mismatch:
+            raise failure from None
+        finally:
+            self._compares_order = False
+        self._notice = self._notice if target.dry else _AUGMENTED
+        return reader
+
+    def _by_any_method(self, target: StreamPosition) -> StreamReader:
         methods, failure = list(self._methods(target)), _Mismatch("its own state was the only way back")
         for method in methods:
             try:
@@ -147,9 +185,11 @@ class _Rebuild:
         if target.digest_history is not None:
             if self._is_usable(target.dataset_state_at_start):
                 yield self._replay_from_dataset_state
+            if target.carried_at_start and any(target.carried_at_start):
+                yield self._replay_from_carried
             yield self._replay
             # A live source loses each row that is replayed.
-            if target.first_epoch and not (self._is_live and target.stateless):
+            if target.first_epoch and not (self._is_live and target.stateless) and not self._compares_order:
                 yield self._replay_every_epoch
 
     def _seek(self, target: StreamPosition) -> StreamReader:
@@ -159,12 +199,17 @@ class _Rebuild:
             self._stream, StreamPosition(stateless=target.stateless), self._opener(point.dataset_state)
         )
         reader.position = target._replace(
-            fetches=target.fetches - len(target.restore_points), digest=point.digest, dry=False
+            fetches=target.fetches - len(target.restore_points), digest=point.digest, fields=point.fields, dry=False
         )
         return self._replay_to(reader, target)
 
     def _replay_from_dataset_state(self, target: StreamPosition) -> StreamReader:
         return self._replay_to(self._open(target, target.dataset_state_at_start), target)
+
+    def _replay_from_carried(self, target: StreamPosition) -> StreamReader:
+        assert target.carried_at_start
+        self._stream.load_carried(target.carried_at_start)
+        return self._replay_to(self._open(target), target)
 
     def _replay(self, target: StreamPosition) -> StreamReader:
         self._start_earlier_epochs(target)
@@ -208,14 +253,7 @@ class _Rebuild:
         new_epoch: bool = False,
     ) -> StreamReader:
         """Return a reader at the start of `target`'s epoch."""
-        start = StreamPosition(
-            batch_size=target.batch_size,
-            earlier_epochs=target.earlier_epochs,
-            first_epoch=target.first_epoch,
-            previous=target.previous,
-            stateless=target.stateless,
-            lossy=target.lossy,
-        )
+        start = target.at_epoch_start()._replace(previous=target.previous)
         if random := target.random_at_start or random:
             randomness.restore(random)
         if not dataset_state or not self._is_usable(dataset_state):
@@ -234,11 +272,12 @@ class _Rebuild:
 
     def _replay_to(self, reader: StreamReader, target: StreamPosition) -> StreamReader:
         def check_first_row(row_digest: int) -> None:
-            if target.first_row not in (None, row_digest):
+            if target.first_row not in (None, row_digest) and not self._compares_order:
                 raise _Mismatch("its first row differs")
 
         index = None if target.batch_size is None else [None] * target.batch_size
         reader.records_random, reader.position = True, reader.position._replace(old_digests=target.old_digests)
+        whole_digests = reader.checked_fetches = dict(target.whole_digests)
         for fetches in range(reader.position.fetches, target.fetches):
             point, how = target.restore_point_after(fetches), "differs"
             if random := point.random if point else None if fetches else target.random_at_first_row:
@@ -252,9 +291,15 @@ class _Rebuild:
             except Exception as error:  # The first run may have raised this too. The digest will tell.
                 how = f"raised {error!r}"
             self._note_progress()
+            if self._compares_order:
+                continue
+            if whole_digests.get(fetches + 1) not in (None, reader.last_fetch and reader.last_fetch.whole_digest):
+                raise _Mismatch(f"batch {fetches + 1} {how}")
             if target.digest_after(fetches + 1) not in (None, reader.position.digest):
                 exactly = fetches == 0 or target.digest_after(fetches) is not None
                 raise _Mismatch(f"batch {fetches + 1}{'' if exactly else ', or one shortly before,'} {how}")
+        if self._compares_order and not target.has_order_of(reader.position):
+            raise _Mismatch("its order differs")
         return reader
 
     def _note_progress(self, is_batch: bool = True) -> None:
@@ -263,16 +308,20 @@ class _Rebuild:
 
     def _undo(self) -> None:
         hugging_face_streams.forget_loaded(self._stream.dataset)
+        self._stream.load_carried(self._carried)
         self._snapshot.restore()
         randomness.restore(self._random)
 
-    def _give_up(self, mismatch: _Mismatch) -> None:
-        if not self._tolerant:
+    def _give_up(self, mismatch: _Mismatch, *, has_given_rows: bool = False) -> None:
+        exact = self._stream.spec.exact
+        if exact or (exact is None and not self._is_loaded):
+            fix = " To go on all the same, pass exact=False." * (exact is None)
             raise StreamDivergedError(
-                f"this iterable dataset does not give the same rows when it is read again: {mismatch}. Going on "
-                f"would repeat some rows and lose others. {_ADVICE}"
+                f"{_DIFFERS.format(mismatch)}Going on would repeat some rows and lose others. {_ADVICE}{fix}"
             ) from None
-        self._notice = _LOST.format(mismatch)
+        if exact is None and has_given_rows:
+            raise StartEpochAgain(str(mismatch)) from None
+        self._notice = _LOST.format(mismatch) + _ADVICE
 
     def _is_usable(self, dataset_state: PickledState | None) -> bool:
         return bool(dataset_state and positions.may_load(self._stream.dataset, dataset_state))
