@@ -59,7 +59,7 @@ class Context(NamedTuple):
 
     spec: WorkerSpec
     make: Callable[[Any], Any]
-    """Makes the batch of an index from the present state, in private memory."""
+    """Makes the batch of an index from the present state. It is valid until `on_progress` is called."""
     notify: Callable[[str, str], None]
     on_progress: Callable[[], None] = lambda: None
 

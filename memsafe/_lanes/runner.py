@@ -207,20 +207,13 @@ class LaneRunner:
         return self._fetcher.dataset_generators
 
     def context(self) -> Context:
-        return Context(self.spec, self.make_privately, self._notify, self._on_replayed)
+        return Context(self.spec, self._make_for_check, self._notify, self._on_replayed)
 
-    def make_privately(self, index: Any) -> Any:
+    def _make_for_check(self, index: Any) -> Any:
         """Make a batch for a check. A crash in it is not blamed on a sample of the request in hand."""
         self._progress.begin(samples_in(index))
         samples = Fetcher(self.spec.dataset, self.spec.batched).fetch_samples(gather.as_list(index))
-        return self.spec.collation(collation.stack_privately)(samples)
-
-    def make_again(self, request: LaneRequest) -> Any:
-        """Make a position-seeded batch a second time."""
-        if self.concurrent:
-            self.concurrent.close()
-        self._prepare_for(request)
-        return self.make_privately(request.index)
+        return self._collate(samples)
 
     def calls(self, index: Any, skipped: Container[int]) -> dict[int, Callable[[], Any]]:
         return self._fetcher.calls(index, skipped)

@@ -1,51 +1,49 @@
-"""Finds out, in a worker, where `"auto"` may make a dataset's batches, by making one of them twice.
+"""Finds out, in a worker, where `"auto"` may make a dataset's batches, by making a few samples of one twice.
 
 Any process will do only if a batch does not depend on those that its process has made before. The caller's process
 will do only if, beside that, reading leaves the dataset unchanged and leaves no file open for later forks to share.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from memsafe._base.text import MIB
 from memsafe._inspection.dataset_contents import DatasetSnapshot
-from memsafe._inspection.dataset_values import DatasetValues
 from memsafe._inspection.digests import whole_digest
-from memsafe._inspection.leaves import data_bytes
-from memsafe._lanes.spec import WorkerSpec
+from memsafe._lanes.gather import as_list
+from memsafe._lanes.jobs import LaneRequest, samples_in
+from memsafe._lanes.runner import LaneRunner
 from memsafe._system import processes
 
-_MAX_BATCH_BYTES = 16 * MIB  # A larger batch is never cheap.
+_SAMPLES = 4
 
 
-class HistoryCheck(NamedTuple):
-    """The digest of a batch, and whether the same process gave another when it made the batch again."""
-
+class AutoCheck(NamedTuple):
     digest: int
     differs: bool
+    """Whether the samples came out differently when the same process made them again."""
+    suits_caller: bool
 
 
-class AutoCheck:
-    """Checks one batch. Create it just before the batch, then call `record` and `make_again`."""
+def check(runner: LaneRunner, request: LaneRequest, batches_to_come: int, discard: Callable[[], None]) -> AutoCheck:
+    """Call this between `ready` and `make`. `discard` frees the memory of a batch that has been made for the check."""
+    spec, lane, index = runner.spec, runner.lanes.current, as_list(request.index)
+    assert lane and request.batch_seed
+    few = index[:_SAMPLES] if spec.batched and type(index) is list else index
+    seed, values = request.batch_seed, lane.carried.values
 
-    def __init__(self, spec: WorkerSpec, values: DatasetValues) -> None:
-        self._snapshot = DatasetSnapshot(spec.dataset, spec.collate_fn, generators=False)
-        self._open_files, self._values = processes.open_file_count() or 0, values
-        self.suits_caller = False
-
-    def record(self, batch: Any, own_descriptors: int) -> None:
-        has_opened = (processes.open_file_count() or 0) > self._open_files + own_descriptors
-        is_unchanged = not (has_opened or self._values.state()) and self._snapshot.is_current()
-        self.suits_caller, self._digest = is_unchanged and data_bytes(batch) <= _MAX_BATCH_BYTES, whole_digest(batch)
-
-    def make_again(self, make: Callable[[], Any], batches_to_come: int) -> HistoryCheck:
-        """A counter may matter only later, so the batch is also made as it would be at the end of the epoch."""
+    def make() -> int:
         try:
-            before = self._values.state()
-            differs = whole_digest(make()) != self._digest
-            with self._values.advanced(before, batches_to_come) as has_counters:
-                differs = differs or (has_counters and whole_digest(make()) != self._digest)
-        except Exception:
-            differs = True
-        self.suits_caller = self.suits_caller and not differs
-        return HistoryCheck(self._digest, differs)
+            return whole_digest(runner.fetch(few)[0])
+        finally:
+            discard()
+            runner.prepare_by_position(*seed)
+
+    snapshot, files = DatasetSnapshot(spec.dataset, spec.collate_fn, generators=False), processes.open_file_count()
+    digest = make()
+    is_unchanged = processes.open_file_count() == files and not values.state() and snapshot.is_current()
+    before = values.state()
+    differs = make() != digest
+    # A counter may matter only later, so the samples are also made as they would be at the end of the epoch.
+    with values.advanced(before, batches_to_come * samples_in(index) // max(1, samples_in(few))) as has_counters:
+        differs = differs or (has_counters and make() != digest)
+    return AutoCheck(digest, differs, is_unchanged and not differs)

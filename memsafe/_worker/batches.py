@@ -1,7 +1,6 @@
 """Answers one request in a worker: makes the batch, packs it, and measures what that cost."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -25,12 +24,11 @@ from memsafe._lanes.runner import LaneRunner
 from memsafe._lanes.spec import WorkerSpec
 from memsafe._system import processes
 from memsafe._system.channel import ref
-from memsafe._system.segments import DESCRIPTORS_PER_SEGMENT
 from memsafe._transport import protocol
 from memsafe._transport.errors import wrap_error
 from memsafe._transport.packing import Packer
 from memsafe._transport.protocol import FetchRequest
-from memsafe._worker.auto_check import AutoCheck
+from memsafe._worker import auto_check
 from memsafe._worker.self_monitor import SelfMonitor
 
 _EARLY_SAMPLES = 2
@@ -110,24 +108,30 @@ class BatchMaker:
 
     def _make(self, request: FetchRequest, lane_request: LaneRequest, upcoming: Upcoming) -> tuple[Any, ...]:
         """Return the outcome, the batch's size, its timing, its audit, and whether the caller could have made it."""
-        spec, packer, lane = self._spec, self._packer, self.runner.lanes.current
+        spec, packer, check = self._spec, self._packer, self._check_for_auto(request, lane_request)
         audit = (
             audits.BatchAudit(spec.dataset, spec.collate_fn, self.runner.dataset_generators) if request.audit else None
         )
-        is_checked = lane and (request.checks_caller or request.batches_to_check)
-        check = AutoCheck(spec, lane.carried.values) if lane and is_checked else None
         batch, bad_samples = self.runner.make(lane_request, self._observer(request, lane_request.index), upcoming)
-        if check and not bad_samples:
-            check.record(batch, own_descriptors=DESCRIPTORS_PER_SEGMENT * len(packer.created))
         packed = packer.pack(batch)
         del batch
         audit_sample = audit and audit.evidence(as_list(lane_request.index), packer.digest(packed))
-        timing, history_check = self._monitor.lap(), None
-        if check and not bad_samples and (check.suits_caller or request.batches_to_check):
-            make = functools.partial(self.runner.make_again, lane_request)
-            history_check = tuple(check.make_again(make, request.batches_to_check))
-        outcome = protocol.Ok(packed=tuple(packed), bad_samples=bad_samples, history_check=history_check)
-        return outcome, packed.size_bytes, timing, audit_sample, check.suits_caller if check else None
+        outcome = protocol.Ok(packed=tuple(packed), bad_samples=bad_samples, history_check=check and check[:2])
+        suits_caller = bool(check and check.suits_caller) if request.checks_caller else None
+        return outcome, packed.size_bytes, self._monitor.lap(), audit_sample, suits_caller
+
+    def _check_for_auto(self, request: FetchRequest, lane_request: LaneRequest) -> auto_check.AutoCheck | None:
+        is_troubled = lane_request.isolate or (lane_request.substitution and lane_request.substitution.known_bad)
+        if is_troubled or not (request.checks_caller or request.batches_to_check):
+            return None
+        try:
+            if self.runner.concurrent:
+                self.runner.concurrent.close()
+            return auto_check.check(self.runner, lane_request, request.batches_to_check, self._note_replayed)
+        except Exception:  # If the error is the dataset's, the batch itself will raise it.
+            return None
+        finally:
+            self._monitor.start(request.ceiling_bytes)
 
     def close(self) -> None:
         """Release the dataset, so that its `__del__` and the `finally` blocks of an unfinished `__iter__` run."""

@@ -41,13 +41,15 @@ class Rig:
     is_local = True
 
     def __init__(self):
-        self.events = []
+        self.events, self.have_state = [], set()
 
     def submit(self, position, worker=1, **limits):
         indices = [*range(position * SAMPLES_PER_BATCH, (position + 1) * SAMPLES_PER_BATCH)]
         limits = {"ceiling_bytes": 100 * GIB, "batch_bytes": GIB} | limits
         job = Job(position, 0, indices, EPOCH)
-        self.executor.submit(Submit(worker=worker, task=position, job=job, lane=0, state=self.lane_state, **limits))
+        state = None if worker in self.have_state else self.lane_state
+        self.have_state.add(worker)
+        self.executor.submit(Submit(worker=worker, task=position, job=job, lane=0, state=state, **limits))
 
     def wait_until(self, condition):
         deadline = self.now() + LONG_SECONDS

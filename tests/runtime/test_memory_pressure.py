@@ -156,7 +156,7 @@ def test_a_restart_is_explained_once(make, batch_size, advice):
     with pytest.warns(MemsafeWarning) as caught:
         list(loader)
     [warning] = [str(each.message) for each in caught if each.category is MemsafeWarning]
-    assert re.match(f"restarting a worker that has grown by .*{advice}.*state of its own", warning)
+    assert re.match(f"restarting a worker that has grown by .*{advice}.*carried over and checked", warning)
     assert loader.stats().restarts > 0
 
 
