@@ -13,7 +13,7 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from memsafe._base import notices
 from memsafe._checkpoint import checkpoint, order, resume
@@ -45,6 +45,8 @@ class LightningPrefetch(FrameworkPrefetch):
         if saved and saved.random_at_save:  # Only the first loader's checkpoint has this.
             states = () if saved.finished else (saved.random_before_read_ahead, saved.random_at_save)
             _random_states[fetcher] = [each for each in states if each]
+        if saved and not saved.finished and isinstance(loader.dataset, IterableDataset):
+            self.counted_batches = saved.batches
         self._is_first = bool(saved and saved.random_at_save)
         last = training_loaders(calling_fit_loop())[-1:]
         is_last = any(getattr(each, "sampler", None) is loader.sampler for each in last)
@@ -67,7 +69,10 @@ class LightningPrefetch(FrameworkPrefetch):
         if self._is_first and self._fetcher() is not None and (states := _random_states.get(self._fetcher())):
             randomness.restore(states.pop(0))
         if getattr(self._fetcher(), "length", 0) is None:
+            self.counted_batches = 0
             super().note_position(epoch)
+        elif self.counted_batches:
+            self._count_batch(epoch)
 
     def position(self) -> Checkpoint | None:
         return super().position() if getattr(self._fetcher(), "batches", None) else None

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import IterableDataset
 from transformers import TrainerCallback
 
 from memsafe._base import notices
@@ -122,7 +123,11 @@ class LoaderCheckpoints(TrainerCallback):
         if found.saved and found.saved.random_at_save:
             run.has_set_random = True
             randomness.restore(found.saved.random_at_save)
-        return prepared_loaders.hand_over(found, prepared, asking)
+        batches = prepared_loaders.hand_over(found, prepared, asking)
+        is_counted_stream = run.start and found.done and isinstance(prepared.dataset, IterableDataset)
+        if is_counted_stream and found.saved and (current := prepared_loaders.tracked[prepared].current()):
+            current.counted_batches = found.saved.batches
+        return batches
 
     def _begin(self, prepared: Any, *, can_recount: bool) -> Run:
         served, run, arguments = prepared_loaders.track(prepared, self._serve).served, Run(prepared), self._trainer.args

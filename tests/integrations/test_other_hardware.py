@@ -57,6 +57,12 @@ def test_a_stream_that_cannot_be_shared_out_starts_its_epoch_again_and_says_so(r
     assert rows([resumed]) == 2 * EPOCH and "are repeated, and none is lost" in said(resumed)
 
 
+@pytest.mark.parametrize("case", ["lightning unseeded", "trainer unseeded"])
+def test_a_stream_with_a_length_and_other_rows_completes_and_says_that_rows_are_lost(runs_of, case):
+    _, resumed = runs_of(case)
+    assert [len(rank["kept"]) for rank in resumed] == [6, 6] and "last rows are lost" in said(resumed)
+
+
 def test_a_trainer_with_other_data_goes_on_and_says_that_samples_may_be_lost(runs_of):
     _, resumed = runs_of("trainer other data")
     assert len(resumed[0]["kept"]) == 7 and "length was 48 and is 96" in said(resumed)

@@ -6,6 +6,7 @@ Each case runs once on each number of ranks in its plan, from a checkpoint of th
 import contextlib
 import gc
 import json
+import random
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -44,6 +45,14 @@ class Stream(IterableDataset):
         return map(Rows().__getitem__, self.rows)
 
 
+class Unseeded(Stream):
+    def __len__(self):
+        return ROWS
+
+    def __iter__(self):
+        return map(Rows().__getitem__, random.SystemRandom().sample(range(ROWS), ROWS))
+
+
 class Run(NamedTuple):
     folder: Path
     source: Path | None
@@ -70,7 +79,7 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def on_lightning(run, size, workers=0, kind=Stock, is_stream=False, is_uneven=False):
+def on_lightning(run, size, workers=0, kind=Stock, stream=None, is_uneven=False):
     lightning.seed_everything(0, verbose=False)
     trainer = lightning.Trainer(
         accelerator="cpu",
@@ -83,9 +92,9 @@ def on_lightning(run, size, workers=0, kind=Stock, is_stream=False, is_uneven=Fa
         max_epochs=EPOCHS,
         use_distributed_sampler=not is_uneven,
     )
-    data = Stream(run.rank, run.ranks) if is_stream else Rows(ROWS - size * run.rank * is_uneven)
+    data = stream(run.rank, run.ranks) if stream else Rows(ROWS - size * run.rank * is_uneven)
     with memsafe.install(even_ranks=is_uneven) if kind is Stock else contextlib.nullcontext():
-        loader = kind(data, size, shuffle=not is_stream, num_workers=workers)
+        loader = kind(data, size, shuffle=not stream, num_workers=workers)
         trainer.fit(Module(run), loader, ckpt_path=run.source and run.source / f"step={run.step}.ckpt")
 
 
@@ -106,7 +115,7 @@ class Saver(TrainerCallback):
         control.should_save = state.global_step == self.step
 
 
-def on_trainer(run, size, workers=0, accumulated=1, is_stream=False, max_steps=-1, length=ROWS, **options):
+def on_trainer(run, size, workers=0, accumulated=1, stream=None, max_steps=-1, length=ROWS, **options):
     arguments = TrainingArguments(
         run.folder,
         per_device_train_batch_size=size,
@@ -120,19 +129,19 @@ def on_trainer(run, size, workers=0, accumulated=1, is_stream=False, max_steps=-
         report_to=[],
         **options,
     )
-    trainer = Trainer(Model(run), arguments, train_dataset=Stream() if is_stream else Rows(length))
+    trainer = Trainer(Model(run), arguments, train_dataset=stream() if stream else Rows(length))
     trainer.add_callback(Saver(run.saves_at))
     with memsafe.install():
         trainer.train(run.source and str(run.source / f"checkpoint-{run.step}"))
 
 
-def on_accelerate(run, size, workers=0, skips=None, is_stream=False):
+def on_accelerate(run, size, workers=0, skips=None, stream=None):
     """`skips` is "helper" for `skip_first_batches`, and "by hand" for `continue`. Evaluations are cut short."""
     torch.manual_seed(0)
     with memsafe.install():
         accelerator, model = accelerate.Accelerator(cpu=True), Model(run)
-        data = Stream() if is_stream else Rows()
-        loader = Stock(data, size, shuffle=not is_stream, num_workers=workers, persistent_workers=workers > 0)
+        data = stream() if stream else Rows()
+        loader = Stock(data, size, shuffle=not stream, num_workers=workers, persistent_workers=workers > 0)
         model, _, loader, evaluation = accelerator.prepare(
             model, torch.optim.SGD(model.parameters(), 0.1), loader, Stock(range(ROWS), 2)
         )
@@ -169,7 +178,8 @@ PLANS = {
     "lightning 2-1-2": plan(on_lightning, size(4), (TO_1, 3, size(6)), (TO_2, 5, size(3))),
     "lightning 2-3 late": plan(on_lightning, size(3), (TO_3, 14, size(4))),
     "lightning 2-1 at the end": plan(on_lightning, size(8), (TO_1, 3, size(8)), kind=memsafe.DataLoader),
-    "lightning stream": plan(on_lightning, size(8), (TO_1, 2, size(16)), is_stream=True),
+    "lightning stream": plan(on_lightning, size(8), (TO_1, 2, size(16)), stream=Stream),
+    "lightning unseeded": plan(on_lightning, size(12), (TO_2, 2, size(12)), stream=Unseeded),
     "lightning uneven": plan(on_lightning, size(12), is_uneven=True),
     "trainer 2-3": plan(on_trainer, size(4), (TO_3, 3, size(4, workers=1))),
     "trainer 2-1-2": plan(on_trainer, size(4), (TO_1, 3, size(2, accumulated=3)), (TO_2, 5, size(3))),
@@ -177,13 +187,14 @@ PLANS = {
     "trainer 2-1 at the end": plan(on_trainer, size(8), (TO_1, 3, size(8))),
     "trainer 2-1 by steps": plan(on_trainer, size(8, max_steps=3), (TO_1, 2, size(16, max_steps=6))),
     "trainer grouped": plan(on_trainer, size(4), (TO_3, 3, size(8)), train_sampling_strategy="group_by_length"),
-    "trainer dispatched": plan(on_trainer, size(4, max_steps=4), (TO_3, 3, size(4, max_steps=9)), is_stream=True),
-    "trainer stream": plan(on_trainer, size(8, max_steps=2), (TO_1, 2, size(16, max_steps=8)), is_stream=True),
+    "trainer dispatched": plan(on_trainer, size(4, max_steps=4), (TO_3, 3, size(4, max_steps=9)), stream=Stream),
+    "trainer stream": plan(on_trainer, size(8, max_steps=2), (TO_1, 2, size(16, max_steps=8)), stream=Stream),
+    "trainer unseeded": plan(on_trainer, size(6), (TO_2, 2, size(6)), stream=Unseeded),
     "trainer other data": plan(on_trainer, size(12), (TO_2, 1, size(12, length=2 * ROWS))),
     "accelerate": plan(on_accelerate, size(8), (TO_2, 2, size(8))),
     "accelerate skipping": plan(on_accelerate, size(8), (TO_2, 1, size(8)), skips="helper", workers=1),
     "accelerate skipping to the end": plan(on_accelerate, size(8), (TO_2, 3, size(8)), skips="helper"),
-    "accelerate stream": plan(on_accelerate, size(8), (TO_2, 1, size(8)), skips="helper", is_stream=True),
+    "accelerate stream": plan(on_accelerate, size(8), (TO_2, 1, size(8)), skips="helper", stream=Stream),
     "accelerate 2-3-1": plan(on_accelerate, size(6), (TO_3, 1, size(4)), (TO_1, 2, size(12)), skips="helper"),
     "accelerate 2-1": plan(on_accelerate, size(8), (TO_1, 1, size(16))),
     "accelerate by hand": plan(on_accelerate, size(4), (TO_2, 2, size(4)), skips="by hand"),
