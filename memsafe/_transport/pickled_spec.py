@@ -39,8 +39,8 @@ class PickledSpec:
         self.segment = Segment.holding(file.getbuffer())
 
     def _set_aside(self, value: Any) -> Any:
-        if _would_lose_its_values(value):
-            return _itself, (lazy_views.resolved(value),)
+        if reduced := reduce_lazy(value):
+            return reduced
         is_on_device = isinstance(value, torch.Tensor) and not (value.is_cpu or value.is_meta)
         kind: Any = type(value)
         if not (is_on_device or _is_handle(kind)):
@@ -62,6 +62,11 @@ def load(segment: Segment, handles: list[Any]) -> WorkerSpec:
 
 def _handle(number: int) -> Any:
     """Stand in for a handle in a pickle. `load` replaces this function with a lookup."""
+
+
+def reduce_lazy(value: Any) -> tuple[Any, ...] | None:
+    """Return a reduction that keeps a lazy tensor's values, or None if `value` needs none."""
+    return (_itself, (lazy_views.resolved(value),)) if _would_lose_its_values(value) else None
 
 
 def _itself(value: Any) -> Any:

@@ -74,6 +74,11 @@ def _set_up_process(setup: Setup, progress: Progress) -> None:
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.signal(signal.SIGTERM, lambda *_: progress.record_sigterm())
     processes.volunteer_for_oom_kill()
+    set_up_for_batches()
+
+
+def set_up_for_batches() -> None:
+    """Set up the allocator and torch, as any process needs that does nothing but make batches."""
     processes.keep_freed_heap()
     torch.set_num_threads(1)
     if torch_private.collate_fn_map.get(torch.Tensor) is torch_private.stock_collate_tensors:

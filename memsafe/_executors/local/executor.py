@@ -1,7 +1,6 @@
 """Runs lanes in local worker processes. It sends them the core's commands and turns their messages into events."""
 
 import contextlib
-import functools
 import selectors
 import signal
 import socket
@@ -12,20 +11,19 @@ from typing import Any
 
 from memsafe._base.notices import PACKAGE_FOLDER
 from memsafe._core import commands, events, wording
-from memsafe._core.events import Exit, Outcome
+from memsafe._core.events import Exit
 from memsafe._core.model import PoolConfig
 from memsafe._core.state import GRACE_SECONDS
-from memsafe._executors.base import ExecutorUsage, Result
+from memsafe._executors import replies
+from memsafe._executors.base import ExecutorUsage
 from memsafe._executors.local import sigterm
 from memsafe._executors.local.launcher import Launched, Launcher, SpecReference
-from memsafe._lanes.jobs import Job
 from memsafe._system import forks, memory_limits, probes, process_usage, stack_dumps
 from memsafe._system.channel import Channel, Selector, ref
 from memsafe._system.processes import describe_exit, was_killed
 from memsafe._system.segments import Segment
 from memsafe._transport import protocol, shared_storages
 from memsafe._transport.errors import unwrap_error
-from memsafe._transport.packing import Packed
 from memsafe._transport.progress_page import ProgressPage
 from memsafe._transport.shared_buffers import SharedBuffers
 from memsafe._worker import main_guard
@@ -69,19 +67,9 @@ class _Connection:
             pass
 
 
-class _PackedResult(Result):
-    """A result whose batch is still packed, in the message or in shared buffers."""
-
-    __slots__ = ("_buffers", "_shared")
-    _shared: list[Any]
-    _buffers: SharedBuffers
-
-    def open(self) -> Any:
-        shared, self._shared = self._shared, []
-        return self._buffers.open(self._batch, shared)
-
-    def discard(self) -> None:
-        self._buffers.release(self._batch)
+def _to_error(outcome: protocol.Raised | protocol.OutOfMemory) -> Exception:
+    is_memory = type(outcome) is protocol.OutOfMemory
+    return unwrap_error(outcome.error, wording.memory_advice(memory_limits()) if is_memory else "")
 
 
 class LocalExecutor:
@@ -142,24 +130,14 @@ class LocalExecutor:
         if connection.their_end:
             connection.unsent.append(request)
             return
-        job: Job = request.job  # type: ignore[assignment]
         buffer = self._buffers.lend(request.buffer_bytes, connection.mapped) if request.buffer_bytes else None
         self._forget_closed_buffers()  # Where buffers cannot be reused, one is closed for each batch.
         is_new = buffer is not None and buffer.name not in connection.mapped
         if buffer:
             connection.lent[request.task] = buffer.name
             connection.mapped.add(buffer.name)
-        message = protocol.FetchRequest(
-            lane_request=tuple(job.request(request, by_position=self._config.by_position)),
-            buffer_name=buffer.name if buffer else None,
-            new_buffer=ref(buffer) if buffer and is_new else None,
-            ceiling_bytes=request.ceiling_bytes,
-            batch_bytes=request.batch_bytes,
-            sample_limit_bytes=request.sample_limit_bytes,
-            audit=job.audit,
-            checks_caller=request.checks_caller,
-            batches_to_check=job.batches_to_check,
-        )
+        new_buffer = ref(buffer) if buffer and is_new else None
+        message = replies.fetch_request(request, self._config.by_position, buffer.name if buffer else None, new_buffer)
         connection.send(message, (buffer,) if buffer and is_new else ())
 
     def cancel(self, worker: int) -> None:
@@ -309,44 +287,14 @@ class LocalExecutor:
                 self._report_death(connection)
 
     def _finished(self, connection: _Connection, reply: protocol.Reply) -> events.Finished:
-        buffers, outcome = self._buffers, protocol.decode(reply.outcome)
+        buffers = self._buffers
         for buffer_ref in reply.new_buffers:
             connection.mapped.add(buffers.adopt(connection.channel.attach(buffer_ref)).name)
         connection.stack, connection.was_asked_for_dump = "", False
-        event = events.Finished(
-            worker=connection.id,
-            task=reply.task,
-            outcome=Outcome.EXHAUSTED,
-            state_changes=reply.state_changes,
-            timing=reply.timing,
-            report=reply.report,
-            paused=reply.paused,
-            suits_caller=reply.suits_caller,
-            restored=reply.restored,
-        )
+        shared, connection.shared = connection.shared, []
+        event = replies.finished(connection.id, reply, buffers, shared, _to_error)
         lent = connection.lent.pop(reply.task, None)
-        match outcome:
-            case protocol.Ok():
-                packed = Packed._make(outcome.packed)
-                result = event.result = _PackedResult(packed, None, outcome.bad_samples, reply.audit_sample)
-                result.history_check = outcome.history_check
-                event.outcome, event.size_bytes, result._buffers = Outcome.OK, packed.size_bytes, buffers
-                result._shared, connection.shared = connection.shared, []
-                if packed.used_bytes:
-                    event.buffer_bytes = packed.buffer_bytes
-                    buffers.record_filled(packed.used_bytes)
-                    lent = None if lent in packed.used_bytes else lent
-            case protocol.Checked():
-                event.outcome = Outcome.CHECKED
-            case protocol.NeedsNewWorker():
-                event.outcome = Outcome.NEEDS_NEW_WORKER
-            case protocol.Raised():
-                event.outcome = Outcome.RAISED
-                event.result = Result(error=functools.partial(unwrap_error, outcome.error))
-            case protocol.OutOfMemory():
-                error = functools.partial(unwrap_error, outcome.error, wording.memory_advice(memory_limits()))
-                event.outcome, event.result, event.sample = Outcome.OUT_OF_MEMORY, Result(error=error), outcome.sample
-        if lent:
+        if lent and not (event.buffer_bytes and lent in event.result.buffer_names):
             buffers.take_back(lent)
         return event
 
@@ -363,18 +311,8 @@ class LocalExecutor:
                 tell(events.Ready(worker=worker, report=message.report, start_seconds=seconds))
             case protocol.SharedStorages():
                 connection.shared += [shared_storages.attach(each, connection.channel) for each in message.handles]
-            case protocol.EarlyEstimate():
-                tell(events.EarlyEstimate(**message._asdict()))
-            case protocol.Measured():
-                tell(events.Measured(worker=worker, report=message.report))
-            case protocol.Advanced():
-                tell(events.Advanced(worker=worker, state_changes=message.state_changes))
-            case protocol.OwnCpus():
-                tell(events.OwnCpus())
             case protocol.Stack():
                 connection.stack = stack_dumps.as_traceback(message.text, PACKAGE_FOLDER)
-            case protocol.Notice():
-                tell(events.Notice(message.topic, message.text))
             case protocol.CannotLoad():
                 self._reap(connection, 0)
                 failure = events.CannotStart(worker=worker, why="it ran out of memory while loading the dataset")
@@ -385,6 +323,8 @@ class LocalExecutor:
                     self._launcher.send_by_value()
                     failure.is_cured = True
                 tell(failure)
+            case _:
+                tell(replies.event_for(worker, message))
 
     def _activity(self, connection: _Connection, command: commands.Probe) -> events.Activity:
         pid, progress = connection.process.pid, self._page.progress(connection.slot)
