@@ -114,20 +114,10 @@ def still_heap():
     A full collection copies pages that a forked worker shares, and leaves the worker to pay for them. And where NumPy
     once had a large array, the kernel fills the heap's holes with huge pages, up to 16 MiB at a time.
     """
-    heap.freeze_survivors()
+    gc.freeze()
     heap.allow_huge_pages(False)
     yield
     heap.allow_huge_pages(True)
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_collection():
-    """Nearly all that the imports make will last, so collecting garbage meanwhile is wasted."""
-    gc.disable()
-    try:
-        return (yield)
-    finally:
-        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)

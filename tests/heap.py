@@ -38,16 +38,10 @@ def tidy():
     has_grown = len(sys.modules) > _Since.modules + _MANY_MODULES
     if has_grown:
         _Since.modules = len(sys.modules)
-        freeze_survivors()
+        gc.freeze()  # With no collection first: workers would fill its holes, and so copy more pages.
     if has_grown or _Since.forks >= _MANY_FORKS:
         _Since.forks = 0
         move_into_huge_pages()
-
-
-def freeze_survivors():
-    """Later collections then look only at what has been made since."""
-    gc.collect()
-    gc.freeze()
 
 
 def allow_huge_pages(allowed):

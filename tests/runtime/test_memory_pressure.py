@@ -147,12 +147,14 @@ def test_the_watcher_adds_up_only_what_is_held_at_once(at_once):
 
 
 @pytest.mark.parametrize(
-    ("make", "batch_size", "advice"), [(Annotations, 250, "SharedList"), (lambda: Leaky(400), 4, "a cache or a leak")]
+    ("make", "batch_size", "budget", "advice"),
+    [(Annotations, 250, "70MiB", "SharedList"), (lambda: Leaky(400), 4, "100MiB", "a cache or a leak")],
 )
-def test_a_restart_is_explained_once(make, batch_size, advice):
+def test_a_restart_is_explained_once(make, batch_size, budget, advice):
+    """The budget must have room for two new workers, or the one warning may say that they share a process."""
     blocks = [np.ones(60_000, np.uint8) for _ in range(2000)]
     del blocks[:-1]  # A leak then fills freed heap, and commits nothing.
-    loader = SafeDataLoader(make(), batch_size, shuffle=True, num_workers=2, memory_budget="70MiB")
+    loader = SafeDataLoader(make(), batch_size, shuffle=True, num_workers=2, memory_budget=budget)
     with pytest.warns(MemsafeWarning) as caught:
         list(loader)
     [warning] = [str(each.message) for each in caught if each.category is MemsafeWarning]
