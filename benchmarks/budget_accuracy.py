@@ -21,15 +21,15 @@ if not __package__:
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 import memsafe
 from benchmarks import arguments, budget_models, reports
 from benchmarks.budget_models import Case
 from memsafe._base.text import GIB, format_bytes
 from memsafe._system.confinement import own_peak_bytes
+from memsafe._tools.estimate.tensors import tensors_in, with_tensors
 
-MODELS = budget_models.MAIN | budget_models.OTHERS
+MODELS = budget_models.MAIN | budget_models.OTHERS | budget_models.FROM_LOADERS
 OPTIMIZERS = {
     "inference": None,
     "sgd": lambda parameters: torch.optim.SGD(parameters, lr=1e-4, momentum=0.9),
@@ -47,6 +47,8 @@ VARIANTS = [
     ("gpt2", "sgd+checkpointing", 2),
     ("llama", "adamw+autocast+checkpointing", 1),
 ]
+# For the models that are given a loader.
+LOADER_RUNS = {"faster_rcnn": (2, 6), "gcn": (16, 64), "padded_text": (8, 32)}
 RIVALS = ("MemTracker", "torchinfo", "4x weights")
 MOST_MEDIAN, MOST_WORST, MOST_TOO_LOW = 0.03, 0.10, 0.05
 MOST_7B_SECONDS, MOST_7B_BYTES = 30, GIB
@@ -64,7 +66,7 @@ class Setup:
         torch.manual_seed(0)
         case, (optimizer, *options) = MODELS[model](*[size] if size else []), mode.split("+")
         case.model.to(device).train(optimizer != "inference")
-        case.batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), case.batch)
+        case.batch = with_tensors(case.batch, lambda tensor: tensor.to(device))
         if "checkpointing" in options:
             case.model.gradient_checkpointing_enable()
         return cls(case, OPTIMIZERS[optimizer], "autocast" in options, device)
@@ -75,8 +77,11 @@ class Setup:
     def step(self, optimizer: torch.optim.Optimizer | None) -> None:
         model, batch = self.case.model, self.case.batch
         with torch.set_grad_enabled(bool(optimizer)), torch.autocast(self.device, torch.bfloat16, self.autocast):
-            output = model(**batch) if isinstance(batch, Mapping) else model(batch)
-            loss = self.case.loss(output)
+            if self.case.step:
+                loss = self.case.step(model, batch)
+            else:
+                output = model(**batch) if isinstance(batch, Mapping) else model(batch)
+                loss = self.case.loss(output)
         if optimizer:
             loss.backward()
             optimizer.step()
@@ -86,25 +91,28 @@ class Setup:
 def measured_bytes(setup: Setup) -> int:
     """The allocator's peak over two steps, of which the second is steady, with the weights and the batch."""
     optimizer, model = setup.new_optimizer(), setup.case.model
+    there = {each.untyped_storage() for each in (*model.parameters(), *model.buffers(), *tensors_in(setup.case.batch))}
+    there_bytes = sum(each.nbytes() for each in there)
     if setup.device == "cuda":
+        # cuBLAS keeps a workspace for each thread, which the estimate counts with the context.
+        torch.nn.Linear(8, 8, device="cuda")(torch.ones(8, 8, device="cuda", requires_grad=True)).sum().backward()
+        before_bytes = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         setup.step(optimizer)
         setup.step(optimizer)
-        return torch.cuda.max_memory_allocated()
+        return there_bytes + torch.cuda.max_memory_allocated() - before_bytes
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profiler:
         for _ in range(2 if optimizer else 1):
             setup.step(optimizer)
     events = [each for each in profiler.profiler.kineto_results.events() if each.name() == "[memory]"]
     changes = (each.nbytes() for each in sorted(events, key=lambda each: each.start_ns()))
-    there = {each.untyped_storage() for each in (*model.parameters(), *model.buffers(), *tree_leaves(setup.case.batch))}
-    return max(itertools.accumulate(changes)) + sum(each.nbytes() for each in there)
+    return there_bytes + max(itertools.accumulate(changes))
 
 
 def memsafe_bytes(setup: Setup) -> int:
     case = setup.case
-    budget = memsafe.tensor_budget(
-        case.model, case.batch, optimizer=setup.make_optimizer, loss=case.loss, autocast=setup.autocast
-    )
+    options = {"step": case.step, "loss": case.loss, "optimizer": setup.make_optimizer, "autocast": setup.autocast}
+    budget = memsafe.tensor_budget(case.model, case.loader or case.batch, **options)
     return budget.total_bytes - budget.breakdown.get("context", 0)  # No allocator sees the context.
 
 
@@ -113,7 +121,7 @@ def mem_tracker_bytes(setup: Setup) -> int:
     from torch.distributed._tools.mem_tracker import MemTracker
 
     optimizer, tracker = setup.new_optimizer(), MemTracker()
-    tracker.track_external(setup.case.model, *[optimizer] if optimizer else [], *tree_leaves(setup.case.batch))
+    tracker.track_external(setup.case.model, *[optimizer] if optimizer else [], *tensors_in(setup.case.batch))
     with tracker:
         for _ in range(2 if optimizer else 1):
             tracker.reset_mod_stats()
@@ -139,7 +147,8 @@ def compare(model: str, mode: str, size: int | None, device: str, rivals: bool) 
     gc.collect()
     setup = Setup.build(model, mode, size, device)
     estimates = {"memsafe": memsafe_bytes(setup)}
-    row = {"model": model, "mode": mode, "batch_size": len(tree_leaves(setup.case.batch)[0])}
+    batch_size = setup.case.loader.batch_size if setup.case.loader else len(tensors_in(setup.case.batch)[0])
+    row = {"model": model, "mode": mode, "batch_size": batch_size}
     row |= {"measured_bytes": measured_bytes(setup), "estimated_bytes": estimates}
     for name, estimate in zip(RIVALS, (mem_tracker_bytes, torchinfo_bytes, weights_rule_bytes), strict=True):
         with contextlib.suppress(Exception):  # One that is not installed or cannot take the model leaves a gap.
@@ -182,6 +191,14 @@ def seven_billion() -> bool:
     return seconds < MOST_7B_SECONDS and peak_bytes < MOST_7B_BYTES
 
 
+def runs(model: str, size: int | None, variants: bool) -> list[tuple[str, int | None]]:
+    """Each one's step and batch size."""
+    if model in LOADER_RUNS:
+        return [("adamw", each) for each in ((size,) if size else LOADER_RUNS[model])]
+    others = [(mode, size or own) for name, mode, own in VARIANTS if name == model and variants]
+    return [*((mode, size) for mode in OPTIMIZERS), *others]
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -198,15 +215,20 @@ def main(argv: list[str] | None = None) -> int:
         return int(not seven_billion())
     device, rows = "cuda" if torch.cuda.is_available() else "cpu", []
     for model in options.models or budget_models.MAIN:
-        variants = [(mode, size) for name, mode, size in VARIANTS if name == model and not options.no_variants]
-        for mode, size in [*((mode, None) for mode in OPTIMIZERS), *variants]:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                rows.append(compare(model, mode, options.batch_size or size, device, not options.no_rivals))
+        for mode, size in runs(model, options.batch_size, not options.no_variants):
+            try:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    rows.append(compare(model, mode, size, device, not options.no_rivals))
+            except ModuleNotFoundError as missing:
+                reports.progress(f"{model} is left out: {missing.name} is not installed")
+                break
             reports.progress(f"{model}, {mode}: {error(rows[-1], 'memsafe'):+.1%}")
+            if options.json:  # After each row, so that a run that is cut short keeps what it has.
+                reports.write_json(options.json, machine=reports.machine(), device=device, rows=rows)
+    if not rows:
+        return 1
     print(reports.markdown(list(cells(rows, ("memsafe", *(() if options.no_rivals else RIVALS))))))
-    if options.json:
-        reports.write_json(options.json, machine=reports.machine(), device=device, rows=rows)
     return int(not is_accurate(rows))
 
 

@@ -7,13 +7,18 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
 
 
 @dataclass
 class Case:
     model: nn.Module
     batch: Any
-    loss: Callable[[Any], torch.Tensor]
+    loss: Callable[[Any], torch.Tensor] | None
+    step: Callable[[nn.Module, Any], torch.Tensor] | None = None
+    loader: DataLoader[Any] | None = None
+    """If there is one, memsafe is given that, and `batch` is the one that it yields."""
 
 
 def _classifier(model: nn.Module, batch: torch.Tensor, classes: int) -> Case:
@@ -120,6 +125,61 @@ def unet3d(size: int = 3) -> Case:
     return Case(UNet3d(), torch.randn(size, 1, 48, 48, 48), lambda output: output.softmax(1)[:, 0].mean())
 
 
+def _loaded(model: nn.Module, loader: DataLoader[Any], step: Callable[[nn.Module, Any], torch.Tensor]) -> Case:
+    return Case(model, next(iter(loader)), None, step, loader)
+
+
+def faster_rcnn(size: int = 2) -> Case:
+    """On a MobileNet, with a list of images of several sizes and a list of targets."""
+    from torchvision.models.detection import fasterrcnn_mobilenet_v3_large_320_fpn as build
+
+    def sample(number: int) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        corners = torch.rand(1 + number % 4, 2) * 100
+        target = {"boxes": torch.cat([corners, corners + 50], 1), "labels": torch.ones(len(corners), dtype=torch.long)}
+        return torch.rand(3, 160, 160 + 16 * (number % 3)), target
+
+    loader = DataLoader(list(map(sample, range(size))), size, collate_fn=lambda rows: tuple(zip(*rows, strict=True)))
+    detector = build(weights=None, weights_backbone=None, num_classes=3)
+    return _loaded(detector, loader, lambda model, batch: sum(model(*batch).values()))
+
+
+def gcn(size: int = 16) -> Case:
+    """From PyG, on graphs of 20 to 300 nodes."""
+    from torch_geometric import data, loader
+    from torch_geometric import nn as graph_nn
+
+    def step(model: nn.Module, batch: Any) -> torch.Tensor:
+        pooled = graph_nn.global_mean_pool(model(batch.x, batch.edge_index), batch.batch)
+        return functional.cross_entropy(pooled, batch.y)
+
+    graphs = [
+        data.Data(torch.randn(nodes, 32), torch.randint(nodes, (2, 6 * nodes)), y=torch.randint(10, (1,)))
+        for nodes in torch.randint(20, 300, (size,)).tolist()
+    ]
+    return _loaded(graph_nn.GCN(32, 128, 3, 10), loader.DataLoader(graphs, size), step)
+
+
+class TextClassifier(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(2000, 64), nn.Linear(64, 10)
+        self.layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 256), 2, enable_nested_tensor=False)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.head(self.layers(self.embedding(ids), src_key_padding_mask=ids.t() == 0)[0])
+
+
+def padded_text(size: int = 8) -> Case:
+    """A small transformer, on texts that are padded to the longest, with the samples along the second dimension."""
+
+    def collate(texts: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [pad_sequence(texts), torch.zeros(len(texts), dtype=torch.long)]
+
+    texts = [torch.randint(1, 2000, (length,)) for length in torch.randint(10, 120, (size,)).tolist()]
+    loader = DataLoader(texts, size, collate_fn=collate)
+    return _loaded(TextClassifier(), loader, lambda model, batch: functional.cross_entropy(model(batch[0]), batch[1]))
+
+
 def llama_7b() -> Case:
     with torch.device("meta"):
         return _hugging_face("LlamaForCausalLM", "LlamaConfig", _text(1, 2048))
@@ -127,3 +187,4 @@ def llama_7b() -> Case:
 
 MAIN = {each.__name__: each for each in (mlp, resnet18, resnet50, vit, distilbert, gpt2, lstm)}
 OTHERS = {each.__name__: each for each in (gru, mobilenet, convnext, llama, encoder, unet3d)}
+FROM_LOADERS = {each.__name__: each for each in (faster_rcnn, gcn, padded_text)}

@@ -46,9 +46,7 @@ def of_batch(batch: object, device: object, capacity: object) -> Budget:
     blocks = _blocks(arrays)
     if not target.is_cuda:
         blocks += [data_bytes(leaf) for leaf in found if isinstance(leaf, bytes) or is_image(leaf)]
-    shapes = [each if isinstance(each, torch.Tensor) else torch.empty(each.shape, device="meta") for each in arrays]
-    rows = batch_size_of(shapes, 0)
-    batched = [each for each, shape in zip(arrays, shapes, strict=True) if batch_size_of(shape, 0) == rows]
+    rows, batched = batch_size_of(batch, 0), [each for each in arrays if each.ndim]
     return _judge(blocks, rows, sum(_blocks(batched)), target)
 
 

@@ -21,6 +21,7 @@ def tensor_budget(
     batch: Any = None,
     *,
     dtype: Any = None,
+    step: Callable[[Any, Any], Any] | None = None,
     optimizer: OptimizerSource | None = None,
     loss: Callable[[Any], Any] | None = None,
     autocast: torch.dtype | bool | None = None,
@@ -36,13 +37,17 @@ def tensor_budget(
 
     Args:
         x: A shape; a tensor, an array or a nested batch; a dataset or a loader; or a model, which may be on `meta`.
-        batch: A model's example batch. A tuple is passed as positional arguments and a mapping as keywords.
+        batch: For a model: a loader, a function from a size to a batch, or an example batch. With the first two,
+            `batch_size=` says which size to report on.
         dtype: A shape's element type, by default torch's.
-        optimizer: A class, a function of the parameters or an instance. With none, the step is inference.
+        step: A function of the model and the batch that returns the loss. Without it, a tuple is passed to the model
+            as positional arguments, a mapping as keywords, and anything else as one argument.
+        optimizer: A class, a function of the parameters or an instance. With one, the model is in training mode.
+            With none, the step is inference.
         loss: A function of the model's output. By default the model's own loss, or else the mean of its output.
         autocast: The dtype of mixed precision, or True for bfloat16. By default that of an enclosing `torch.autocast`.
         accumulation_steps: How many batches' gradients are summed before each update.
-        batch_dim: The dimension of the batch's tensors that counts samples.
+        batch_dim: The dimension of the example's tensors that counts samples.
         device: `"cpu"`, `"cuda"` or `"cuda:N"`. By default the GPU that `x` is on, or else the host.
         capacity: The memory to judge against, such as `"24GiB"`, in place of what the device has free.
         **loader_arguments: A dataset's loader settings, such as `batch_size` and `num_workers`.
@@ -55,25 +60,27 @@ def tensor_budget(
     is_loader = not is_model and (loading.is_dataset(x) or (bool(loader_arguments) and isinstance(x, list)))
     is_shape = not is_model and not is_loader and data.is_shape(x)
     if not is_model:
-        _refuse("a torch.nn.Module", x, batch=batch, optimizer=optimizer, loss=loss, autocast=autocast)
+        _refuse("a torch.nn.Module", x, batch=batch, step=step, optimizer=optimizer, loss=loss, autocast=autocast)
         _refuse("a torch.nn.Module", x, accumulation_steps=accumulation_steps != 1 or None, batch_dim=batch_dim or None)
     if not is_shape:
         _refuse("a shape", x, dtype=dtype)
     if is_loader:
         return loading.of_loader(x, loader_arguments, device, capacity)
+    batch_size = loader_arguments.pop("batch_size", None) if is_model else None
     if loader_arguments:
         name = next(iter(loader_arguments))
         raise TypeError(f"tensor_budget() got {name!r}, but only a dataset takes more arguments: its loader's settings")
     if not is_model:
         return data.of_shape(x, dtype, device, capacity) if is_shape else data.of_batch(x, device, capacity)
-    step = Step.checked(x, batch, optimizer, loss, autocast, accumulation_steps, batch_dim)
-    return of_model(step, Target.read(device, capacity, step.existing_tensors()))
+    asked = Step.checked(x, batch, step, optimizer, loss, autocast, accumulation_steps, batch_dim, batch_size)
+    return of_model(asked, Target.read(device, capacity, asked.existing_tensors()))
 
 
 def find_batch_size(
     model: torch.nn.Module,
     batch: Any,
     *,
+    step: Callable[[Any, Any], Any] | None = None,
     optimizer: OptimizerSource | None = None,
     loss: Callable[[Any], Any] | None = None,
     autocast: torch.dtype | bool | None = None,
@@ -95,7 +102,7 @@ def find_batch_size(
     The other arguments are those of `tensor_budget`.
 
     Raises:
-        ValueError: The model rejects the batch, or works at only one batch size.
+        ValueError: The example's size cannot be told, or the model rejects the batch or works at only one size.
         MemoryLimitError: Not even a batch of 1 fits.
     """
     if isinstance(fraction, bool) or not isinstance(fraction, numbers.Real):
@@ -103,8 +110,8 @@ def find_batch_size(
     if not 0 < float(fraction) <= 1:
         raise ValueError(f"fraction must be above 0 and at most 1, such as 0.9 for 90%, not {fraction!r}")
     at_most = None if max_batch_size is None else whole_number(max_batch_size, "max_batch_size", least=1)
-    step = Step.checked(model, batch, optimizer, loss, autocast, accumulation_steps, batch_dim)
-    return finder.find(step, Target.read(device, capacity, step.existing_tensors()), float(fraction), at_most)
+    asked = Step.checked(model, batch, step, optimizer, loss, autocast, accumulation_steps, batch_dim)
+    return finder.find(asked, Target.read(device, capacity, asked.existing_tensors()), float(fraction), at_most)
 
 
 def _refuse(kind: str, x: object, **arguments: object) -> None:

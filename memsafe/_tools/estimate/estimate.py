@@ -5,14 +5,17 @@ import functools
 import math
 from collections.abc import Iterator
 
+import torch
+
 from memsafe._base.errors import MemoryLimitError
-from memsafe._base.text import MIB, format_bytes
+from memsafe._base.text import GIB, MIB, format_bytes
 from memsafe._system import snapshot
 from memsafe._tools.estimate import torch_private
+from memsafe._tools.estimate.batches import BadStep
 from memsafe._tools.estimate.fakes import Untraceable
 from memsafe._tools.estimate.probe import Probe, StepFailure, summarise
 from memsafe._tools.estimate.real_steps import Recording, record_steps
-from memsafe._tools.estimate.step import BadStep, Step
+from memsafe._tools.estimate.step import HOW_TO_CALL, Step
 from memsafe._tools.estimate.target import Target
 from memsafe._tools.estimate.tensors import held_bytes, tensors_in
 from memsafe._tools.estimate.timeline import Line, Timeline
@@ -22,6 +25,7 @@ _MOST_TRACES = 12
 _LEAST_SPAN = 0.2
 _WORTH_A_SECOND_OPINION_BYTES = 512 * MIB
 """Up to this size of model, any error on fake tensors is checked with real ones before the batch is blamed."""
+_MOST_REAL_STEP_BYTES = 4 * GIB
 _SIGNS_OF_FAKES = ("fake", "meta", "data pointer", "subclass", "not allocated")
 _GUESSED_LOSS = "no loss was given, so the mean of the output stands in for it. Pass loss= to count its own memory"
 
@@ -64,7 +68,12 @@ class Estimate:
             if guess is None:
                 return None
             size = max(fitting, guess)
-            if size == fitting or not self.learn(size):
+            if size > (most := self.step.most_traced_size):
+                if most in self.known or not self.learn(int(most)):
+                    self.notes.append(f"sizes above {max(self.known):,} were not traced, but extrapolated along a line")
+                    return size
+                size = int(most)
+            elif size == fitting or not self.learn(size):
                 return size
         return self._largest_known(room_bytes)
 
@@ -118,13 +127,27 @@ def _extrapolated(step: Step, target: Target, obstacle: Exception) -> Estimate:
             for sizes in ((2, 4), (1, 2)) if step.batch_size else ((1,),):
                 answer = probe.run(functools.partial(record_steps, sizes))
                 if isinstance(answer, Recording):
-                    return _from_recording(step, target, answer, obstacle)
+                    return _from_recording(step, target, _with_own_size(answer, step, target, probe), obstacle)
                 if isinstance(answer, StepFailure):
                     raise rejection(step, answer.summary) from RuntimeError(answer.details)
     raise MemoryLimitError(
         f"the step cannot be traced because of {_cause(obstacle)}, and there is not enough memory here to measure real "
         f"steps of a model of {format_bytes(weight_bytes)} instead. Ask about a smaller one, or on a larger machine."
     ) from obstacle
+
+
+def _with_own_size(recording: Recording, step: Step, target: Target, probe: Probe) -> Recording:
+    """A loader's samples differ, so a few are a poor guide. The batch itself is run too, if it is not too large."""
+    size = step.batch_size
+    if not step.make_batch or not size or size <= max(recording.timelines):
+        return recording
+    expected_bytes = Estimate(step, target, recording.timelines, None).at(size).peak_bytes
+    if expected_bytes > min(_MOST_REAL_STEP_BYTES, probe.room_bytes() // 2):
+        return recording
+    answer = probe.run(functools.partial(record_steps, (size,)))
+    if not isinstance(answer, Recording):
+        return recording
+    return Recording(recording.timelines | answer.timelines, recording.guessed_loss)
 
 
 def _from_recording(step: Step, target: Target, recording: Recording, obstacle: Exception) -> Estimate:
@@ -138,10 +161,11 @@ def _from_recording(step: Step, target: Target, recording: Recording, obstacle: 
 
 def rejection(step: Step, summary: str) -> ValueError:
     shapes = ", ".join(f"{tuple(each.shape)} {each.dtype}" for each in tensors_in(step.batch)[:6] if not each.is_nested)
-    hint = " A tuple is passed as positional arguments, a mapping as keywords, and anything else as one argument."
+    hint = " A tuple is passed as positional arguments, a mapping as keywords, and anything else as one argument. "
+    hint = "" if step.forward or isinstance(step.batch, torch.Tensor) else hint + HOW_TO_CALL
     return ValueError(
         f"the model rejects this batch ({shapes or 'no tensors'}), or the loss or the optimizer fails on it. "
-        f"{summary.rstrip('.:')}.{hint * isinstance(step.batch, list | tuple | dict)}"
+        f"{summary.rstrip('.:')}.{hint}"
     )
 
 

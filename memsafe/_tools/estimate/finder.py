@@ -12,7 +12,7 @@ from memsafe._tools.estimate import real_steps
 from memsafe._tools.estimate.estimate import Estimate, estimating, rejection
 from memsafe._tools.estimate.fragmentation import Fragmentation
 from memsafe._tools.estimate.probe import Probe, StepFailure
-from memsafe._tools.estimate.step import Step
+from memsafe._tools.estimate.step import HOW_TO_CALL, UNKNOWN_SIZE, Step
 from memsafe._tools.estimate.target import Target
 
 _CLOSE_ENOUGH = 0.04
@@ -28,7 +28,7 @@ class _GpuTaken(Exception):
 
 def find(step: Step, target: Target, fraction: float, at_most: int | None) -> int:
     if step.batch_size is None:
-        raise ValueError(f"no tensor in the batch has a dimension {step.batch_dim} that could be resized")
+        raise ValueError(f"{UNKNOWN_SIZE}. {HOW_TO_CALL * (not step.forward)}".rstrip())
     allowed_bytes = int(fraction * target.available_bytes)
     with estimating(step, target) as estimate:
         proposed = estimate.largest_size(allowed_bytes)

@@ -1,8 +1,10 @@
 """Runs the step on stand-ins for the model's tensors, fake or real, and leaves the originals alone."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import torch
@@ -10,8 +12,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from memsafe._tools.estimate import resizing, torch_private
-from memsafe._tools.estimate.step import BadStep, Step, make_optimizer
-from memsafe._tools.estimate.tensors import Convert, Copier, tensors_in
+from memsafe._tools.estimate.batches import BadStep
+from memsafe._tools.estimate.step import Step, make_optimizer
+from memsafe._tools.estimate.tensors import Convert, Copier, tensors_in, with_tensors
 
 Phase = Literal["forward", "backward", "update"]
 
@@ -51,26 +54,32 @@ def standing_in(step: Step, convert: Convert) -> Iterator["Loop"]:
     with attributes_restored(step.modules, copier), torch.inference_mode(False):
         for module in step.modules:
             torch_private.stop_compiling(module)
+        if step.trains:
+            step.model.train()
         yield Loop(step, convert, copier)
 
 
 class Loop:
     def __init__(self, step: Step, convert: Convert, copier: Copier) -> None:
-        self.step = step
-        example = dict(step.batch) if isinstance(step.batch, Mapping) else step.batch
-        self._example = Copier(lambda tensor: convert(tensor.detach()).requires_grad_(tensor.requires_grad))(example)
+        self.step, self._convert = step, convert
+        self._example = self._converted(step.batch, convert)
         self.optimizer = self._own_optimizer(copier) if step.trains else None
         self.guessed_loss = False
         self._labels: list[torch.Tensor] = []  # Resized ones, held so that the recorder counts them.
 
-    def batch(self, size: int | None) -> Any:
+    def batch(self, size: int | None, resizing_mode: AbstractContextManager[Any] | None = None) -> Any:
+        """`resizing_mode` is entered to repeat the example's rows, so that a trace need not allocate them."""
         step = self.step
+        if step.make_batch and size and size != step.batch_size:
+            return self._converted(step.make_batch(size), lambda tensor: self._convert(tensor.clone()))
+        with resizing_mode or contextlib.nullcontext():
+            return self._converted(
+                self._example, lambda tensor: resizing.resized(tensor, step.batch_dim, step.batch_size, size)
+            )
 
-        def make(tensor: torch.Tensor) -> torch.Tensor:
-            rows = resizing.resized(tensor.detach(), step.batch_dim, step.batch_size, size)
-            return rows.requires_grad_(tensor.requires_grad)
-
-        return Copier(make)(self._example)
+    def _converted(self, batch: Any, convert: Convert) -> Any:
+        batch = dict(batch) if isinstance(batch, Mapping) and not self.step.forward else batch
+        return with_tensors(batch, lambda tensor: convert(tensor.detach()).requires_grad_(tensor.requires_grad))
 
     def run(
         self,
@@ -88,7 +97,7 @@ class Loop:
             entering("forward")
             casting = torch.autocast(device_type, autocast, enabled=autocast is not None)
             with torch.set_grad_enabled(self.step.trains), casting:
-                output = self._forward(Copier(lambda tensor: tensor)(batch))  # A model may take its batch apart.
+                output = self._forward(with_tensors(batch, lambda tensor: tensor))  # A model may take its batch apart.
                 loss = self._loss(output, size)
             torch.clear_autocast_cache()  # Inside a block of the caller's, leaving ours does not.
             if self.optimizer:
@@ -115,6 +124,12 @@ class Loop:
             parameter.grad = None
 
     def _forward(self, batch: Any) -> Any:
+        if self.step.forward:
+            with contextlib.ExitStack() as hooks:
+                for parameter in self.parameters():
+                    if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
+                        hooks.enter_context(parameter.register_post_accumulate_grad_hook(_refuse_backward))
+                return self.step.forward(self.step.model, batch)
         if isinstance(batch, tuple) and not isinstance(batch, nn.utils.rnn.PackedSequence):
             return self.step.model(*batch)
         return self.step.model(**batch) if isinstance(batch, Mapping) else self.step.model(batch)
@@ -136,9 +151,12 @@ class Loop:
         own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
         tensors = [each for each in tensors_in(output if own is None else own) if each.requires_grad]
         if not tensors:
-            raise BadStep("nothing in the model's output has a gradient. Pass loss=, or for inference no optimizer.")
-        if not tensors[0].dim():
-            return tensors[0]
+            raise BadStep(
+                "nothing in the output has a gradient. Pass loss= or a step= that returns the loss as a tensor, "
+                "or for inference no optimizer."
+            )
+        if not tensors[0].dim():  # A detector returns several losses.
+            return functools.reduce(torch.add, (each for each in tensors if not each.dim()))
         self.guessed_loss = own is None
         return sum(each.mean() for each in tensors)
 
@@ -152,3 +170,8 @@ class Loop:
         # A scheduler puts a `step` of its own on the instance, which is bound to the original.
         vars(twin).update({name: copier(value) for name, value in vars(given).items() if name != "step"})
         return twin
+
+
+def _refuse_backward(_: torch.Tensor) -> None:
+    """Stops the step before it reaches the user's own optimizer, which would change the real weights."""
+    raise BadStep("step must only return the loss. Leave `backward()` and the update out of it, and pass optimizer=.")

@@ -6,7 +6,7 @@ import torch
 
 from memsafe._tools.estimate.estimate import Estimate, estimating
 from memsafe._tools.estimate.result import Budget, judge
-from memsafe._tools.estimate.step import Step
+from memsafe._tools.estimate.step import UNKNOWN_SIZE, Step
 from memsafe._tools.estimate.target import Target
 
 _HEAVIEST = 5
@@ -24,6 +24,7 @@ def of_model(step: Step, target: Target) -> Budget:
     breakdown = timeline.parts_at_peak() | {"context": target.context_bytes}
     if not target.is_cuda:
         del breakdown["rounding"], breakdown["context"]
+    notes = estimate.notes + [UNKNOWN_SIZE] * (step.batch_size is None)
     return judge(
         breakdown,
         target,
@@ -32,7 +33,7 @@ def of_model(step: Step, target: Target) -> Budget:
         max_batch_size=most,
         modules=tuple(timeline.modules_at_peak()[:_HEAVIEST]),
         alternatives=alternatives,
-        notes=(*estimate.notes, *["the figures for CUDA have not been checked on a GPU"] * target.is_cuda),
+        notes=(*dict.fromkeys(notes), *["the figures for CUDA have not been checked on a GPU"] * target.is_cuda),
     )
 
 

@@ -15,7 +15,8 @@ from memsafe._core.estimate import NOTHING, counted, expected_worker
 from memsafe._system import snapshot, torch_has_gpu_support, trim_heap
 from memsafe._system.confinement import FORK_IS_SAFE, cap_growth
 from memsafe._system.processes import describe_exit, share_one_heap, was_killed
-from memsafe._tools.estimate.step import BadStep, Step
+from memsafe._tools.estimate.batches import BadStep
+from memsafe._tools.estimate.step import Step
 from memsafe._tools.estimate.target import Target
 from memsafe._tools.estimate.tensors import held_bytes
 from memsafe._tools.shared.child import Died, GuardedChild, OutOfTime
@@ -56,6 +57,7 @@ class Probe:
             and not any(limit.name == "commit" for limit in machine.limits)
         )
         members = {"model": step.model, "batch": step.batch, "loss": step.loss, "optimizer": step.optimizer}
+        members |= {"step": step.forward, "what makes the batches": step.make_batch}
         self._child = GuardedChild(
             "a real step",
             Copy(step, members, gpu_device=device),

@@ -1,30 +1,58 @@
-"""Makes a batch of any size from the example, and has a loss's own targets follow it."""
+"""Makes a batch of any size from an example whose rows are samples, and has a loss's own targets follow it."""
 
 import contextlib
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from memsafe._inspection.leaves import leaves
 from memsafe._tools.estimate.tensors import operands, tensors_in
+
+_MOST_CHANNELS = 4
 
 
 def batch_size_of(batch: object, batch_dim: int) -> int | None:
-    """The length that most of the tensors have along `batch_dim`, and in a tie the first one's."""
-    if isinstance(batch, torch.nn.utils.rnn.PackedSequence):
+    """The length of every tensor along `batch_dim`. None unless they agree, and that can only be a count of samples."""
+    arrays = _arrays_in(batch)
+    if isinstance(batch, torch.nn.utils.rnn.PackedSequence) or any(getattr(a, "is_nested", False) for a in arrays):
         return None
-    lengths = Counter(each.size(batch_dim) for each in tensors_in(batch) if _has_dim(each, batch_dim))
-    return lengths.most_common(1)[0][0] if lengths else None
+    lengths = {each.shape[batch_dim] for each in arrays if each.ndim > batch_dim}
+    return lengths.pop() if len(lengths) == 1 and not _may_list_samples(batch, outermost=True) else None
+
+
+def _arrays_in(value: object) -> list[Any]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor | np.ndarray)]
+
+
+def _may_list_samples(value: object, outermost: bool = False) -> bool:
+    """Whether a list may hold an item for each sample. The tensors of a list of images agree too: on their channels."""
+    if isinstance(value, Mapping):
+        return any(map(_may_list_samples, value.values()))
+    if not isinstance(value, list | tuple):
+        return any(map(_may_list_samples, getattr(value, "__dict__", {}).values())) if outermost else False
+    if hasattr(value, "_fields") or (outermost and not _are_alike(value)):
+        return any(map(_may_list_samples, value))
+    return bool(_arrays_in(value))
+
+
+def _are_alike(items: list[Any] | tuple[Any, ...]) -> bool:
+    """Whether these could be samples, and not the fields of a batch such as `[x, y]`."""
+    forms = {(type(item), *((each.ndim, each.dtype) for each in _arrays_in(item))) for item in items}
+    if len(forms) > 1:
+        return False
+    if not items or not isinstance(items[0], torch.Tensor | np.ndarray):
+        return True
+    could_be_images = items[0].ndim == 3 and len(items[0]) <= _MOST_CHANNELS
+    return could_be_images or (isinstance(items, list) and len(items) > 2)
 
 
 def resized(tensor: torch.Tensor, batch_dim: int, old_size: int | None, new_size: int | None) -> torch.Tensor:
     """A copy with the rows repeated or cut, so that ids, masks and labels stay valid."""
     if new_size is None or new_size == old_size or not _has_dim(tensor, batch_dim):
-        return tensor.clone()
-    if tensor.size(batch_dim) != old_size:
         return tensor.clone()
     rows = tensor.index_select(batch_dim, torch.arange(new_size, device=tensor.device) % tensor.size(batch_dim))
     channels_last = tensor.dim() == 4 and tensor.stride(1) == 1 and not tensor.is_contiguous()

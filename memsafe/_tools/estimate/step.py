@@ -1,8 +1,9 @@
 """The step that is being asked about, checked."""
 
 import inspect
+import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +11,23 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from memsafe._tools.estimate import torch_private
+from memsafe._base.text import MIB
+from memsafe._inspection import randomness
+from memsafe._tools.estimate import batches, torch_private
+from memsafe._tools.estimate.batches import BadStep
 from memsafe._tools.estimate.resizing import batch_size_of
 from memsafe._tools.estimate.tensors import held_bytes, tensors_in
 
 _AUTOCAST_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _ACCEPTED_OPTIMIZERS = "a class such as torch.optim.AdamW, a function that makes one from parameters, or an instance"
-
-
-class BadStep(ValueError):
-    """A mistake in the arguments that shows only once the step runs."""
+_SIZE_FOR_A_FUNCTION = 2
+"""The least that batch normalisation takes."""
+_MOST_MADE_SAMPLES, _MOST_MADE_BYTES = 4096, 256 * MIB
+HOW_TO_CALL = "To say how the model is called, pass `step=lambda model, batch: ...`, which returns the loss."
+UNKNOWN_SIZE = (
+    "the batch size cannot be told from this example, since no tensor dimension clearly counts its samples. "
+    "In its place pass the loader, or a function that takes a size and returns a batch"
+)
 
 
 @dataclass(frozen=True)
@@ -29,7 +37,11 @@ class Step:
     batch: Any
     batch_dim: int
     batch_size: int | None
-    """None if the batch has no dimension that could be resized."""
+    """None if it cannot be told."""
+    make_batch: Callable[[int], Any] | None
+    """Gives a batch of any size. Without it, the example's rows are repeated."""
+    forward: Callable[[nn.Module, Any], Any] | None
+    """The user's `step`."""
     optimizer: Any
     loss: Callable[[Any], Any] | None
     autocast: torch.dtype | None
@@ -40,30 +52,47 @@ class Step:
 
     @classmethod
     def checked(
-        cls, model: Any, batch: Any, optimizer: Any, loss: Any, autocast: Any, accumulation_steps: Any, batch_dim: Any
+        cls,
+        model: Any,
+        batch: Any,
+        forward: Any,
+        optimizer: Any,
+        loss: Any,
+        autocast: Any,
+        accumulation_steps: Any,
+        batch_dim: Any,
+        batch_size: Any = None,
     ) -> "Step":
         if not isinstance(model, nn.Module):
             raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-        if batch is None:
-            raise TypeError(
-                "a model needs an example batch as the second argument, such as torch.zeros(8, 3, 224, 224)"
-            )
-        if isinstance(batch, torch.utils.data.DataLoader | torch.utils.data.Dataset):
-            raise TypeError(f"expected an example batch, not a {type(batch).__name__}. Take one batch from it.")
+        if forward is not None and not _takes_arguments(forward, 2):
+            raise TypeError(f"step must be a function of the model and the batch that returns the loss: {forward!r}")
         if loss is not None and (not callable(loss) or isinstance(loss, type)):
             raise TypeError(f"loss must be a function of the model's output, such as `lambda out: out.sum()`: {loss!r}")
         _check_optimizer(optimizer, model)
         batch_dim = whole_number(batch_dim, "batch_dim", least=0)
-        batch_size = batch_size_of(batch, batch_dim)
-        if batch_size == 0:
-            raise ValueError("the example batch is empty. Give one with at least one sample.")
         accumulates = whole_number(accumulation_steps, "accumulation_steps", least=1) > 1
         if accumulates and optimizer is None:
             raise ValueError("accumulation_steps needs an optimizer: without one, no gradients are made")
         torch_private.load_compiler()
         inner, bucket_bytes, notes = _unwrapped(model)
         dtype = _autocast_dtype(autocast)
-        return cls(inner, batch, batch_dim, batch_size, optimizer, loss, dtype, accumulates, bucket_bytes, notes)
+        batch, size, make = _source(batch, batch_dim, batch_size)
+        if isinstance(batch, list) and not make and not forward:  # The model gets the list itself.
+            size = None
+        if isinstance(make, batches.Collated):
+            notes += (f"each batch includes the largest of the {len(make.samples):,} samples that were read",)
+        return cls(
+            inner, batch, batch_dim, size, make, forward, optimizer, loss, dtype, accumulates, bucket_bytes, notes
+        )
+
+    @property
+    def most_traced_size(self) -> float:
+        """Repeated rows are fake and cost nothing, but a batch that `make_batch` gives is real."""
+        if not self.make_batch or not self.batch_size:
+            return math.inf
+        fitting = _MOST_MADE_BYTES * self.batch_size // max(1, held_bytes(tensors_in(self.batch)))
+        return max(2 * self.batch_size, min(_MOST_MADE_SAMPLES, fitting))
 
     @property
     def trains(self) -> bool:
@@ -83,6 +112,41 @@ class Step:
         gradients = [each.grad for each in weights if self.trains and each.is_leaf and each.grad is not None]
         state = tensors_in(list(self.optimizer.state.values())) if isinstance(self.optimizer, Optimizer) else []
         return [*weights, *gradients, *state, *tensors_in(self.batch)]
+
+
+def _source(batch: Any, batch_dim: int, batch_size: Any) -> tuple[Any, int | None, Callable[[int], Any] | None]:
+    """An example, its size, and the function that makes other sizes if there is one."""
+    if batch is None or isinstance(batch, torch.utils.data.Dataset | Iterator):
+        raise TypeError(
+            "a model needs an example batch such as torch.zeros(8, 3, 224, 224), a DataLoader, or a function from a "
+            f"size to a batch as the second argument, but got {type(batch).__name__}"
+        )
+    asked = None if batch_size is None else whole_number(batch_size, "batch_size", least=1)
+    make: Callable[[int], Any]
+    if isinstance(batch, torch.utils.data.DataLoader):
+        make, size = batches.from_loader(batch)
+    elif callable(batch) and not hasattr(batch, "keys"):  # A graph from PyG is callable too, and is a batch.
+        if not _takes_arguments(batch, 1):
+            raise TypeError(f"a function that makes batches must take one argument, the size: {batch!r}")
+        make, size = batches.from_function(batch), _SIZE_FOR_A_FUNCTION
+    elif asked:
+        raise TypeError("batch_size needs a loader, or a function from a size to a batch, in place of the example")
+    elif (found := batch_size_of(batch, batch_dim)) == 0:
+        raise ValueError("the example batch is empty. Give one with at least one sample.")
+    else:
+        return batch, found, None
+    with randomness.preserved():
+        return make(asked or size), asked or size, make
+
+
+def _takes_arguments(function: Any, number: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(number))
+    except TypeError:
+        return False
+    except ValueError:  # A builtin has no signature to check.
+        pass
+    return True
 
 
 def whole_number(value: object, name: str, *, least: int) -> int:

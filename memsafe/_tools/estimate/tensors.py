@@ -21,6 +21,12 @@ def tensors_in(value: object) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
+def with_tensors(batch: Any, convert: Convert) -> Any:
+    """A copy of a batch of any class, made by its own rules for copying, with each tensor converted."""
+    tensors = {id(each): each for each in tensors_in(batch)}
+    return copy.deepcopy(batch, {key: convert(tensor) for key, tensor in tensors.items()})
+
+
 def operands(values: Iterable[Any]) -> Iterator[torch.Tensor]:
     """The tensors among an operator's arguments or results. This runs for every operator, so it knows only lists."""
     for value in values:

@@ -37,6 +37,8 @@ def tracing(step: Step, target: Target) -> Iterator["Tracer"]:
         warnings.simplefilter("ignore")
         stack.enter_context(torch_private.quiet_fakes())
         fakes = stack.enter_context(Fakes())
+        for weight in step.weights():  # The user's step may call `zero_grad` on the real optimizer.
+            fakes.borrow(weight)
         loop = stack.enter_context(standing_in(step, fakes.stand_in))
         for parameter in loop.parameters():
             fakes.borrow(parameter)
@@ -59,8 +61,7 @@ class Tracer:
     def trace(self, size: int | None, autocast: torch.dtype | None) -> Timeline:
         randomness.restore(self._random_state)  # A model that skips layers at random skips the same ones each time.
         self.loop.drop_gradients()
-        with Through(self._fakes.run):
-            batch = self.loop.batch(size)
+        batch = self.loop.batch(size, Through(self._fakes.run))
         with _collection_paused():
             return record(self.loop, batch, size, autocast, self._execute, self._target.rounded)
 
@@ -69,7 +70,7 @@ class Tracer:
         model = self.loop.step.model
         with attributes_restored(self.loop.step.modules, Copier(lambda tensor: tensor)):
             if getattr(model, "supports_gradient_checkpointing", False):  # Hugging Face must turn its cache off too.
-                model.train().gradient_checkpointing_enable({"use_reentrant": False})  # type: ignore[operator]
+                model.gradient_checkpointing_enable({"use_reentrant": False})  # type: ignore[operator]
             else:
                 for block in _blocks(model):
                     vars(block)["forward"] = functools.partial(checkpoint, block.forward, use_reentrant=False)
