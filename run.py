@@ -2,6 +2,7 @@
 
     python run.py example [ARGS]        train a small CNN on Fashion-MNIST
     python run.py test [PYTEST ARGS]    run the tests
+    python run.py gpu                   run every GPU test and benchmark, with this Python if it has torch
     python run.py lint                  run ruff and mypy
     python run.py frameworks            install the linters and the frameworks, without which some tests skip
 
@@ -21,7 +22,12 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-EXTRAS = {"example": "examples", "test": "test", "lint": "dev", "frameworks": "dev,frameworks"}
+EXTRAS = {"example": "examples", "test": "test", "gpu": "test", "lint": "dev", "frameworks": "dev,frameworks"}
+# What `gpu` needs beside torch: each module, and the package that has it.
+GPU_NEEDS = {
+    "pynvml": "nvidia-ml-py",
+    **{name: name for name in ("numpy", "psutil", "cloudpickle", "xxhash", "pytest")},
+}
 
 # Pinned, and given a build's label: with a range, pip would prefer a newer default build from any other index it knows.
 TORCH = "torch==2.13.0"
@@ -40,9 +46,9 @@ def succeeds(*command: str | Path) -> bool:
         return False
 
 
-def python(*args: str | Path, cwd: Path | None = ROOT) -> int:
-    """Run the environment's Python, and return its exit status as a shell would."""
-    process = subprocess.Popen([PYTHON, *args], cwd=cwd)
+def python(*args: str | Path, cwd: Path | None = ROOT, executable: str | Path | None = None) -> int:
+    """Run Python, by default the environment's, and return its exit status as a shell would."""
+    process = subprocess.Popen([executable or PYTHON, *args], cwd=cwd)
     while process.returncode is None:
         # Ctrl-C reaches the child too. Let it stop its workers and report.
         with contextlib.suppress(KeyboardInterrupt):
@@ -136,16 +142,43 @@ def lint() -> int:
     return max(python("-m", *check) for check in checks)
 
 
+def python_with_torch() -> str | Path | None:
+    """The one in .venv or this one. A CUDA build is preferred."""
+    for check in ("import torch; assert torch.version.cuda", "import torch"):
+        for executable in (PYTHON, sys.executable):
+            if succeeds(executable, "-c", check):
+                return executable
+    return None
+
+
+def gpu() -> int:
+    """Installs nothing where torch is already there, since GPU machines often reach no package index."""
+    if not has_nvidia_gpu():
+        say("there is no NVIDIA GPU here, so nothing was run")
+        return 0
+    if (executable := python_with_torch()) is None:
+        set_up(EXTRAS["gpu"])
+        executable = PYTHON
+    if missing := [name for module, name in GPU_NEEDS.items() if not succeeds(executable, "-c", f"import {module}")]:
+        sys.exit(
+            f"run.py: packages are missing. Run `{executable} -m pip install {' '.join(missing)}`. With no network, "
+            "`pip download` them on another machine, copy them here and add `--no-index --find-links FOLDER`."
+        )
+    return python(ROOT / "benchmarks" / "gpu.py", executable=executable)
+
+
 def main(argv: list[str]) -> int:
     command, *args = argv or [""]
     if command in ("-h", "--help"):
         print(__doc__)
         return 0
-    if command not in EXTRAS or (command in ("lint", "frameworks") and args):
+    if command not in EXTRAS or (command in ("gpu", "lint", "frameworks") and args):
         say(f"expected one of the commands below, got {' '.join(argv) or 'none'}\n\n{__doc__}")
         return 2
     if sys.version_info < (3, 10):  # noqa: UP036 (this runs before pip can check the version)
         sys.exit(f"run.py: memsafe needs Python 3.10 or newer, and this is {platform.python_version()}.")
+    if command == "gpu":
+        return gpu()
     set_up(EXTRAS[command])
     if command == "example":
         # Stay in the caller's folder, which relative paths in the arguments refer to.

@@ -1,4 +1,4 @@
-"""Time a GPU training loop fed by the stock loader and by memsafe, with and without pinned memory.
+"""Time a GPU training loop fed by the stock loader and by memsafe, with and without pinned memory, and with `device=`.
 
 Each batch is copied to the device with non_blocking=True, and a step of matrix products follows.
 """
@@ -15,16 +15,14 @@ from benchmarks import arguments, compare, reports
 from benchmarks.trial import Trial
 from memsafe._system import usable_cpus
 
+SETTINGS: list[tuple[str, dict[str, Any]]] = [
+    *((loader, {"pin_memory": pin}) for pin in (False, True) for loader in ("stock", "memsafe")),
+    ("memsafe", {"pin_memory": True, "device": "cuda"}),
+]
+
 
 def main(argv: list[str] | None = None) -> int:
-    return run(
-        __doc__, [(loader, {"pin_memory": pin}) for pin in (False, True) for loader in ("stock", "memsafe")], argv
-    )
-
-
-def run(description: str, settings: list[tuple[str, dict[str, Any]]], argv: list[str] | None) -> int:
-    """Each setting is a loader's name and its options."""
-    parser = argparse.ArgumentParser(description=description)
+    parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("workload", type=arguments.workload, nargs="?", default="large", help="default: large")
     add("--workers", type=arguments.positive_int, default=min(4, usable_cpus()), help="default: %(default)s")
@@ -37,7 +35,7 @@ def run(description: str, settings: list[tuple[str, dict[str, Any]]], argv: list
         return 0
     options = {"num_workers": args.workers, "persistent_workers": True}
     shared = {"epochs": args.epochs, "scale": args.scale, "device": "cuda", "step_seconds": args.step}
-    trials = [Trial(args.workload, loader, options | own, **shared) for loader, own in settings]
+    trials = [Trial(args.workload, loader, options | own, **shared) for loader, own in SETTINGS]
     try:
         results = compare.measure(trials, args.rounds, True, args.timeout)
     except LookupError as error:

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from benchmarks import compare, device, pinning, reports
+from benchmarks import compare, pinning, reports
 from benchmarks.trial import Result
 
 
@@ -64,23 +64,9 @@ def test_text_cannot_become_a_formula(tmp_path):
     assert read_csv(tmp_path / "c") == [{"text": f"'{text}", "number": "-1"} for text in texts]
 
 
-def test_the_device_benchmark_tries_memsafe_with_and_without_it(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(compare, "has_cuda", lambda: True)
-    monkeypatch.setattr(compare, "run", lambda trial, **_: Result("failed", trial.device))
-    assert device.main(["--json", str(tmp_path / "j")]) == 1
-    rows = json.loads((tmp_path / "j").read_text())["results"]
-    assert [(row["loader"], row.get("device")) for row in rows] == [
-        ("stock", None),
-        ("memsafe", None),
-        ("memsafe", "cuda"),
-    ]
-    assert capsys.readouterr().out.count("device=cuda") >= 1
-
-
-@pytest.mark.parametrize("script", [pinning, device])
-def test_the_gpu_benchmark_says_when_it_is_skipped(script, monkeypatch, capsys):
+def test_the_gpu_benchmark_says_when_it_is_skipped(monkeypatch, capsys):
     monkeypatch.setattr(compare, "has_cuda", lambda: False)
-    assert script.main([]) == 0
+    assert pinning.main([]) == 0
     assert capsys.readouterr().out.startswith("Skipped")
 
 
@@ -92,3 +78,4 @@ def test_the_gpu_benchmark_tries_each_loader_pinned_and_not(monkeypatch, tmp_pat
     assert {(row["loader"], row["pin_memory"], row["error"]) for row in rows} == {
         (loader, pin, "cuda") for loader in ("stock", "memsafe") for pin in (False, True)
     }
+    assert [(row["loader"], row["device"]) for row in rows if "device" in row] == [("memsafe", "cuda")]

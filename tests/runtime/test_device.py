@@ -20,12 +20,12 @@ from memsafe._inspection.leaves import leaves
 from memsafe._runtime import device
 from memsafe._runtime.device import DeviceCopier, checked_device
 from tests.datasets import Images
+from tests.gpus import needs_gpu
 from tests.scripts import eventually, run_script
 from tests.warm import TORCH
 
 META = torch.device("meta")
 Pair = collections.namedtuple("Pair", "x name")
-needs_gpu = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA device")
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

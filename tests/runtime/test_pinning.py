@@ -11,10 +11,9 @@ from memsafe._core.planner import PINNED_AHEAD
 from memsafe._loader import config
 from memsafe._runtime import stages
 from tests.datasets import Images
+from tests.gpus import needs_gpu
 from tests.oracle import assert_same_epochs, needs_fork
 from tests.scripts import eventually
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture

@@ -240,6 +240,7 @@ def test_fork_waits_until_the_driver_is_not_being_called(driver):
     assert os.waitpid(pid, 0)[1] == 0
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not (shutil.which("nvidia-smi") and nvml.gpus()), reason="needs an NVIDIA GPU")
 def test_real_device_agrees_with_nvidia_smi():
     gpu = first_activity()

@@ -7,15 +7,13 @@ import torch
 
 from memsafe import Monitor
 from memsafe._base.text import GIB, MIB
-from memsafe._system import snapshot
 from memsafe._tools.monitor import views
 from memsafe._tools.monitor.samples import Allocator
 from memsafe._tools.monitor.session import Session, Settings
 from memsafe._tools.monitor.subjects import OtherProcess
+from tests.gpus import needs_gpu
 from tests.scripts import eventually, run_script
 from tests.system.nvml_driver import ERRORS, NOT_SUPPORTED, install_driver
-
-needs_gpu = pytest.mark.skipif(not snapshot().cuda_available, reason="needs a GPU")
 
 
 class Cuda:
