@@ -52,6 +52,7 @@ class SafeDataLoader(StockDataLoader[_T_co]):
             them.
         sample_timeout: A worker that spends more than this many seconds on one sample is killed.
         max_bad_samples: How many samples may be replaced. The default is 1% of the dataset, within 100 to 10,000.
+        outage_timeout: How many seconds `"replace"` waits for storage that has stopped answering. The default is 120.
         fetch_concurrency: How many samples each worker reads at once, or `"auto"`. The dataset must be thread-safe.
         even_ranks: End each epoch on all ranks as soon as one of them has no batch left. The others drop the rest.
         device: The device on which batches arrive. With workers, they are copied there ahead of the loop.
@@ -64,6 +65,7 @@ class SafeDataLoader(StockDataLoader[_T_co]):
     on_error: Literal["raise", "replace"] = "raise"
     sample_timeout: float | None = None
     max_bad_samples: int | None = None
+    outage_timeout: float | None = None
     fetch_concurrency: int | Literal["auto"] | None = None
     even_ranks: bool = False
     device: Any = None
@@ -96,6 +98,7 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         on_error: Literal["raise", "replace"] = "raise",
         sample_timeout: float | None = None,
         max_bad_samples: int | None = None,
+        outage_timeout: float | None = None,
         fetch_concurrency: int | Literal["auto"] | None = None,
         even_ranks: bool = False,
         device: torch.device | str | int | None = None,
@@ -117,6 +120,7 @@ class SafeDataLoader(StockDataLoader[_T_co]):
             fetch_concurrency,
             stream_resume,
             even_ranks,
+            outage_timeout,
         ).checked()
         merged = options.over(rebuild_detection.options_of(type(self)))
         for name, value in rebuild_detection.as_attributes(merged, rebuild_detection.shadowed_options(self)).items():

@@ -30,6 +30,10 @@ def check_option(name: str, value: Any, label: str = "") -> None:
         _check_number(label, value, numbers.Real, "a positive number of seconds")
         if not 0 < value < math.inf:
             raise ValueError(f"{label} must be a positive number of seconds, not {value}")
+    elif name == "outage_timeout":
+        _check_number(label, value, numbers.Real, "a number of seconds")
+        if not value >= 0:
+            raise ValueError(f"{label} must be 0 or more seconds, not {value}")
     elif name == "max_bad_samples":
         _check_number(label, value, numbers.Integral, "a number of samples")
         if value < 0:

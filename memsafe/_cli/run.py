@@ -27,6 +27,7 @@ _OPTIONS = {
     "on_error": ("{raise,replace}", "what to do about a bad sample"),
     "sample_timeout": ("SECONDS", "stop a read that takes longer"),
     "max_bad_samples": ("N", "how many each loader may replace"),
+    "outage_timeout": ("SECONDS", "how long to wait for storage before samples are replaced"),
     "fetch_concurrency": ("{N,auto}", "reads at once in each worker"),
     "stream_resume": ("{auto,replay}", "how a stream returns to its position"),
     "even_ranks": (None, "end each epoch on all ranks together"),

@@ -20,6 +20,7 @@ class Options(NamedTuple):
     fetch_concurrency: int | Literal["auto"] | None = None
     stream_resume: Literal["auto", "replay"] = "auto"
     even_ranks: bool = False
+    outage_timeout: float | None = None
 
     def checked(self) -> "Options":
         for name, value in zip(self._fields, self, strict=True):
