@@ -241,7 +241,8 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         )
 
     def _get_iterator(self) -> Any:
-        self._loader_state.make_prefetch = functools.partial(lightning.LightningPrefetch.of, weakref.ref(self))
+        if lightning.is_imported():
+            self._loader_state.make_prefetch = functools.partial(lightning.LightningPrefetch.of, weakref.ref(self))
         return self._loader_state.first_iterator(
             self, functools.partial(service.make_iterator, self, self._loader_state, self._options)
         )

@@ -32,6 +32,8 @@ class Tuner:
         self._cpus, self._forks = cpus, forks
         self._suits_caller, self._has_other_threads = suits_caller, False
         self.is_quick = self.has_run_in_caller = False
+        self.has_news = True
+        """Whether a batch has been timed since the last proposal."""
         self.steps_seen, self._tuned_at = 0, 0.0
         self._caller_growth_bytes = self._first_caller_bytes = 0
         self.workers = 0 if suits_caller else 1
@@ -45,7 +47,7 @@ class Tuner:
 
     def record_batch(self, seconds: float, waited_seconds: float, in_caller: bool = False) -> None:
         self._batches.append((seconds, waited_seconds))
-        self._batches_since_change += 1
+        self._batches_since_change, self.has_news = self._batches_since_change + 1, True
         self.has_run_in_caller = self.has_run_in_caller or in_caller
 
     def record_step(self, seconds: float, now: float = 0.0) -> bool:
@@ -102,6 +104,7 @@ class Tuner:
 
     def propose(self, batches_left: int | None, started: int) -> int:
         """Return how many workers to run, given how many have been started already."""
+        self.has_news = False
         if not self._batches or not self._steps:
             return self.workers or int(not self.may_use_caller)
         batch_seconds, step_seconds = self.batch_seconds, statistics.median_low(self._steps)

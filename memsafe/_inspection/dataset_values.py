@@ -71,6 +71,7 @@ class DatasetValues:
     def __init__(self, dataset: object, collate_fn: object = None) -> None:
         self._owners = {path: _Watched(places) for path, places in _places(dataset, collate_fn)}
         self._changed: dict[str, _Watched] = {}
+        self._has_new_objects = False
         self._list_readers()
 
     def observe(self, *, by_reading: bool = True) -> bool:
@@ -87,10 +88,16 @@ class DatasetValues:
                 self._changed.pop(path, None)
             else:
                 is_news |= owner.observe(by_reading)
+                self._has_new_objects |= owner.has_new_objects()
                 if owner.counts:
                     self._changed[path] = owner
         self._list_readers() if len(self._owners) < self._listed else self._remember_ids()
         return is_news
+
+    def has_new_objects(self) -> bool:
+        """Return whether anything but a plain value has been replaced or added since the start."""
+        self.observe(by_reading=False)
+        return self._has_new_objects
 
     def after_batch(self) -> bool:
         """Like `observe`, and also note which values have stood still since the last batch."""
@@ -223,6 +230,9 @@ class _Watched:
                 self._last_changed.add(key)
         self._opaque_changes += is_opaque
         return len(self.counts) > known
+
+    def has_new_objects(self) -> bool:
+        return any(type(value) is _Opaque and not _is_same(self._start.get(key), value) for key, value in self._seen.items())
 
     def end_batch(self) -> None:
         self._rested |= self.counts.keys() - self._last_changed

@@ -128,6 +128,8 @@ def for_checkpoint(saved: Checkpoint, fit_loop: Any, loader: Any) -> dict[str, A
 
 def load_what_was_left_out() -> None:
     """Load the states that Lightning skips when its checkpoint is from the end of an epoch. Call this in `iter()`."""
+    if not is_imported():
+        return
     warn_if_too_old_to_resume()
     fit_loop = calling_fit_loop()
     loaders = [each for each in training_loaders(fit_loop) if hasattr(each, "load_state_dict")]
@@ -223,6 +225,10 @@ def _is_epoch_over(fit_loop: Any, saved: Checkpoint, all_batches: int | None) ->
 
 def _is_ours(loader: Any) -> bool:
     return hasattr(type(loader), "_loader_state")
+
+
+def is_imported() -> bool:
+    return "lightning" in sys.modules or "pytorch_lightning" in sys.modules
 
 
 def _caller_with(attribute: str) -> Any:

@@ -11,6 +11,7 @@ or else the loader's attributes.
 import dis
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Collection
 from types import FunctionType
@@ -24,6 +25,7 @@ LIGHTNINGS_ASSIGNMENTS, _LIGHTNINGS_ARGUMENTS = "__pl_attrs_record", "__pl_saved
 SHADOWED_OPTIONS = "_shadowed_options"
 """The attribute that holds any of our options whose names the loader already uses for its own attributes."""
 _REBUILDERS = {"accelerate": "Accelerate", "opacus": "Opacus", "ray": "Ray"}
+_option_attributes = operator.attrgetter(*Options._fields)
 NEWER_OPTIONS = tuple(name for name in Options._fields if name not in ("memory_budget", "exact"))
 """The options whose names an older subclass may already use for its own attributes."""
 
@@ -81,6 +83,8 @@ def options_handed_to(loader: Any) -> Options:
 
 
 def options_of(loader: Any) -> Options:
+    if type(loader).__module__ == "memsafe" and SHADOWED_OPTIONS not in vars(loader):  # The usual case is quick.
+        return Options._make(_option_attributes(loader))
     shadowed = shadowed_options(loader)
     return Options(*(shadowed[name] if name in shadowed else getattr(loader, name) for name in Options._fields))
 

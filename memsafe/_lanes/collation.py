@@ -1,5 +1,6 @@
 """Collates samples as `default_collate` does, but lets the caller choose the memory for the stacked tensors."""
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -47,7 +48,7 @@ _STOCK_FUNCTIONS: dict[type, str | None] = {
 }
 _traits_of = operator.attrgetter("dtype", "requires_grad")
 _layout_of = operator.attrgetter("dtype", "shape", "strides")
-_MAX_KEPT_BYTES = 16 * MIB  # The largest buffer size at which `Buffers` is kept for the next epoch.
+_MAX_KEPT_BYTES = 16 * MIB  # The largest buffer size at which buffers are kept for the next epoch.
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 
@@ -84,7 +85,7 @@ class _Collation:
         return torch_private.collate(samples, collate_fn_map=self._table)
 
     def of_dicts(self, samples: Any, kind: type) -> Any:
-        return {key: self.collate([sample[key] for sample in samples]) for key in samples[0]}
+        return {key: self.collate([*map(operator.itemgetter(key), samples)]) for key in samples[0]}
 
     def of_sequences(self, samples: Any, kind: type) -> Any:
         if not _are_all(samples, kind):
@@ -93,7 +94,7 @@ class _Collation:
             columns = list(zip(*samples, strict=True))
         except ValueError:
             return None
-        return [self.collate(column) for column in columns]
+        return [*map(self.collate, columns)]
 
     def of_texts(self, samples: Any, kind: type) -> Any:
         return samples
@@ -225,6 +226,9 @@ class _NoWorkersStacker(Stacker):
         return torch.stack(samples)  # type: ignore[arg-type]
 
 
+_IdleBuffers = deque[memoryview]
+
+
 class Buffers:
     """Allocates private memory for large batches, and reuses it once the last view of a batch has been freed.
 
@@ -232,7 +236,7 @@ class Buffers:
     """
 
     def __init__(self) -> None:
-        self._idle: deque[memoryview] = deque(maxlen=_MAX_IDLE_BUFFERS)
+        self._idle = _IdleBuffers(maxlen=_MAX_IDLE_BUFFERS)
         self._taken_bytes = 0
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -241,24 +245,25 @@ class Buffers:
             return empty(shape, dtype)
         buffer = self._take(size_bytes)
         view = buffer[:size_bytes]
-        batch_memory.when_unused(view, _give_back, weakref.ref(self), buffer)
+        batch_memory.when_unused(view, _give_back, weakref.ref(self._idle), buffer)
         return batch_memory.tensor_on(view, dtype).resize_(shape)
 
     @property
     def stack(self) -> Stacker:
         return _NoWorkersStacker(self.empty)
 
-    @property
-    def is_worth_keeping(self) -> bool:
-        """Return whether to keep these buffers for the next epoch, which saves it the page faults of new ones."""
-        return 0 < self._taken_bytes <= _MAX_KEPT_BYTES
+    def end_epoch(self) -> None:
+        """Free large buffers. Small ones are kept, which saves the next epoch their page faults."""
+        if self._taken_bytes > _MAX_KEPT_BYTES:
+            self._idle, self._taken_bytes = _IdleBuffers(maxlen=_MAX_IDLE_BUFFERS), 0
 
     def _take(self, size_bytes: int) -> memoryview:
-        for _ in range(len(self._idle)):
-            buffer = self._idle.pop()
-            if size_bytes <= len(buffer) <= 2 * size_bytes:
-                return buffer
-            self._idle.appendleft(buffer)
+        with contextlib.suppress(IndexError):  # Another thread may be iterating over the same loader.
+            for _ in range(len(self._idle)):
+                buffer = self._idle.pop()
+                if size_bytes <= len(buffer) <= 2 * size_bytes:
+                    return buffer
+                self._idle.appendleft(buffer)
         self._idle.clear()  # Sizes have changed, and the old buffers must not add to the peak.
         self._taken_bytes = max(self._taken_bytes, size_bytes)
         # glibc keeps freed heap up to twice the largest block that it has seen freed, and our buffers are never freed.
@@ -268,6 +273,6 @@ class Buffers:
         return batch_memory.allocate(size_bytes)
 
 
-def _give_back(owner: "weakref.ref[Buffers]", buffer: memoryview) -> None:
-    if buffers := owner():
-        buffers._idle.append(buffer)
+def _give_back(owner: "weakref.ref[_IdleBuffers]", buffer: memoryview) -> None:
+    if (idle := owner()) is not None:
+        idle.append(buffer)

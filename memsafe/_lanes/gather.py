@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from memsafe._base.text import KIB
 from memsafe._lanes import collation
@@ -31,6 +31,8 @@ def as_list(index: Any) -> Any:
 
 def is_gathered(loader: DataLoader[Any]) -> bool:
     """Return whether the loader only stacks rows of a `TensorDataset`, so that its batches run no user code."""
+    if type(loader.dataset) not in (Subset, TensorDataset):
+        return False
     is_stacked = loader.batch_sampler is not None and collation.is_stock_collation(loader.collate_fn)
     return is_stacked and can_gather(loader.dataset, in_worker=bool(loader.num_workers))
 

@@ -106,7 +106,7 @@ class LaneInLoop:
         """Start the epoch that follows the one which ended in the state `last`."""
         if self._spec.iterable:
             self.stream = StreamReader(self._opener(None), last.for_next_epoch().stream or StreamPosition())
-        elif self.record:
+        elif self.record and not self.record.state.has_earlier_epochs:
             self.record.state = self.record.state.for_next_epoch()
 
     def restore(self, state: LaneState, history: Sequence[bytes] | None, datapipe_seed: int | None) -> None:

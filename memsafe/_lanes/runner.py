@@ -80,7 +80,7 @@ class LaneRunner:
     def start_lane(self, lane: int) -> None:
         """Seed a lane and run `worker_init_fn`. As in stock, an error is raised only when a batch is requested."""
         try:
-            self._enter(0 if self.spec.by_position else lane, self.spec.datapipe_seed)
+            self.enter(0 if self.spec.by_position else lane, self.spec.datapipe_seed)
         except Exception as error:
             self._setup_error = error
 
@@ -192,7 +192,7 @@ class LaneRunner:
     def prepare_by_position(self, base_seed: int, position: int) -> None:
         """Seed a batch from its position. Every process starts as lane 0, so that any makes the same batch."""
         if self.lanes.current is None:
-            self._enter(0, None)
+            self.enter(0, None)
         self._batch_seed = base_seed, position
         randomness.seed_batch(base_seed, position)
         if self.dataset_generators:
@@ -234,7 +234,7 @@ class LaneRunner:
         if self._stream and self._carried:
             self._stream.open(self._carried, request.state, request.epoch, request.datapipe_seed)
 
-    def _enter(self, lane: int, datapipe_seed: int | None) -> StartedLane:
+    def enter(self, lane: int, datapipe_seed: int | None) -> StartedLane:
         if self.spec.worker_init_fn and lane not in self.lanes.started:
             self._checked_lanes.clear()
         started = self.lanes.enter(lane, datapipe_seed)
@@ -248,7 +248,7 @@ class LaneRunner:
         is_new = not (self._is_used or self.lanes.started.keys() - {request.lane})
         if self._in_worker and self._records and check is not Check.NONE and not (is_new or state.random):
             raise NeedsNewWorker  # A lane's first batch has no digest that could show what other lanes left behind.
-        started = self._enter(request.lane, request.datapipe_seed)
+        started = self.enter(request.lane, request.datapipe_seed)
         self._randomness.forget()
         if self._records:
             if state.random:

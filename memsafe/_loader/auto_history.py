@@ -24,7 +24,7 @@ class HistoryTest:
     _first_digest: int | None = None
 
     def batches_to_check(self, batches_to_come: int | None) -> int:
-        return 0 if self.depends_on_history is not None else batches_to_come or _UNKNOWN_BATCHES
+        return batches_to_come or _UNKNOWN_BATCHES
 
     def record(self, digest: int, differs: bool) -> bool:
         """Take a worker's `HistoryCheck` of the first batch, and return whether a new worker must make that again.

@@ -93,8 +93,10 @@ def current() -> History:
 
 def record(loader: DataLoader[Any], state: LoaderState, options: Options) -> None:
     """Add a loader to the history, unless it runs inside a worker, where it is part of the outer loader's work."""
+    if state.is_in_history and not observer:
+        return
     if get_worker_info() is None and not notices.is_importing_main():
-        group = current().record(loader, state)
+        group, state.is_in_history = current().record(loader, state), True
         if observer:
             observer(group, loader, options, state.reporter)
 

@@ -7,22 +7,21 @@ from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from memsafe._base import notices
 from memsafe._base.errors import MemoryLimitError, SampleTimeoutError
 from memsafe._core.model import BadSample
-from memsafe._lanes.collation import Buffers
 from memsafe._lanes.gather import is_gathered
 from memsafe._lanes.state import LaneState
 from memsafe._loader import rank_store, uneven_ranks
 from memsafe._loader.bad_samples import Replacer
 from memsafe._loader.even_ranks import Agreement
-from memsafe._loader.options import Options
+from memsafe._loader.settings import Settings
 from memsafe._loader.state import LoaderState, Pass
 from memsafe._sampling.epoch import Epoch
 from memsafe._sampling.feed import IndexFeed
-from memsafe._sampling.samplers import capture_members, numbers_of, samplers
+from memsafe._sampling.samplers import SamplerWatch
 from memsafe._torch import torch_private
 from memsafe._worker.main_guard import MissingGuardError
 
@@ -39,32 +38,30 @@ class BaseIterator(torch_private.BaseIterator):
 
     _pass: Pass | None = None
     _epoch: Epoch
+    _lane_state = LaneState()
     _agreement: Agreement | None = None
     _watched: uneven_ranks.Loop | None = None
     _undelivered: tuple[Any, Exception | None] | None = None
     """With workers: the batch or error being returned, kept until the loop is certain to have received it."""
 
-    def __init__(self, loader: DataLoader[Any], state: LoaderState, options: Options, window: int) -> None:
-        self._state, self._reporter = state, state.reporter
-        self._dataset, self._num_workers = loader.dataset, loader.num_workers
-        self._index_sampler = torch_private.index_sampler(loader)
-        self._iterable = isinstance(loader.dataset, IterableDataset)
-        self._datapipe_group = torch_private.datapipe_group(loader.dataset)
+    def __init__(self, loader: DataLoader[Any], state: LoaderState, settings: Settings, window: int) -> None:
+        self._state, self._reporter, self._settings, options = state, state.reporter, settings, settings.options
+        self._dataset, self._num_workers, self._options = loader.dataset, loader.num_workers, options
+        self._index_sampler, self._iterable = settings.index_sampler, settings.is_iterable
+        self._datapipe_group = torch_private.datapipe_group(loader.dataset) if settings.is_datapipe else None
         self._replacer = Replacer(loader, options, state.reporter, window) if options.on_error == "replace" else None
         self._even_ranks = options.even_ranks
         self._is_gathered = is_gathered(loader)
         watch = self._replacer.watch if self._replacer else None
-        self._iterate_indices = IndexFeed(loader, state.record_dataset_length, watch, self._is_gathered)
+        is_recorded = not (settings.is_iterable or settings.has_stock_order)
+        self._iterate_indices = IndexFeed(loader, state.record_dataset_length, watch, self._is_gathered, is_recorded)
         self._collate_fn, self._drop_last, self._timeout = loader.collate_fn, loader.drop_last, loader.timeout
-        self._persistent_workers, self._auto_collation = loader.persistent_workers, torch_private.collates(loader)
-        self._buffers = state.spare_buffers.pop() if state.spare_buffers else Buffers()
+        self._persistent_workers, self._auto_collation = loader.persistent_workers, settings.collates
         self._promised_length: int | None = None
         self._checkpoint = state.checkpoint_to_apply()
         self._loaded_earlier = state.checkpoint
         # A loader holds its persistent iterator, so that one is given its loader only when a state is loaded.
         self._loader_to_restart = None if loader.persistent_workers else loader
-        self._lane_state = LaneState()
-        self._returned_at = perf_counter()
 
     def __next__(self, is_uncompiled: bool = False) -> Any:
         if not is_uncompiled and (is_dynamo_compiling() or torch_private.may_be_compiled()):
@@ -96,7 +93,7 @@ class BaseIterator(torch_private.BaseIterator):
             elif self._promised_length is not None and epoch.batches >= self._promised_length:
                 self._warn_of_length()
         except StopIteration:
-            if not epoch.finished:
+            if not (epoch.finished or self._settings.samplers.is_unchanged_since(this.numbers)):
                 self._state.counters |= this.counters()
             epoch.finished, epoch.without_workers, epoch.is_drawing = True, self._lane_state, False
             if self._watched:
@@ -130,8 +127,7 @@ class BaseIterator(torch_private.BaseIterator):
     def __del__(self) -> None:
         if self._pass and self._pass.is_live:
             self._pass.is_live = False
-            if self._buffers.is_worth_keeping and not self._state.spare_buffers:
-                self._state.spare_buffers.append(self._buffers)
+            self._state.buffers.end_epoch()
             try:  # noqa: SIM105 (while Python shuts down, `contextlib` may have gone)
                 self._end_pass()
             except Exception:  # The user's filters may turn a warning into an error.
@@ -206,8 +202,11 @@ class BaseIterator(torch_private.BaseIterator):
     def _begin_pass(self, loader: DataLoader[Any], first_iter: bool) -> None:
         state, last = self._state, self._state.current()
         self._returned_at = started_at = perf_counter()
-        state.numbers_before_start = numbers = numbers_of(found := samplers(loader))
-        state.members_before_start = capture_members(loader)
+        watch = self._settings.samplers
+        if not first_iter and not watch.has_same_samplers(loader):
+            watch = self._settings.samplers = SamplerWatch(loader)
+        state.numbers_before_start = numbers = watch.numbers()
+        state.members_before_start = watch.members(loader)
         try:
             batches, finished = (last.epoch.batches, last.epoch.finished) if last else (0, False)
             for topic, text in state.audit.start_epoch(loader, batches, finished):
@@ -220,7 +219,7 @@ class BaseIterator(torch_private.BaseIterator):
             epoch.ledger = self._iterate_indices.ledger
             if self._pass:
                 self._pass.is_live = False
-            self._pass = Pass(epoch, found, numbers, checkpoint=self._checkpoint)
+            self._pass = Pass(epoch, watch.found, numbers, checkpoint=self._checkpoint)
             state.switch_to(self._pass)
             if rank_store.has_other_ranks() and not rank_store.is_dispatched():
                 self._join_ranks(rank_store.key_of(loader), self._pass)
@@ -249,6 +248,8 @@ class BaseIterator(torch_private.BaseIterator):
         self._reporter.flush_warnings()
 
     def _draw_datapipe_seed(self, loader: DataLoader[Any]) -> int | None:
+        if not self._settings.is_datapipe:
+            return None
         seed = torch_private.draw_datapipe_seed(loader, self._datapipe_group)
         torch_private.seed_datapipe(self._dataset, seed)
         return seed
@@ -266,7 +267,7 @@ _next_uncompiled = torch_private.uncompiled(BaseIterator.__next__)
 
 
 def draw_base_seed(loader: DataLoader[Any]) -> int:
-    return int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
+    return int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator).item())
 
 
 def explain(error: Exception) -> None:

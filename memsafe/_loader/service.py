@@ -16,8 +16,8 @@ from memsafe._loader import history
 from memsafe._loader.config import budget_bytes, device_of, read_config
 from memsafe._loader.iterator import explain
 from memsafe._loader.options import Options
+from memsafe._loader.settings import Settings
 from memsafe._loader.state import LoaderState
-from memsafe._loader.view import with_options
 from memsafe._loader.with_workers import IteratorWithWorkers
 from memsafe._loader.without_workers import IteratorWithoutWorkers
 from memsafe._runtime.machine import this_machine
@@ -65,19 +65,25 @@ def make_first_plan(loader: DataLoader[Any], state: LoaderState, options: Option
 def make_iterator(loader: DataLoader[Any], state: LoaderState, options: Options) -> Any:
     if not is_available():
         return torch_private.stock_iterator(loader)
-    options, unsupported = options.checked().supported_by(loader)  # They may have changed since the loader was built.
-    for notice in unsupported:
-        state.reporter.warn_once(notice, notice)
-    loader = with_options(loader, options)
-    config = _config(loader, state, options, starting=True)
+    settings = state.settings
+    if not (settings and settings.are_current(loader, options)):  # They may change at any time.
+        settings = state.settings = Settings(loader, options)
+        for notice in settings.unsupported:
+            state.reporter.warn_once(notice, notice)
+    loader, options = settings.view(loader), settings.options
+    is_in_caller = bool(settings.config and state.tuner and not state.tuner.workers)
+    is_in_caller = is_in_caller and not (loader.persistent_workers or _has_stages(loader))
+    if not is_in_caller:
+        settings.config = _config(loader, state, options, starting=True)
+    config = settings.config
     try:
         if config and loader.num_workers:
-            iterator = IteratorWithWorkers(loader, state, options, config)
+            iterator = IteratorWithWorkers(loader, state, settings, config, is_config_old=is_in_caller)
             history.record(loader, state, options)
             return iterator
         if config is None:
             state.reporter.adopt(_NOTHING_TO_PLAN, 0)
-        return IteratorWithoutWorkers(loader, state, options, config)
+        return IteratorWithoutWorkers(loader, state, settings, config)
     except MissingGuardError as error:
         raise error.with_traceback(None) from None
     except Exception as error:
@@ -95,12 +101,17 @@ def _config(loader: DataLoader[Any], state: LoaderState, options: Options, *, st
 
     That saves such a loader from reading the machine's limits in every epoch.
     """
-    if not (loader.num_workers or loader.pin_memory or device_of(loader)):
-        budget_bytes(options, GIB)  # An invalid budget is still an error.
+    if not (loader.num_workers or _has_stages(loader)):
+        if not (starting and state.latest):
+            budget_bytes(options, GIB)  # An invalid budget is still an error.
         return None
     config = read_config(loader, options, id(state), starting=starting)
     _warn_if_budgets_exceed_node(config, state.reporter)
     return config
+
+
+def _has_stages(loader: DataLoader[Any]) -> bool:
+    return bool(loader.pin_memory or device_of(loader))
 
 
 def _warn_if_budgets_exceed_node(config: PoolConfig, reporter: Reporter) -> None:

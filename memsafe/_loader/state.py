@@ -16,6 +16,7 @@ from memsafe._lanes.collation import Buffers
 from memsafe._lanes.in_loop import DatasetRecord
 from memsafe._loader.auto_history import HistoryTest
 from memsafe._loader.framework_prefetch import FrameworkPrefetch
+from memsafe._loader.settings import Settings
 from memsafe._runtime.reporter import Reporter
 from memsafe._sampling.epoch import Epoch
 from memsafe._sampling.layout import is_known_to_repeat, layout_of
@@ -67,7 +68,9 @@ class LoaderState:
     dataset_record: DatasetRecord | None = None
     """With no workers: what reading has changed in the dataset."""
     history_test: HistoryTest = field(default_factory=HistoryTest)
-    spare_buffers: list[Buffers] = field(default_factory=list)
+    buffers: Buffers = field(default_factory=Buffers)
+    settings: Settings | None = None
+    is_in_history: bool = False
     make_prefetch: Callable[[], FrameworkPrefetch | None] | None = None
     """Creates each pass's `FrameworkPrefetch`, or None if no framework is prefetching. An integration sets it."""
 
@@ -103,6 +106,8 @@ class LoaderState:
 
         A framework's iterator does not count, since Lightning discards an unused one and asks for another.
         """
+        if self.checkpoint is None:
+            return None
         passes = (each for each in (self.latest, self.interrupted) if each and each.is_live and not each.prefetch)
         return None if any(each.checkpoint is self.checkpoint for each in passes) else self.checkpoint
 

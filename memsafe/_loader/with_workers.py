@@ -1,5 +1,6 @@
 """The iterator of a loader with workers. It draws indices on stock's schedule, and chooses where batches are made."""
 
+import functools
 import weakref
 from collections.abc import Iterator
 from dataclasses import replace
@@ -22,18 +23,19 @@ from memsafe._lanes.spec import WorkerSpec
 from memsafe._lanes.streams.rebuild import StartEpochAgain
 from memsafe._lanes.substitutes import NoSubstituteError
 from memsafe._loader import auto_history
-from memsafe._loader.config import device_of, window_batches
+from memsafe._loader.config import device_of, read_config, window_batches
 from memsafe._loader.iterator import BaseIterator, draw_base_seed
-from memsafe._loader.options import Options
+from memsafe._loader.settings import Settings
 from memsafe._loader.state import LoaderState
 from memsafe._loader.view import LoaderView
 from memsafe._runtime.caller import CallerLane, has_threads_that_may_draw
+from memsafe._runtime.caller_runner import CallerRunner
 from memsafe._runtime.caller_stages import CallerStages
 from memsafe._runtime.driver import Delivery, Pool
 from memsafe._runtime.machine import this_machine
 from memsafe._runtime.stages import Stages
 from memsafe._sampling import indices
-from memsafe._sampling.epoch import Epoch, SamplerSnapshot
+from memsafe._sampling.epoch import Epoch
 from memsafe._sampling.schedule import Draw, Lane, Schedule
 from memsafe._system.signals import DeferredHandlers
 from memsafe._torch import torch_private
@@ -41,6 +43,8 @@ from memsafe._torch import torch_private
 # `"auto"` assumes that persistent workers serve this many epochs when it weighs their start-up cost against the gain.
 _PERSISTENT_EPOCHS = 3
 _INTERRUPTED_GRACE_SECONDS, _FAILED_GRACE_SECONDS = 0.2, 1.0
+_PLAN_OF_AUTO = Plan(0, None, False, False, (wording.auto_choice(0),))
+_PLAN_WITH_NO_WORKER = Plan(0, None, False, False, ("no worker can start",))
 
 
 class IteratorWithWorkers(BaseIterator):
@@ -54,19 +58,28 @@ class IteratorWithWorkers(BaseIterator):
     _caller: CallerLane | None = None
     _is_handing_over = False
 
-    def __init__(self, loader: DataLoader[Any], state: LoaderState, options: Options, config: PoolConfig) -> None:
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        state: LoaderState,
+        settings: Settings,
+        config: PoolConfig,
+        *,
+        is_config_old: bool = False,
+    ) -> None:
+        """`is_config_old` says that `config` is from an earlier epoch, and must be read again before a pool starts."""
+        options, self._old_config_of = settings.options, loader if is_config_old else None
         self._window = window_batches(loader, config)
         if config.by_position and state.checkpoint and any(lane.state.random for lane in state.checkpoint.lanes):
             state.history_test.depends_on_history = True
         if config.by_position and state.history_test.depends_on_history:
             config = auto_history.with_one_worker(config)
-        super().__init__(loader, state, options, self._window)
-        self._config, self._options = config, options
+        super().__init__(loader, state, settings, self._window)
+        self._config = config
         self._context, self._device = loader.multiprocessing_context, device_of(loader)
         self._epoch_info = EpochInfo(0, 0, None, self._iterable, loader.batch_sampler is not None)
         self._attributes: AttributeRecord | None = None
-        self._handlers = DeferredHandlers()
-        self._has_stock_sampler = indices.is_stock(self._index_sampler)
+        self._has_stock_sampler = settings.has_stock_sampler
         self._unfinished: Schedule | None = None
         self._shutdown = self._has_shown_workers = False
         self._broken_by = ""
@@ -121,12 +134,11 @@ class IteratorWithWorkers(BaseIterator):
         is_new = base_seed is None
         if base_seed is None:
             datapipe_seed = self._draw_datapipe_seed(loader)
-            indices.iterate(
-                self._index_sampler, self._state.record_dataset_length
-            )  # Stock calls `iter(sampler)` twice, and a sampler may depend on that.
+            # Stock calls `iter(sampler)` twice, and a sampler may depend on that.
+            indices.iterate(self._index_sampler, self._state.record_dataset_length)
             base_seed = draw_base_seed(loader)
             self._open_epoch(loader, schedule, base_seed, datapipe_seed)  # Stock's workers copy the dataset here.
-        start = SamplerSnapshot.capture(loader)
+        start = self._settings.samplers.snapshot(loader)
         schedule.indices = self._iterate_indices()
         later_datapipe_seed = self._draw_datapipe_seed(loader)
         if not is_new:
@@ -137,20 +149,20 @@ class IteratorWithWorkers(BaseIterator):
         self, loader: DataLoader[Any], schedule: Schedule, base_seed: int, datapipe_seed: int | None
     ) -> None:
         config = self._config
-        self._epoch_info = self._epoch_info._replace(
-            number=self._epoch_info.number + 1, base_seed=base_seed, datapipe_seed=datapipe_seed, history=self._history
-        )
+        number, _, _, iterable, batched, _ = self._epoch_info
+        self._epoch_info = EpochInfo(number + 1, base_seed, datapipe_seed, iterable, batched, self._history)
         self._batches_to_come = self._count_batches() if self._tuner else None
         self._close_caller()
         if self._pool is None:
-            self._spec = self._new_spec(loader, schedule.lanes[0], base_seed)
+            kept = self._settings.caller_runner if self._tuner and not self._tuner.workers else None
+            self._spec = kept.spec if kept else self._new_spec(loader, schedule.lanes[0], base_seed)
             if config.request.persistent_workers and not torch_private.is_datapipe(loader.dataset):
                 self._attributes = AttributeRecord(loader.dataset)
         if tuner := self._tuner:
             tuner.start_epoch()
             if not self._is_gathered and has_threads_that_may_draw():
                 tuner.record_other_threads()
-            if self._pool is None:
+            if self._pool is None and (tuner.has_news or tuner.workers):
                 tuner.settle_on(tuner.propose(self._batches_to_come, 0))
         if self._pool is None and tuner and not tuner.workers:
             self._open_caller(tuner)
@@ -179,6 +191,8 @@ class IteratorWithWorkers(BaseIterator):
         return batches and batches * (_PERSISTENT_EPOCHS if self._persistent_workers else 1)
 
     def _start_pool(self, schedule: Schedule) -> Pool:
+        if (loader := self._old_config_of) is not None:
+            self._config, self._old_config_of = read_config(loader, self._options, id(self._state), starting=True), None
         config, reporter = self._config, self._reporter
         if self._pool is None:
             self._spec.datapipe_seed = self._epoch_info.datapipe_seed
@@ -203,19 +217,12 @@ class IteratorWithWorkers(BaseIterator):
         if config.request.pin_memory or self._device:
             stages = CallerStages(config, self._state.estimate, self._reporter, self._device)
         else:
-            self._reporter.adopt(
-                Plan(0, None, False, False, (wording.auto_choice(0) if tuner else "no worker can start",)), 0
-            )
-        self._caller = CallerLane(
-            self._spec,
-            self._buffers,
-            stages,
-            tuner=tuner,
-            is_gathered=self._is_gathered,
-            batches_to_come=self._batches_to_come,
-            budget_bytes=config.budget_bytes,
-            notify=self._reporter.warn_once,
-        )
+            self._reporter.adopt(_PLAN_OF_AUTO if tuner else _PLAN_WITH_NO_WORKER, 0)
+        runner = self._settings.caller_runner if tuner else None
+        if not (runner and runner.is_current()):
+            runner = CallerRunner(self._spec, self._state.buffers, self._reporter.warn_once, is_checked=bool(tuner))
+            self._settings.caller_runner = runner if tuner else None
+        self._caller = CallerLane(runner, stages, tuner, self._is_gathered, self._batches_to_come, config.budget_bytes)
 
     def _pending_jobs(self, epoch: Epoch, schedule: Schedule) -> Iterator[Job]:
         return (self._job(epoch, draw) for draw in schedule.pending.values())
@@ -231,7 +238,7 @@ class IteratorWithWorkers(BaseIterator):
         job = Job(
             position, lane, index, self._epoch_info, substitution, is_early and audit.wants(audit.epoch_number, lane)
         )
-        if position or not self._config.by_position or self._is_gathered:
+        if position or self._state.history_test.depends_on_history is not None or not self._tuner or self._is_gathered:
             return job
         return job._replace(batches_to_check=self._state.history_test.batches_to_check(self._batches_to_come))
 
@@ -278,10 +285,12 @@ class IteratorWithWorkers(BaseIterator):
 
     def _take_from_caller(self, epoch: Epoch, schedule: Schedule, caller: CallerLane) -> None:
         try:
-            delivery = caller.take(self._pending_jobs(epoch, schedule), schedule.lanes)
+            delivery = (
+                caller.made[0] if caller.made else caller.take(self._pending_jobs(epoch, schedule), schedule.lanes)
+            )
             if delivery is None:
                 self._close_caller()
-            elif not self._retries_with_later_indices(delivery):
+            elif not (delivery.error and self._retries_with_later_indices(delivery)):
                 caller.confirm()
                 self._hand_over(schedule, delivery)
         except BaseException:
@@ -373,6 +382,10 @@ class IteratorWithWorkers(BaseIterator):
         if self._reporter.pending_warnings:
             self._reporter.flush_warnings()
         self._handlers.run_pending()
+
+    @functools.cached_property
+    def _handlers(self) -> DeferredHandlers:
+        return DeferredHandlers()
 
     def _using_pool(self) -> "_PoolGuard":
         return _PoolGuard(self)

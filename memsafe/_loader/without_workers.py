@@ -6,20 +6,19 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from memsafe._checkpoint import lane_resume, resume
 from memsafe._core.model import PoolConfig
-from memsafe._lanes.collation import Buffers
 from memsafe._lanes.gather import as_list
 from memsafe._lanes.in_loop import LaneInLoop
 from memsafe._lanes.spec import WorkerSpec
-from memsafe._lanes.state import LaneState
 from memsafe._lanes.substitutes import NoSubstituteError
 from memsafe._loader import history
 from memsafe._loader.config import device_of
 from memsafe._loader.iterator import BaseIterator, draw_base_seed
 from memsafe._loader.options import Options
+from memsafe._loader.settings import Settings
 from memsafe._loader.state import LoaderState
 from memsafe._runtime.caller_stages import CallerStages
 from memsafe._sampling import indices
-from memsafe._sampling.epoch import Epoch, SamplerSnapshot
+from memsafe._sampling.epoch import Epoch
 from memsafe._torch import torch_private
 
 
@@ -30,21 +29,25 @@ class IteratorWithoutWorkers(BaseIterator):
     _is_recorded = False
 
     def __init__(
-        self, loader: DataLoader[Any], state: LoaderState, options: Options, config: PoolConfig | None
+        self, loader: DataLoader[Any], state: LoaderState, settings: Settings, config: PoolConfig | None
     ) -> None:
         """Start the first epoch. If `config` is None, batches are neither pinned nor copied to a device."""
-        super().__init__(loader, state, options, window=0)
+        super().__init__(loader, state, settings, window=0)
         self._stages = config and CallerStages(config, state.estimate, state.reporter, device_of(loader))
-        self._loader, self._options = loader, options
+        self._loader = loader
         self._reset(loader, first_iter=True)
         if loader.timeout:
             raise AssertionError("timeout needs workers: set timeout=0, or num_workers above 0")
 
     def _start_epoch(self, loader: DataLoader[Any], first_iter: bool) -> Epoch:
         saved, state = self._checkpoint if first_iter else None, self._state
-        spec = WorkerSpec.of(loader, 0, exact=self._options.exact)
-        lane = self._lane = LaneInLoop(spec, self._buffers.stack, state.dataset_record, self._reporter.warn_once)
-        state.dataset_record = lane.record
+        settings, lane = self._settings, self._settings.lane_in_loop
+        if lane is None or lane.record is not state.dataset_record or (lane.record is None) != self._is_gathered:
+            spec = WorkerSpec.of(loader, 0, exact=self._options.exact)
+            lane = LaneInLoop(spec, state.buffers.stack, state.dataset_record, self._reporter.warn_once)
+            # Only a stream's lane has a position of its own, and only a datapipe is sharded in each epoch.
+            settings.lane_in_loop = None if settings.is_iterable or settings.is_datapipe else lane
+        self._lane, state.dataset_record = lane, lane.record
         if saved and not saved.finished:
             epoch, self._indices = resume.without_workers(loader, saved, self._reporter, lane, self._iterate_indices)
         else:
@@ -55,16 +58,17 @@ class IteratorWithoutWorkers(BaseIterator):
                 lane.record.load_state_dict(saved.without_workers)
                 lane.record.loaded = None
             datapipe_seed = self._draw_datapipe_seed(loader)
-            start = SamplerSnapshot.capture(loader)
+            start = settings.samplers.snapshot(loader)
             self._indices = self._iterate_indices()
             epoch = Epoch(draw_base_seed(loader) if first_iter else self._epoch.base_seed, start, datapipe_seed)
             if saved and self._iterable:
                 lane.restore(lane_resume.resumed(saved.without_workers).for_next_epoch(), None, datapipe_seed)
             else:
-                lane.open(state.latest.epoch.without_workers if state.latest else LaneState())
+                lane.open(state.latest.epoch.without_workers if state.latest else self._lane_state)
         epoch.without_workers = self._lane_state = lane.state
         epoch.dataset_record = None if self._iterable else lane.record
-        lane_resume.report(self._lane_state, self._reporter)
+        if self._iterable:
+            lane_resume.report(self._lane_state, self._reporter)
         self._drawn = epoch.batches
         return epoch
 
@@ -92,7 +96,7 @@ class IteratorWithoutWorkers(BaseIterator):
             self._reporter.flush_warnings()
         epoch.is_drawing = True
         if epoch.first_pull is None:
-            epoch.first_pull = SamplerSnapshot.capture(self._loader)
+            epoch.first_pull = self._settings.samplers.snapshot(self._loader)
             epoch.first_index = indices.detached(index := next(self._indices))
         else:
             index = next(self._indices)
@@ -139,7 +143,7 @@ def restore_between_epochs(loader: DataLoader[Any], state: LoaderState, options:
     saved = state.checkpoint
     if saved and saved.finished and saved.num_workers == 0 and not isinstance(loader.dataset, IterableDataset):
         spec = WorkerSpec.of(loader, 0, exact=options.exact)
-        lane = LaneInLoop(spec, Buffers().stack, state.dataset_record, state.reporter.warn_once)
+        lane = LaneInLoop(spec, state.buffers.stack, state.dataset_record, state.reporter.warn_once)
         lane.restore(saved.without_workers, None, None)
         if lane.record:
             state.dataset_record, lane.record.loaded = lane.record, saved.without_workers

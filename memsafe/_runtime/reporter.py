@@ -81,6 +81,7 @@ class Reporter:
 
     def __init__(self) -> None:
         self.plan = Plan(0, None, False, False)
+        self._same_plan: Plan | None = None
         self._processes = self.batches = self.peak_bytes = self.restarts = 0
         self.wait_seconds = self.loop_seconds = 0.0
         self.bad_samples: dict[Any, BadSample] = {}
@@ -97,11 +98,14 @@ class Reporter:
         return Stats(*figures, tuple(self._changes), tuple(self.bad_samples.values()), self.loop_seconds)
 
     def start(self, plan: Plan, processes: int) -> None:
-        self.plan, self._processes = plan, processes
+        self.plan, self._processes, self._same_plan = plan, processes, None
 
     def adopt(self, plan: Plan, processes: int, warning: str = "") -> None:
         """Make `plan` the current plan and log the change. A plan that differs only in its reasons is ignored."""
-        if plan is self.plan or (processes == self._processes and plan._settings() == self.plan._settings()):
+        if plan is self.plan or (plan is self._same_plan and processes == self._processes):
+            return
+        if processes == self._processes and plan._settings() == self.plan._settings():
+            self._same_plan = plan
             return
         self.start(plan, processes)
         self.log("; ".join(plan.reasons) or "running as asked: there is room for it")

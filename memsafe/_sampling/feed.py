@@ -21,10 +21,13 @@ class IndexFeed:
         on_length: indices.OnLength,
         watch: Callable[[Iterator[Any]], Iterator[Any]] | None,
         is_gathered: bool,
+        is_recorded: bool | None = None,
     ) -> None:
         self._sampler, self._on_length, self._watch = torch_private.index_sampler(loader), on_length, watch
         self._as_arrays, self._batched = is_gathered and not watch, loader.batch_sampler is not None
-        self._is_recorded = not (isinstance(loader.dataset, IterableDataset) or stock_kind(loader))
+        if is_recorded is None:
+            is_recorded = not (isinstance(loader.dataset, IterableDataset) or stock_kind(loader))
+        self._is_recorded = is_recorded
         self.ledger: Ledger | None = None
         """The record of the iterator that was opened last."""
         self.history: IndexHistory | None = None
@@ -32,7 +35,8 @@ class IndexFeed:
 
     def __call__(self) -> Iterator[Any]:
         self.history = None
-        return self.watched(self.recorded(self.open()))
+        source = self.open()
+        return self.watched(self.recorded(source)) if self._is_recorded or self._watch else source
 
     def open(self) -> Iterator[Any]:
         return indices.iterate(self._sampler, self._on_length, as_arrays=self._as_arrays and not self._is_recorded)

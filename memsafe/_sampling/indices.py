@@ -39,7 +39,7 @@ def iterate(sampler: Iterable[Any], on_length: OnLength, *, as_arrays: bool = Fa
         if type(sampler.sampler) is SequentialSampler:
             return _batched_in_order(sampler, on_length)
         if _is_stock_shuffle(sampler.sampler):
-            return (batch.view(Rows) if as_arrays else batch.tolist() for batch in _batched(sampler, on_length))
+            return _batched(sampler, on_length, as_arrays)
     return iter(sampler)
 
 
@@ -99,7 +99,7 @@ def _permutations(sampler: Any, on_length: OnLength) -> Iterator[NDArray[Any]]:
     length, generator = len(sampler.data_source), sampler.generator
     on_length(length)
     if generator is None:
-        generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
+        generator = torch.Generator().manual_seed(torch.empty((), dtype=torch.int64).random_().item())  # type: ignore[arg-type]
     dtype = torch.int32 if length < 2**31 else torch.int64
     for _ in range(sampler.num_samples // length):
         yield torch.randperm(length, generator=generator, dtype=dtype).cpu().numpy()
@@ -122,20 +122,20 @@ def _singly(sampler: Any, on_length: OnLength) -> Iterator[int]:
         del order
 
 
-def _batched(sampler: BatchSampler, on_length: OnLength) -> Iterator[NDArray[Any]]:
+def _batched(sampler: BatchSampler, on_length: OnLength, as_arrays: bool) -> Iterator[Any]:
     size = sampler.batch_size
-    partial: NDArray[Any] = np.empty(0, np.int32)
+    partial = None
     for order in _permutations(sampler.sampler, on_length):
-        start = -len(partial) % size
-        partial = np.concatenate([partial, order[:start]])
-        if len(partial) == size:
-            yield partial
-        elif len(partial):
-            continue
+        start = 0
+        if partial is not None:
+            start = size - len(partial)
+            if len(partial := np.concatenate([partial, order[:start]])) < size:
+                continue
+            yield partial.view(Rows) if as_arrays else partial.tolist()
         end = start + (len(order) - start) // size * size
         for offset in range(start, end, size):
-            yield order[offset : offset + size].copy()
-        partial = order[end:].copy()
-        del order
-    if len(partial) and not sampler.drop_last:
-        yield partial
+            batch = order[offset : offset + size]
+            yield batch.copy().view(Rows) if as_arrays else batch.tolist()
+        partial, order, batch = order[end:].copy() if end < len(order) else None, None, None
+    if partial is not None and not sampler.drop_last:
+        yield partial.view(Rows) if as_arrays else partial.tolist()

@@ -1,5 +1,7 @@
 """Finds a loader's samplers, and captures and restores what their order depends on."""
 
+import itertools
+import operator
 import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -36,6 +38,52 @@ class SamplerSnapshot(NamedTuple):
     def restore(self, loader: DataLoader[Any]) -> None:
         randomness.restore(self.random)
         restore_members(loader, self.members)
+
+
+class SamplerWatch:
+    """Captures a loader's samplers in each epoch. It looks at torch's plain ones again only if they have changed."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.found = samplers(loader)
+        self._is_plain = all(type(each) in _PLAIN_SAMPLERS and not state_hooks.has_hooks(each) for each in self.found)
+        self._look(loader)
+
+    def has_same_samplers(self, loader: DataLoader[Any]) -> bool:
+        """Call this before each epoch."""
+        if self.is_unchanged():
+            return True
+        found = samplers(loader)
+        self._look(loader)
+        return len(found) == len(self.found) and all(map(operator.is_, found, self.found))
+
+    def is_unchanged(self) -> bool:
+        if not self._is_plain:
+            return False
+        values = [*itertools.chain(*map(dict.values, self._dicts))]
+        return len(values) == len(self._values) and all(map(operator.is_, values, self._values))
+
+    def is_unchanged_since(self, numbers: dict[str, Any]) -> bool:
+        return self.is_unchanged() and numbers is self._numbers
+
+    def numbers(self) -> dict[str, Any]:
+        return self._numbers if self.is_unchanged() else numbers_of(self.found)
+
+    def members(self, loader: DataLoader[Any]) -> dict[str, Any]:
+        return self._members if self._members is not None and self.is_unchanged() else capture_members(loader)
+
+    def snapshot(self, loader: DataLoader[Any]) -> SamplerSnapshot:
+        if not self.is_unchanged():
+            return SamplerSnapshot.capture(loader)
+        members = capture_members(loader) if self._members is None else self._members
+        return SamplerSnapshot(randomness.capture(), members, self._no_states, self._numbers)
+
+    def _look(self, loader: DataLoader[Any]) -> None:
+        if self._is_plain:
+            self._dicts = list(map(attributes, self.found))
+            self._values = [*itertools.chain(*map(dict.values, self._dicts))]
+            self._numbers, self._no_states = numbers_of(self.found), (None,) * len(self.found)
+            epochs = {path: value for path, _, _, value in _members(loader)}
+            self._members = epochs if all(type(value) is int for value in epochs.values()) else None
 
 
 def capture_members(loader: DataLoader[Any]) -> dict[str, Any]:
