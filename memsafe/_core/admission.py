@@ -5,7 +5,7 @@ from memsafe._core.state import PoolState
 from memsafe._core.tasks import Lane, Task
 from memsafe._core.workers import STARTING, Worker
 
-_MAX_QUEUED_REQUESTS = 8
+_MAX_QUEUED_REQUESTS, _MAX_READ_AHEAD_REQUESTS = 8, 32
 _LEAST_LEAK_CHECK_SECONDS, _LEAK_CHECK_BATCHES = 1.0, 3
 
 
@@ -159,11 +159,15 @@ def _place(state: PoolState, task: Task, awaited: bool) -> bool:
 
 
 def _least_busy_by_position(state: PoolState) -> Worker | None:
-    best, fewest = None, min(_MAX_QUEUED_REQUESTS, state.memory.decision.plan.prefetch_factor or 1)
+    best, fewest = None, min(_most_queued(state), state.memory.decision.plan.prefetch_factor or 1)
     for worker in state.workers.active[: state.memory.request.num_workers]:
         if (queued := len(state.tasks.attempts.get(worker.id, ()))) < fewest:
             best, fewest = worker, queued
     return best
+
+
+def _most_queued(state: PoolState) -> int:
+    return _MAX_READ_AHEAD_REQUESTS if state.config.reads_ahead else _MAX_QUEUED_REQUESTS
 
 
 def _has_slot(state: PoolState, worker: Worker | None) -> bool:
@@ -175,7 +179,7 @@ def _submit(state: PoolState, task: Task, worker: Worker) -> bool:
     memory, decision = state.memory, state.memory.decision
     if queued := state.tasks.attempts.get(worker.id):
         pipelines = state.estimate.measured and not (decision.trims_each_batch or memory.needs_leak_check)
-        if not pipelines or len(queued) >= _MAX_QUEUED_REQUESTS:
+        if not pipelines or len(queued) >= _most_queued(state):
             return False
     if not (decision.fits or pressure.check_fit(state, worker)):
         return False

@@ -7,6 +7,8 @@ from memsafe._core.tuner import Tuner
 # Quick batches are queued deeper, so that a worker need not be woken for each.
 _QUICK_PREFETCH_FACTOR = 8
 _STEPS_FOR_READS_TO_WIDEN = 64
+# With `fetch_concurrency` each worker reads this far ahead, if the plan has the memory.
+_READ_AHEAD_BATCHES, _READ_AHEAD_BYTES = 32, 256 * MIB
 
 
 def tune(state: PoolState, tuner: Tuner) -> None:
@@ -21,6 +23,10 @@ def tune(state: PoolState, tuner: Tuner) -> None:
         wanted = min(1, state.process_cap)
     is_deep = state.config.reads_ahead or (tuner.is_quick and state.estimate.batch_bytes < MIB)
     prefetch_factor = max(state.config.request.prefetch_factor or 1, _QUICK_PREFETCH_FACTOR * is_deep)
+    if state.config.reads_ahead and state.estimate.batch_bytes:
+        prefetch_factor = max(
+            prefetch_factor, min(_READ_AHEAD_BATCHES, _READ_AHEAD_BYTES // state.estimate.batch_bytes)
+        )
     if memory.retarget(wanted, prefetch_factor):
         state.plan_is_stale = True
     tuner.settle_on(memory.request.num_workers)

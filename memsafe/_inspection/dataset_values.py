@@ -232,7 +232,9 @@ class _Watched:
         return len(self.counts) > known
 
     def has_new_objects(self) -> bool:
-        return any(type(value) is _Opaque and not _is_same(self._start.get(key), value) for key, value in self._seen.items())
+        return any(
+            type(value) is _Opaque and not _is_same(self._start.get(key), value) for key, value in self._seen.items()
+        )
 
     def end_batch(self) -> None:
         self._rested |= self.counts.keys() - self._last_changed

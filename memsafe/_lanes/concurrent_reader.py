@@ -3,6 +3,7 @@
 import functools
 import itertools
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 MAX_AUTO_READS = 128
 _THREAD_BYTES = 256 * KIB
 _ENOUGH_FOLLOWERS = 3
+_MAX_CHUNK_SAMPLES = 8
 
 Upcoming = Callable[[], Iterable[LaneRequest]]
 """Gives the requests that have arrived by now, after the one in hand."""
@@ -39,7 +41,7 @@ class ConcurrentReader:
         self._is_auto = runner.spec.fetch_concurrency == "auto"
         self._max_reads = MAX_AUTO_READS if self._is_auto else int(runner.spec.fetch_concurrency or 1)
         self._reads: ConcurrentReads | None = None
-        self._started: dict[int, dict[int, Read]] = {}
+        self._started: dict[int, dict[int, _Chunk]] = {}
         """By task, then by offset."""
         self._has_given_up = self._has_named_early_draw = False
         self._info = _InfoByThread()
@@ -76,10 +78,10 @@ class ConcurrentReader:
             if self.read_bytes:
                 # The request that answers the last reply arrives in mid-batch. Only a short queue misses it.
                 is_short = len(self._started) < _ENOUGH_FOLLOWERS
-                return started.pop(offset).result(start_followers if is_short else None)
+                return started.pop(offset).next_sample(start_followers if is_short else None)
             processes.forget_peak()
             before_bytes = processes.rough_own_usage().private_bytes
-            sample = started.pop(offset).result()
+            sample = started.pop(offset).next_sample()
             peak_bytes = processes.rough_own_usage().private_bytes + processes.bytes_below_peak()
             self.read_bytes = _THREAD_BYTES + max(data_bytes(sample), peak_bytes - before_bytes)
             self._set_width(reads, request)
@@ -139,13 +141,27 @@ class ConcurrentReader:
                 if request.task not in self._started:
                     self._started[request.task] = self._submit(reads, request)
 
-    def _submit(self, reads: ConcurrentReads, request: LaneRequest) -> dict[int, Read]:
+    def _submit(self, reads: ConcurrentReads, request: LaneRequest) -> dict[int, "_Chunk"]:
         known_bad = request.substitution.known_bad if request.substitution else {}
         calls = self._runner.calls(request.index, known_bad)
-        if request.batch_seed:
-            info = self._runner.info_by_position(*request.batch_seed)
-            calls = {offset: functools.partial(self._info.calling, info, call) for offset, call in calls.items()}
-        return {offset: reads.submit(call) for offset, call in calls.items()}
+        info = self._runner.info_by_position(*request.batch_seed) if request.batch_seed else None
+        offsets, size, parts = list(calls), self._chunk_samples(reads, request, len(calls)), {}
+        for start in range(0, len(offsets), size):
+            chunk = _Chunk([calls[offset] for offset in offsets[start : start + size]])
+            call = functools.partial(self._info.calling, info, chunk.run) if info else chunk.run
+            chunk.read = reads.submit(call, len(chunk.calls))
+            parts |= dict.fromkeys(offsets[start : start + size], chunk)
+        return parts
+
+    def _chunk_samples(self, reads: ConcurrentReads, request: LaneRequest, samples: int) -> int:
+        """Return how many samples a thread reads in one go. Handing each one over costs more than a quick read does.
+
+        A chunk that draws would wait for its turn with its later samples unread, so drawing samples go one by one.
+        """
+        width = reads.useful_width
+        if width == 1 or reads.has_drawn or request.substitution or self._runner.spec.times_samples:
+            return 1
+        return max(1, min(_MAX_CHUNK_SAMPLES, samples * len(self._started) // width))
 
     def _give_up(self, error: DrawOrderError) -> None:
         self.close()
@@ -162,6 +178,37 @@ class ConcurrentReader:
         reads, self._reads, self.concurrent_bytes = self._reads, None, 0
         if reads:
             reads.close()
+
+
+class _Chunk:
+    """Consecutive samples that one thread reads, up to the first that raises."""
+
+    read: Read | None = None
+
+    def __init__(self, calls: list[Callable[[], Any]]) -> None:
+        self.calls = calls
+        self._samples: deque[Any] = deque()
+
+    def run(self) -> None:
+        self._samples.clear()  # A run that was interrupted starts again.
+        for call in self.calls:
+            self._samples.append(call())
+
+    def next_sample(self, poll: Callable[[], None] | None = None) -> Any:
+        if read := self.read:
+            self.read, self._error = None, None
+            try:
+                read.result(poll)
+            except DrawOrderError:
+                raise
+            except Exception as error:
+                self._error = error
+        if self._samples:
+            return self._samples.popleft()
+        try:
+            raise self._error  # type: ignore[misc]
+        finally:
+            del self._error  # Its traceback holds this object.
 
 
 class _InfoByThread:

@@ -69,6 +69,10 @@ class WorkerSpec:
     fetch_concurrency: int | str | None = None
     datapipe_seed: int | None = None
     """The datapipe's seed for the epoch in which the first workers start."""
+    fills_cpus: bool = False
+    """Whether there are so many workers that a second thread in each would find no CPU."""
+    times_samples: bool = False
+    """Whether `sample_timeout` is set."""
     exact: bool | None = None
     is_late_copy: bool = False
     """Whether this copy of the dataset was taken after `iter()`, so that the loop may have changed it."""

@@ -37,6 +37,7 @@ from memsafe._runtime.stages import Stages
 from memsafe._sampling import indices
 from memsafe._sampling.epoch import Epoch
 from memsafe._sampling.schedule import Draw, Lane, Schedule
+from memsafe._system import blas
 from memsafe._system.signals import DeferredHandlers
 from memsafe._torch import torch_private
 
@@ -180,6 +181,10 @@ class IteratorWithWorkers(BaseIterator):
             first_lane.delivered = first_lane.delivered._replace(init_seed=base_seed)
         spec = WorkerSpec.of(loader, base_seed, config.forks, options.exact)
         spec.lanes, spec.by_position = config.lanes, config.by_position
+        spec.fills_cpus = config.lanes > max(1, config.cpus // 2)
+        spec.times_samples = bool(options.sample_timeout)
+        if config.by_position and not self._is_gathered:
+            blas.libraries()
         spec.fetch_concurrency = options.fetch_concurrency if options.reads_ahead and not self._is_gathered else None
         return spec
 

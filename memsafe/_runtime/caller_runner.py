@@ -19,6 +19,7 @@ from memsafe._lanes.spec import WorkerSpec
 from memsafe._lanes.state import LaneState
 from memsafe._runtime.driver import Delivery
 from memsafe._sampling.schedule import Lane
+from memsafe._system import blas
 from memsafe._torch import torch_private
 from memsafe._transport.errors import unwrap_error, wrap_error
 from memsafe._transport.packing import Packer, unpack
@@ -61,6 +62,7 @@ class CallerRunner:
     def make(self, jobs: list[Job], lanes: list[Lane]) -> list[Delivery]:
         runner, threads, info = self._runner, torch.get_num_threads(), torch_private.swap_worker_info(None)
         random_state, held = randomness.snapshot(), None
+        blas_threads = blas.limit_threads() if self.spec.by_position else []
         try:
             if threads > 1:  # A worker has one thread, and the thread count can change a floating-point sum.
                 torch.set_num_threads(1)
@@ -80,6 +82,7 @@ class CallerRunner:
                 runner.lanes.leave()
             randomness.rewind(random_state)
             torch_private.swap_worker_info(info)
+            blas.restore_threads(blas_threads)
             if threads > 1:
                 torch.set_num_threads(threads)
 

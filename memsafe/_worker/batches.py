@@ -16,13 +16,13 @@ from memsafe._inspection.leaves import data_bytes
 from memsafe._lanes import collation
 from memsafe._lanes.concurrent_reader import Upcoming
 from memsafe._lanes.fetch import OnSample
-from memsafe._lanes.gather import as_list
+from memsafe._lanes.gather import as_list, can_gather
 from memsafe._lanes.jobs import LaneRequest, samples_in
 from memsafe._lanes.progress import Progress
 from memsafe._lanes.restore import NeedsNewWorker
 from memsafe._lanes.runner import LaneRunner
 from memsafe._lanes.spec import WorkerSpec
-from memsafe._system import processes
+from memsafe._system import blas, processes
 from memsafe._system.channel import ref
 from memsafe._transport import protocol
 from memsafe._transport.errors import wrap_error
@@ -34,6 +34,11 @@ from memsafe._worker.self_monitor import SelfMonitor
 _EARLY_SAMPLES = 2
 _REPLAY_REPORT_SECONDS = 0.1
 _LEAST_NAMED_GROWTH_BYTES = 8 * MIB
+_WASTED_THREADS = (
+    "a worker spends {:.0%} of its CPU time in extra native threads, such as those of NumPy's BLAS or OpenCV, although "
+    "the workers already fill the CPUs. The batches are unchanged. To fix it, set OMP_NUM_THREADS=1, call "
+    '`cv2.setNumThreads(0)`, or pass num_workers="auto", which keeps BLAS to one thread.'
+)
 
 Send = Callable[[tuple[Any, ...]], None]
 
@@ -52,6 +57,9 @@ class BatchMaker:
             notify=lambda topic, text: send(protocol.Notice(topic=topic, text=text)),
         )
         self._buffer_name: str | None = None
+        if spec.by_position and not can_gather(spec.dataset, in_worker=True):
+            blas.limit_threads_for_good()
+        self._threads = blas.NativeThreadWatch() if spec.fills_cpus and not spec.by_position else None
         self._has_started, self._advanced_at = False, time.monotonic()
         self._growth: Growth | None = None
         self._named_bytes, self._what_grew = _LEAST_NAMED_GROWTH_BYTES // 2, ""
@@ -85,6 +93,9 @@ class BatchMaker:
             packer.begin(None)
         progress.begin(0)
         monitor.batches += 1
+        if self._threads and monitor.batches.bit_count() == 1 and (share := self._threads.wasted_share()):
+            self._threads = None
+            self._send(protocol.Notice(topic="native threads", text=_WASTED_THREADS.format(share)))
         if concurrent:
             monitor.read_bytes, monitor.concurrent_bytes = concurrent.read_bytes, concurrent.concurrent_bytes
         report, paused = self._check(request, size_bytes)

@@ -53,8 +53,8 @@ class Read:
     is_done = has_turn = is_cancelled = False
     attempt: "_Attempt | None" = None
 
-    def __init__(self, reads: "ConcurrentReads", call: Callable[[], Any]) -> None:
-        self._reads, self.call = reads, call
+    def __init__(self, reads: "ConcurrentReads", call: Callable[[], Any], samples: int) -> None:
+        self._reads, self.call, self.samples = reads, call, samples
 
     def result(self, poll: Callable[[], None] | None = None) -> Any:
         """Give the sample the turn, wait for it, and return its value. Raise its error, or `DrawOrderError`.
@@ -114,6 +114,8 @@ class ConcurrentReads:
         self._watch = GeneratorWatch()
         self._hooks = hooks.DrawHooks(dataset, self._watch)
         self._has_run_first = False
+        self.has_drawn = False
+        """Whether any sample has been seen to use a generator."""
         self._failure = ""
         self._early_draws = 0
         self._outstanding: deque[Read] = deque()
@@ -143,8 +145,9 @@ class ConcurrentReads:
         """Whether `auto` has found the samples so quick that, for now, the caller should read them directly."""
         return self._tuner is not None and time.perf_counter() < self._tuner.paused_until
 
-    def submit(self, call: Callable[[], Any]) -> Read:
-        read = Read(self, call)
+    def submit(self, call: Callable[[], Any], samples: int = 1) -> Read:
+        """A call may read several `samples`, one after another, which then count as one in all but their timing."""
+        read = Read(self, call, samples)
         self._outstanding.append(read)
         self._unstarted.append(read)
         if self._has_run_first:
@@ -224,7 +227,7 @@ class ConcurrentReads:
             self._finish(read, poll)
         self._outstanding.popleft()
         value, error, read.value, read.error = read.value, read.error, None, None
-        if self._tuner and self._tuner.note(read.width, read.seconds, now := time.perf_counter()):
+        if self._tuner and self._tuner.note(read.width, read.seconds, now := time.perf_counter(), read.samples):
             self._tuner.decide(self.width, now, time.process_time())
         if self._watch.is_on:
             self.check()
@@ -352,6 +355,7 @@ class ConcurrentReads:
         return True
 
     def _wait_for_turn(self, read: Read, attempt: _Attempt) -> None:
+        self.has_drawn = True
         while not attempt.interruptions and not read.is_cancelled:
             if read.has_turn:
                 if self._early_draws == _EARLY_DRAWS_TO_REPORT - 1:

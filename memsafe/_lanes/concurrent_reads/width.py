@@ -49,13 +49,13 @@ class WidthTuner:
         """How long a read took at a lower width, if a lack of CPU time stopped the width from rising."""
         self.begin_trial(now, cpu_now)
 
-    def note(self, width: int, read_seconds: float, now: float) -> bool:
-        """Record a sample and the width at which it began. Return whether it is time to call `decide`."""
+    def note(self, width: int, read_seconds: float, now: float, samples: int = 1) -> bool:
+        """Record a read and the width at which it began. Return whether it is time to call `decide`."""
         if self.paused_until:
             return now >= self.paused_until
-        self._finished += 1
+        self._finished += samples
         if width == self.width:
-            self._reads += 1
+            self._reads += samples
             self._read_seconds += read_seconds
         return self._reads >= max(_MIN_READS, self.width) and now - self._began >= _MIN_SECONDS
 
