@@ -36,7 +36,7 @@ class EpochStarted:
     lane_states: Sequence[LaneState]
     exhausted_lanes: Sequence[int] = ()
     batches_to_come: int | None = None
-    """How many batches workers that start now may expect to make, if that is known."""
+    """How many batches the epoch has, or for persistent workers the next few, if that is known."""
 
 
 @dataclass(slots=True)

@@ -92,7 +92,7 @@ def _on_wanted(state: PoolState, event: events.Wanted) -> None:
         step_seconds = event.now - state.delivered_at
         if step_seconds > state.longest_step_seconds:
             state.longest_step_seconds = step_seconds
-        if state.tuner and state.tuner.record_step(step_seconds, event.now):
+        if state.tuner and state.tuner.record_step(step_seconds / state.delivered_batches, event.now):
             tuning.tune(state, state.tuner)
     _deliver(state)
 
@@ -104,6 +104,7 @@ def _deliver(state: PoolState) -> bool:
     state.tasks.remove(task)
     state.waiting_since = None
     state.delivered_at = state.used_at = state.now
+    state.delivered_batches = task.job.batches
     pins = state.memory.decision.plan.pin_memory
     state.commands.append(commands.Deliver(task.id, task.job, task.result, task.state_after, pins))
     return True
@@ -242,7 +243,7 @@ def _on_finished(state: PoolState, event: events.Finished) -> None:
     if state.tuner and event.suits_caller is not None:
         state.tuner.record_caller_check(event.suits_caller)
     if event.outcome is Outcome.OK:
-        _record_batch(state, worker, event)
+        _record_batch(state, worker, event, task.job.batches)
     if event.paused:
         tasks.recall(worker.id)
         if not state.config.by_position:
@@ -253,7 +254,7 @@ def _on_finished(state: PoolState, event: events.Finished) -> None:
     state.memory.record_reply()
 
 
-def _record_batch(state: PoolState, worker: Worker, event: events.Finished) -> None:
+def _record_batch(state: PoolState, worker: Worker, event: events.Finished, batches: int) -> None:
     estimate, tuner, memory = state.estimate, state.tuner, state.memory
     worker.batches += 1
     # The second batch may have come ahead of its turn, and it takes memory.
@@ -265,7 +266,8 @@ def _record_batch(state: PoolState, worker: Worker, event: events.Finished) -> N
         seconds, waited_seconds = event.timing
         # The time of a worker's first batch includes its start.
         if tuner and tuner.workers and (worker.replies > 1 or not tuner.batch_seconds):
-            tuner.record_batch(seconds, waited_seconds)
+            tuner.record_batch(seconds / batches, waited_seconds / batches)
+            tuner.batch_bytes = event.size_bytes // batches
         may_widen = not waited_seconds or memory.running < memory.request.num_workers
         if may_widen and estimate.record_timing(seconds, waited_seconds, state.config.cpus):
             state.plan_is_stale = True

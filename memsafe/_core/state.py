@@ -48,6 +48,7 @@ class PoolState:
         self.waiting_since: float | None = None
         """When the loop began to wait for a batch, on `unsuspended_seconds`, or None if it is not waiting."""
         self.delivered_at: float | None = None
+        self.delivered_batches = 1
         self.longest_step_seconds = 0.0
         self.replied_at: float | None = None
         """When a worker last replied, on `unsuspended_seconds`. It is None from a reply until the next tick."""

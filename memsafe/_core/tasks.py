@@ -16,6 +16,13 @@ class Job(Protocol):
     @property
     def lane(self) -> int: ...
 
+    @property
+    def position(self) -> int: ...
+
+    @property
+    def batches(self) -> int:
+        """How many batches the job stands for. Only the tuner tells that from one."""
+
     def describe(self, sample: int | None = None) -> str:
         """Return the user's name for the batch, or for the sample at an offset into it."""
 

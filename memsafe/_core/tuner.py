@@ -8,7 +8,10 @@ MAX_WORKERS = 64
 # This is what it costs each side to pass a batch on. A batch that costs little more is better made in the caller,
 # above all where the workers would have to share a CPU with the loop.
 _HANDOVER_SECONDS = 120e-6
-_CHEAP_SECONDS = 2.5 * _HANDOVER_SECONDS
+_CHEAP_HANDOVERS = 2.5
+# Quick, small batches are passed on in groups, which leaves this much for each.
+_UNPACKING_SECONDS = 30e-6
+_MAX_GROUP_BATCHES, _GROUP_SECONDS, _GROUP_BYTES = 16, 0.004, 1 << 20
 _FEW_CPUS = 2
 _WORKER_SLOWDOWN = 2.5
 _NEGLIGIBLE_SHARE_OF_STEP = 0.01
@@ -32,6 +35,7 @@ class Tuner:
         self._cpus, self._forks = cpus, forks
         self._suits_caller, self._has_other_threads = suits_caller, False
         self.is_quick = self.has_run_in_caller = False
+        self.batch_bytes, self.most_group_batches = 0, 1
         self.has_news = True
         """Whether a batch has been timed since the last proposal."""
         self.steps_seen, self._tuned_at = 0, 0.0
@@ -41,7 +45,7 @@ class Tuner:
         self._batches: deque[tuple[float, float]] = deque(maxlen=_WINDOW_BATCHES)
         self._steps: deque[float] = deque(maxlen=_WINDOW_BATCHES)
         self._batches_since_change = 0
-        self._too_slow_in_caller = False
+        self._too_slow_in_caller, self._last_batch_seconds = False, math.inf
         self._before_growth: tuple[int, float] | None = None
         self._ceiling = max(MAX_WORKERS, cpus)
 
@@ -102,15 +106,27 @@ class Tuner:
     def batch_seconds(self) -> float:
         return statistics.median_low(seconds for seconds, _ in self._batches) if self._batches else 0.0
 
+    @property
+    def group_batches(self) -> int:
+        """How many batches a worker should be asked for at a time."""
+        if self.most_group_batches == 1 or self.needs_caller_check or not self.batch_bytes:
+            return 1
+        fitting = min(int(_GROUP_SECONDS / max(1e-9, self._last_batch_seconds)), _GROUP_BYTES // self.batch_bytes)
+        return max(1, min(_MAX_GROUP_BATCHES, self.most_group_batches, fitting))
+
     def propose(self, batches_left: int | None, started: int) -> int:
         """Return how many workers to run, given how many have been started already."""
         self.has_news = False
         if not self._batches or not self._steps:
             return self.workers or int(not self.may_use_caller)
         batch_seconds, step_seconds = self.batch_seconds, statistics.median_low(self._steps)
+        self._last_batch_seconds = batch_seconds
+        group = self.group_batches
+        handover_seconds = _HANDOVER_SECONDS / group + _UNPACKING_SECONDS * (group > 1)
         self.is_quick = batch_seconds < QUICK_BATCH_SECONDS
         computes = self._to_fill_cpus() < 2 * self._cpus
-        cheap_seconds = _CHEAP_SECONDS * (2 if computes and self._cpus <= _FEW_CPUS else 1)
+        cheap_seconds = _CHEAP_HANDOVERS * handover_seconds
+        cheap_seconds *= 2 if computes and self._cpus <= _FEW_CPUS and group == 1 else 1
         # A worker's timing includes packing and cold caches, so a batch that may be cheap is tried in the caller.
         doubt = 1.0 if self._too_slow_in_caller or not computes else _WORKER_SLOWDOWN
         if self.workers == 0:
@@ -123,7 +139,7 @@ class Tuner:
         if is_untried and batch_seconds < _WARM_UP_STARTS * _FORK_SECONDS and self.is_short(batches_left):
             return 0
         self._judge_growth(batch_seconds)
-        to_keep_fed = math.ceil(_SPARE_CAPACITY * batch_seconds / (step_seconds + _HANDOVER_SECONDS))
+        to_keep_fed = math.ceil(_SPARE_CAPACITY * batch_seconds / (step_seconds + handover_seconds))
         wanted = max(1, min(to_keep_fed, self._to_fill_cpus(), self._ceiling))
         if wanted <= started:
             settled = self._batches_since_change >= _WINDOW_BATCHES
@@ -142,7 +158,7 @@ class Tuner:
             # The first worker brings the template and the buffers with it, and all must be ended again.
             starting_seconds += _FIRST_WORKER_STARTS * self.start_seconds * (self._forks and not started)
             at_once = min(workers, self._cpus) if computes else workers
-            return starting_seconds + left * (max(step_seconds, batch_seconds / at_once) + _HANDOVER_SECONDS)
+            return starting_seconds + left * (max(step_seconds, batch_seconds / at_once) + handover_seconds)
 
         most = min(wanted, max(1, started) * _MAX_GROWTH_FACTOR)
         best = min(range(max(started, int(not self.may_use_caller)), most + 1), key=seconds_to_finish)

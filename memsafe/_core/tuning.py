@@ -14,14 +14,16 @@ _READ_AHEAD_BATCHES, _READ_AHEAD_BYTES = 32, 256 * MIB
 def tune(state: PoolState, tuner: Tuner) -> None:
     memory, tasks, active = state.memory, state.tasks, state.workers.active
     last = tasks.queued[0] if tasks.queued else tasks.pending[-1] if tasks.pending else None
-    position = last.id - state.first_task_of_epoch if last else 0
+    position = last.job.position if last else 0
     left = state.batches_to_come and max(0, state.batches_to_come - position)
     wanted = min(tuner.propose(left, len(active)), state.process_cap)
     if state.config.reads_ahead and tuner.steps_seen < _STEPS_FOR_READS_TO_WIDEN:
         wanted = min(wanted, state.config.cpus)  # Threads wait more cheaply than processes, so they go first.
     if not wanted and not tuner.may_use_caller:
         wanted = min(1, state.process_cap)
-    is_deep = state.config.reads_ahead or (tuner.is_quick and state.estimate.batch_bytes < MIB)
+    is_deep = state.config.reads_ahead or (
+        tuner.is_quick and tuner.group_batches == 1 and state.estimate.batch_bytes < MIB
+    )
     prefetch_factor = max(state.config.request.prefetch_factor or 1, _QUICK_PREFETCH_FACTOR * is_deep)
     if state.config.reads_ahead and state.estimate.batch_bytes:
         prefetch_factor = max(

@@ -29,12 +29,15 @@ def as_list(index: Any) -> Any:
     return index.tolist() if type(index) is Rows else index
 
 
+def is_stacked(loader: DataLoader[Any]) -> bool:
+    return loader.batch_sampler is not None and collation.is_stock_collation(loader.collate_fn)
+
+
 def is_gathered(loader: DataLoader[Any]) -> bool:
     """Return whether the loader only stacks rows of a `TensorDataset`, so that its batches run no user code."""
     if type(loader.dataset) not in (Subset, TensorDataset):
         return False
-    is_stacked = loader.batch_sampler is not None and collation.is_stock_collation(loader.collate_fn)
-    return is_stacked and can_gather(loader.dataset, in_worker=bool(loader.num_workers))
+    return is_stacked(loader) and can_gather(loader.dataset, in_worker=bool(loader.num_workers))
 
 
 def can_gather(dataset: Any, *, in_worker: bool) -> bool:

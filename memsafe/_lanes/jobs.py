@@ -48,6 +48,7 @@ class LaneRequest(NamedTuple):
     """The memory that concurrent reads may use."""
     check: tuple[Check, list[bytes] | None] | None = None
     """How `state` is checked, and for a replay the lane's earlier indices. None means by the last batch."""
+    batches: int = 1
 
 
 class Job(NamedTuple):
@@ -61,6 +62,8 @@ class Job(NamedTuple):
     audit: bool = False
     batches_to_check: int = 0
     """Under `"auto"`: if set, find out whether this batch would differ after its process had made so many others."""
+    batches: int = 1
+    """If this is more than one, `index` lists the indices of that many consecutive batches, and so does the result."""
 
     def request(self, submit: Submit, *, by_position: bool) -> LaneRequest:
         epoch, substitution = self.epoch, self.substitution and self.substitution.also_bad(submit.bad_samples)
@@ -70,12 +73,14 @@ class Job(NamedTuple):
         if submit.check is not Check.LAST_BATCH:
             is_replay = submit.check is not Check.NONE
             check = submit.check, epoch.history.before(self.position) if is_replay and epoch.history else None
-        return LaneRequest(*place, substitution, submit.task, submit.isolate, submit.spare_bytes, check)
+        return LaneRequest(*place, substitution, submit.task, submit.isolate, submit.spare_bytes, check, self.batches)
 
     def describe(self, sample: int | None = None) -> str:
         """Name the batch, or its sample at offset `sample`, for a message."""
         if self.epoch.iterable:
             return f"{'' if sample is None else f'row {sample} of '}batch {self.position} of the stream"
+        if self.batches > 1:
+            return f"one of {self.batches} batches, with indices {_printer.repr([*map(as_list, self.index)])}"
         if sample is None and self.epoch.batched:
             return describe_batch(self.index)
         own = list(self.index) if self.epoch.batched else [self.index]

@@ -17,6 +17,7 @@ from memsafe._core.state import GRACE_SECONDS
 from memsafe._core.tuner import Tuner
 from memsafe._executors.local.executor import LocalExecutor
 from memsafe._inspection.stale_attributes import AttributeRecord
+from memsafe._lanes.gather import is_stacked
 from memsafe._lanes.index_history import IndexHistory
 from memsafe._lanes.jobs import EpochInfo, Job
 from memsafe._lanes.spec import WorkerSpec
@@ -24,6 +25,7 @@ from memsafe._lanes.streams.rebuild import StartEpochAgain
 from memsafe._lanes.substitutes import NoSubstituteError
 from memsafe._loader import auto_history
 from memsafe._loader.config import device_of, read_config, window_batches
+from memsafe._loader.grouping import Grouper
 from memsafe._loader.iterator import BaseIterator, draw_base_seed
 from memsafe._loader.settings import Settings
 from memsafe._loader.state import LoaderState
@@ -43,6 +45,7 @@ from memsafe._torch import torch_private
 
 # `"auto"` assumes that persistent workers serve this many epochs when it weighs their start-up cost against the gain.
 _PERSISTENT_EPOCHS = 3
+_CHECKING_BATCHES, _GROUPS_IN_WINDOW = 8, 8
 _INTERRUPTED_GRACE_SECONDS, _FAILED_GRACE_SECONDS = 0.2, 1.0
 _PLAN_OF_AUTO = Plan(0, None, False, False, (wording.auto_choice(0),))
 _PLAN_WITH_NO_WORKER = Plan(0, None, False, False, ("no worker can start",))
@@ -57,6 +60,7 @@ class IteratorWithWorkers(BaseIterator):
 
     _pool: Pool | None = None
     _caller: CallerLane | None = None
+    _grouper = Grouper()
     _is_handing_over = False
 
     def __init__(
@@ -89,6 +93,9 @@ class IteratorWithWorkers(BaseIterator):
             # Only a worker can honour these settings.
             needs_worker = loader.worker_init_fn or loader.timeout or options.needs_worker
             state.tuner = Tuner(config.cpus, config.forks, False if needs_worker else self._is_gathered or None)
+            # Stock collation gives each batch of a group memory of its own.
+            if config.in_order and not options.needs_worker and not loader.timeout and is_stacked(loader):
+                state.tuner.most_group_batches = self._window // _GROUPS_IN_WINDOW
         self._tuner = state.tuner if config.by_position else None
         self._reset(loader, first_iter=True)
 
@@ -127,7 +134,7 @@ class IteratorWithWorkers(BaseIterator):
         self._unfinished = None
         if self._pool:
             with self._using_pool():
-                self._pool.add(list(self._pending_jobs(epoch, schedule)))
+                self._add_pending(self._pool, epoch, schedule)
         return epoch
 
     def _draw_epoch(self, loader: DataLoader[Any], schedule: Schedule, base_seed: int | None) -> Epoch:
@@ -212,8 +219,7 @@ class IteratorWithWorkers(BaseIterator):
             )
             self._finalizer = weakref.finalize(self, self._pool.close)
         ended = [lane.id for lane in schedule.lanes if lane.ended]
-        batches_to_come = self._batches_to_come and self._batches_to_come - next(iter(schedule.pending), 0)
-        self._pool.start_epoch([lane.delivered for lane in schedule.lanes], ended, batches_to_come)
+        self._pool.start_epoch([lane.delivered for lane in schedule.lanes], ended, self._batches_to_come)
         return self._pool
 
     def _open_caller(self, tuner: Tuner | None) -> None:
@@ -228,6 +234,16 @@ class IteratorWithWorkers(BaseIterator):
             runner = CallerRunner(self._spec, self._state.buffers, self._reporter.warn_once, is_checked=bool(tuner))
             self._settings.caller_runner = runner if tuner else None
         self._caller = CallerLane(runner, stages, tuner, self._is_gathered, self._batches_to_come, config.budget_bytes)
+
+    def _add_pending(self, pool: Pool, epoch: Epoch, schedule: Schedule) -> None:
+        tuner, self._grouper = self._tuner, Grouper()
+        # The worker that checks the dataset for "auto" may be gone after a few batches, and then needs no template.
+        self._template_due_at = _CHECKING_BATCHES if tuner and tuner.needs_caller_check else None
+        pool.add(self._unsent_jobs(epoch, schedule, is_urgent=True), offers_template=self._template_due_at is None)
+
+    def _unsent_jobs(self, epoch: Epoch, schedule: Schedule, *, is_urgent: bool) -> list[Job]:
+        size, job_of = self._tuner.group_batches if self._tuner else 1, functools.partial(self._job, epoch)
+        return self._grouper.jobs(schedule, job_of, size, is_urgent=is_urgent or schedule.exhausted)
 
     def _pending_jobs(self, epoch: Epoch, schedule: Schedule) -> Iterator[Job]:
         return (self._job(epoch, draw) for draw in schedule.pending.values())
@@ -254,6 +270,7 @@ class IteratorWithWorkers(BaseIterator):
         """
         assert self._epoch.schedule
         schedule = self._unfinished = self._unfinished or self._epoch.schedule.committed()
+        self._grouper.made.clear()
         with self._using_pool():
             if self._pool:
                 self._pool.abandon_epoch()
@@ -279,6 +296,8 @@ class IteratorWithWorkers(BaseIterator):
         while schedule.pending and not self._shutdown:
             if self._caller:
                 self._take_from_caller(epoch, schedule, self._caller)
+            elif self._grouper.made:
+                self._take_from_group(schedule)
             else:
                 with self._using_pool():
                     self._take_from_pool(epoch, schedule)
@@ -304,14 +323,37 @@ class IteratorWithWorkers(BaseIterator):
             self._close_caller()
             raise
 
+    def _take_from_group(self, schedule: Schedule) -> None:
+        try:
+            self._hand_over(schedule, self._grouper.made.popleft())
+        except BaseException:
+            schedule.roll_back()
+            self._undelivered = None
+            self._close_pool(_INTERRUPTED_GRACE_SECONDS)
+            raise
+
     def _take_from_pool(self, epoch: Epoch, schedule: Schedule) -> None:
         if self._pool is None:
             self._note_new_workers()
-            self._start_pool(schedule).add(list(self._pending_jobs(epoch, schedule)))
+            self._add_pending(self._start_pool(schedule), epoch, schedule)
         assert self._pool
-        answer = self._pool.take(self._while_waiting)
+        if self._grouper.sent_until < schedule.pulled:
+            self._pool.extend(self._unsent_jobs(epoch, schedule, is_urgent=not self._pool.has_batches))
+        if self._template_due_at is not None and epoch.batches >= self._template_due_at:
+            self._template_due_at = None
+            self._pool.offer_template()
+        try:
+            answer = self._pool.take(self._while_waiting)
+        except RuntimeError:
+            if self._pool.is_usable or not self._stop_grouping():
+                raise
+            return
         if isinstance(answer, LoadInCaller):
             self._move_to_caller(answer)
+        elif answer.job.batches > 1:
+            if not (answer.error and self._stop_grouping()):
+                self._grouper.split(answer)
+                self._pool.confirm(None, schedule.exhausted and self._grouper.sent_until == schedule.pulled)
         elif not (self._retries_with_later_indices(answer) or self._starts_again(answer, epoch, schedule)):
             if self._iterable:
                 lane_resume.report(answer.state_after, self._reporter)
@@ -320,8 +362,23 @@ class IteratorWithWorkers(BaseIterator):
                 return
             self._is_handing_over = True
             draw = self._hand_over(schedule, answer)
-            self._pool.confirm(draw and self._job(epoch, draw), schedule.exhausted)
+            is_sent = draw and draw.position == self._grouper.sent_until
+            job = (
+                self._job(epoch, draw)
+                if draw and is_sent and not (self._tuner and self._tuner.group_batches > 1)
+                else None
+            )
+            self._grouper.sent_until += job is not None
+            self._pool.confirm(job, schedule.exhausted and self._grouper.sent_until == schedule.pulled)
             self._is_handing_over = False
+
+    def _stop_grouping(self) -> bool:
+        """After an error in a group, have its batches made one by one, so that it comes in its place and names them."""
+        if not (self._tuner and self._grouper.has_grouped):
+            return False
+        self._tuner.most_group_batches = 1
+        self._close_pool()
+        return True
 
     def _move_to_caller(self, command: LoadInCaller) -> None:
         self._close_pool()
@@ -443,6 +500,7 @@ class IteratorWithWorkers(BaseIterator):
     def _close_pool(self, grace_seconds: float = GRACE_SECONDS) -> None:
         pool, self._pool = self._pool, None
         if pool:
+            self._grouper = Grouper()
             self._finalizer.detach()
             pool.close(grace_seconds)
 

@@ -82,7 +82,8 @@ class CallerLane:
         seconds = max(1e-9, cpu_seconds, seconds - (processes.queued_seconds() - queued_seconds))
         waited_seconds = max(0.0, seconds - cpu_seconds - processes.CPU_TICK_SECONDS)
         tuner.record_batch(seconds / len(jobs), waited_seconds / len(jobs), in_caller=True)
-        fitting = _RUN_BYTES // (1 + data_bytes(self.made[0].batch))
+        tuner.batch_bytes = data_bytes(self.made[0].batch)
+        fitting = _RUN_BYTES // (1 + tuner.batch_bytes)
         self._runner.run_batches = (
             max(1, min(_RUN_BATCHES, fitting)) if seconds / len(jobs) < QUICK_BATCH_SECONDS else 1
         )

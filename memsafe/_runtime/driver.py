@@ -109,14 +109,20 @@ class Pool:
                 self._has_offered_template = True
                 self._run(events.TemplateOffered())
 
-    def add(self, jobs: Iterable[Job]) -> None:
+    def add(self, jobs: Iterable[Job], *, offers_template: bool = True) -> None:
+        """Add an epoch's first jobs."""
         with self._lock:
             self._has_just_started = False
             self._run(*map(events.Drawn, jobs), events.Tick(self._now()))
             if self._has_just_started:
                 self._poll(0)
-            self.offer_template()  # This comes last, so that the first batches are being made meanwhile.
+            if offers_template:  # This comes last, so that the first batches are being made meanwhile.
+                self.offer_template()
             self._stages.start_epoch()
+
+    def extend(self, jobs: Iterable[Job]) -> None:
+        with self._lock:
+            self._run(*map(events.Drawn, jobs), events.Tick(self._now()))
 
     def take(self, while_waiting: Callable[[], None]) -> Delivery | commands.LoadInCaller:
         """Wait for the next batch. Until `confirm` is called, it is the same one.

@@ -69,7 +69,7 @@ class SamplerWatch:
         return self._numbers if self.is_unchanged() else numbers_of(self.found)
 
     def members(self, loader: DataLoader[Any]) -> dict[str, Any]:
-        return self._members if self._members is not None and self.is_unchanged() else capture_members(loader)
+        return self._members if self.is_unchanged() and self._members is not None else capture_members(loader)
 
     def snapshot(self, loader: DataLoader[Any]) -> SamplerSnapshot:
         if not self.is_unchanged():

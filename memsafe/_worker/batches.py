@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from memsafe._base.out_of_memory import is_out_of_memory
 from memsafe._base.text import MIB, format_bytes
 from memsafe._core.estimate import Report
+from memsafe._core.model import BadSample
 from memsafe._inspection import audits
 from memsafe._inspection.growth import Growth
 from memsafe._inspection.leaves import data_bytes
@@ -123,13 +124,26 @@ class BatchMaker:
         audit = (
             audits.BatchAudit(spec.dataset, spec.collate_fn, self.runner.dataset_generators) if request.audit else None
         )
-        batch, bad_samples = self.runner.make(lane_request, self._observer(request, lane_request.index), upcoming)
+        bad_samples: Sequence[BadSample]
+        if lane_request.batches > 1:
+            batch, bad_samples = self._make_group(lane_request), ()
+        else:
+            batch, bad_samples = self.runner.make(lane_request, self._observer(request, lane_request.index), upcoming)
         packed = packer.pack(batch)
         del batch
         audit_sample = audit and audit.evidence(as_list(lane_request.index), packer.digest(packed))
         outcome = protocol.Ok(packed=tuple(packed), bad_samples=bad_samples, history_check=check and check[:2])
         suits_caller = bool(check and check.suits_caller) if request.checks_caller else None
         return outcome, packed.size_bytes, self._monitor.lap(), audit_sample, suits_caller
+
+    def _make_group(self, request: LaneRequest) -> Any:
+        assert request.batch_seed
+        (base_seed, first), batches = request.batch_seed, []
+        for position, index in enumerate(request.index, first):
+            if batches:
+                self.runner.prepare_by_position(base_seed, position)
+            batches.append(self.runner.fetch(index)[0])
+        return batches
 
     def _check_for_auto(self, request: FetchRequest, lane_request: LaneRequest) -> auto_check.AutoCheck | None:
         is_troubled = lane_request.isolate or (lane_request.substitution and lane_request.substitution.known_bad)

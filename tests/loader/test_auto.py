@@ -11,16 +11,18 @@ from multiprocessing.pool import ThreadPool
 
 import numpy as np
 import pytest
+import threadpoolctl
 import torch
 from torch.utils.data import get_worker_info
 
 from memsafe import SafeDataLoader
 from memsafe._core.tuner import Tuner
 from memsafe._loader import config
+from memsafe._loader.grouping import Grouper
 from memsafe._runtime.driver import Pool
 from memsafe._system import processes
 from tests import mishaps
-from tests.datasets import Decoder, Images, Pids, Rows, Shards, worker_identity
+from tests.datasets import Decoder, Images, Pids, Rows, Shards, die, first_time, worker_identity
 from tests.lanes import test_restore as restore
 from tests.loader.test_same_batches import Restless, keep_as_list
 from tests.mishaps import Samples, leak
@@ -102,6 +104,78 @@ def test_data_that_is_not_repeatable_keeps_its_workers(monkeypatch):
     assert len({pid for pid, _, _ in SafeDataLoader(data, None, num_workers="auto")}) > 1
 
 
+def in_groups(monkeypatch, size, faults=(), folder=None, **options):
+    """Return each batch or the type and text of its error, the second epoch resumed, and the sizes of the jobs."""
+    monkeypatch.setattr(Tuner, "propose", lambda *_: 2)
+    monkeypatch.setattr(Tuner, "group_batches", property(lambda tuner: min(size, tuner.most_group_batches)))
+    sizes, split, seen = [], Grouper.split, []
+    monkeypatch.setattr(Grouper, "split", lambda self, made: sizes.append(made.job.batches) or split(self, made))
+    seed_all()
+    loader = SafeDataLoader(Samples(701, mishaps.Faults(faults, folder)), 2, num_workers="auto", **options)
+    for stop in (37, 11, None):
+        batches = iter(loader)
+        for _ in range(stop or 340):
+            try:
+                seen.append(freeze(next(batches)))
+            except OSError as error:
+                seen.append(str(error).splitlines()[-2:])
+        if stop == 11:
+            loader.load_state_dict(loader.state_dict())
+    return seen, sizes
+
+
+@needs_fork
+@pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
+@pytest.mark.parametrize("persistent", [False, True])
+def test_quick_batches_come_in_groups_that_change_nothing(persistent, monkeypatch, tmp_path):
+    expected, _ = in_groups(monkeypatch, 1, {600: mishaps.fail})
+    faults = {600: mishaps.fail, 201: lambda: first_time(tmp_path, "death") and die()}
+    got, grouped = in_groups(monkeypatch, 5, faults, persistent_workers=persistent)
+    assert got == expected and grouped.count(5) > 50
+
+
+@needs_fork
+@pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
+def test_a_sample_that_crashes_in_a_group_is_named(monkeypatch):
+    with pytest.raises(RuntimeError, match=r"indices \[44, 45\], at index 45"):
+        in_groups(monkeypatch, 5, {45: die})
+
+
+def blas_threads(_):
+    return max(each["num_threads"] for each in threadpoolctl.threadpool_info() if each["user_api"] == "blas")
+
+
+@needs_fork
+@pytest.mark.parametrize("workers", [0, 1])
+def test_blas_has_one_thread_while_a_batch_is_made(workers, monkeypatch):
+    monkeypatch.setattr(Tuner, "propose", lambda *_: workers)
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        assert {*SafeDataLoader(Rows(12, blas_threads), None, num_workers="auto")} == {1}
+        assert blas_threads(0) == 2 and {*SafeDataLoader(Rows(1, blas_threads), None, num_workers=1)} == {2}
+
+
+@needs_fork
+@pytest.mark.parametrize("threads", [1, 2])
+def test_blas_threads_in_workers_that_fill_the_cpus_are_reported(threads, monkeypatch):
+    monkeypatch.setattr(config, "cpus_per_rank", lambda: 2)
+    matrix = np.ones((400, 400))
+    with threadpoolctl.threadpool_limits(threads, "blas"), mishaps.said() as texts:
+        list(SafeDataLoader(Rows(64, lambda _: (matrix @ matrix).sum()), 2, num_workers=2))
+    assert sum("native threads" in text for text in texts) == threads - 1
+
+
+def test_a_transform_that_the_loop_puts_in_between_epochs_is_seeded_in_the_caller_too(monkeypatch):
+    def second_epoch(workers):
+        monkeypatch.setattr(Tuner, "propose", lambda *_: workers)
+        seed_all()
+        list(loader := SafeDataLoader(data := Rows(40, float), 2, num_workers="auto"))
+        rng = np.random.default_rng(0)
+        vars(data).update({name: lambda _: rng.random() for name, value in vars(data).items() if value is float})
+        return freeze(list(loader))
+
+    assert second_epoch(0) == second_epoch(1)
+
+
 def test_no_two_batches_or_epochs_or_generators_draw_the_same_numbers():
     def draws(_):
         return torch.tensor([int(torch.randint(2**31, ())), np.random.randint(2**31), random.getrandbits(31)])
@@ -165,13 +239,13 @@ def test_a_cpu_clock_as_coarse_as_windows_does_not_make_computing_look_like_wait
 
 
 def test_under_spawn_one_worker_checks_the_dataset_and_cheap_epochs_then_need_none(monkeypatch):
-    monkeypatch.setattr("memsafe._core.tuner._CHEAP_SECONDS", 1)
+    monkeypatch.setattr("memsafe._core.tuner._CHEAP_HANDOVERS", 10_000)
     loader = SafeDataLoader(Pids(40), None, num_workers="auto", multiprocessing_context="spawn")
     assert len(set(loader) - {os.getpid()}) == 1 and set(loader) == {os.getpid()}
 
 
 def test_with_no_workers_or_in_the_caller_no_pool_thread_or_socket_is_made(monkeypatch):
-    monkeypatch.setattr("memsafe._core.tuner._CHEAP_SECONDS", 1)
+    monkeypatch.setattr("memsafe._core.tuner._CHEAP_HANDOVERS", 10_000)
     loaders = [SafeDataLoader(Images(40), 2, num_workers=workers) for workers in (0, "auto")]
     list(loaders[1])
     for owner, name in ((Pool, "__init__"), (threading.Thread, "start"), (socket.socket, "__init__"), (os, "fork")):
@@ -195,14 +269,14 @@ class InPlace:
 @needs_fork
 @pytest.mark.parametrize("full", [torch.full, np.full])
 def test_a_transform_that_works_in_place_never_reaches_the_callers_data(full, monkeypatch):
-    monkeypatch.setattr("memsafe._core.tuner._CHEAP_SECONDS", 1)
+    monkeypatch.setattr("memsafe._core.tuner._CHEAP_HANDOVERS", 10_000)
     loader = SafeDataLoader(InPlace(data := full((200, 1000), 255.0)), 4, num_workers="auto")
     assert all((torch.cat(list(loader)) == 1).all() for _ in range(2)) and (data == 255).all()
 
 
 @needs_fork
 def test_a_thread_pool_keeps_it_in_workers(monkeypatch):
-    monkeypatch.setattr("memsafe._core.tuner._CHEAP_SECONDS", 1)
+    monkeypatch.setattr("memsafe._core.tuner._CHEAP_HANDOVERS", 10_000)
     loader = SafeDataLoader(Pids(40), None, num_workers="auto")
     assert os.getpid() in set(loader)
     with ThreadPool(1):
@@ -224,7 +298,7 @@ def test_a_dataset_that_opens_files_on_first_use_stays_in_workers():
 
 @needs_fork
 def test_a_leak_is_moved_out_of_this_process(monkeypatch):
-    monkeypatch.setattr("memsafe._core.tuner._CHEAP_SECONDS", 1)
+    monkeypatch.setattr("memsafe._core.tuner._CHEAP_HANDOVERS", 10_000)
     monkeypatch.setattr("memsafe._runtime.caller._MAX_GROWTH_BYTES", 20 * MIB)
     loader = SafeDataLoader(Samples(300, lambda _: leak(1)), None, num_workers="auto")
     list(loader)
