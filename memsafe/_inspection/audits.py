@@ -11,7 +11,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, IterDataPipe, MapDataPipe
+from torch.utils.data import DataLoader, DistributedSampler, IterDataPipe, MapDataPipe
 
 from memsafe._inspection import generators, passive
 from memsafe._inspection.dataset_generators import DatasetGenerators
@@ -23,6 +23,10 @@ _TRACED_DRAWS = 50_000  # How far a Mersenne Twister is run forward, to see whet
 _FIX = (
     "The batches are unchanged. To fix it, seed that generator in a worker_init_fn from "
     "`torch.utils.data.get_worker_info().seed`."
+)
+_SAME_ORDER = (
+    "this epoch has the same order as the last, because the {}'s `set_epoch` was not called. The batches are "
+    "unchanged. To fix it, call `set_epoch(epoch)` on it before each epoch."
 )
 
 Finding = tuple[str, str]
@@ -72,17 +76,17 @@ class LoaderAudit:
         """The number of the latest epoch. A pass that ends after its first batch does not count as one."""
         self._lanes, self._iterable = 0, False
         self._passes_in_one_order = 0.0
+        self._last_order: tuple[Any, ...] = ()
         self._evidence: dict[tuple[int, int], list[Evidence | None]] = defaultdict(list)
 
-    def start_epoch(self, loader: DataLoader[Any], batches: int, finished: bool) -> list[Finding]:
-        """Return the warnings that are due as an epoch starts. `batches` and `finished` describe the previous pass."""
-        self._lanes, self._iterable = int(loader.num_workers), passive.inherits(IterableDataset, type(loader.dataset))
+    def start_epoch(self, lanes: int, is_iterable: bool, batches: int, finished: bool) -> None:
+        """`batches` and `finished` describe the previous pass."""
+        self._lanes, self._iterable = int(lanes), is_iterable
         if finished or batches > 1:
             self.epoch_number += 1
         elif self.epoch_number < _AUDITED_EPOCHS:
             for lane in range(_AUDITED_LANES):
                 self._evidence.pop((self.epoch_number, lane), None)
-        return self._forgotten_set_epoch(loader, batches, finished)
 
     def wants(self, epoch_number: int, lane: int) -> bool:
         if epoch_number >= _AUDITED_EPOCHS or lane >= (1 if epoch_number else _AUDITED_LANES):
@@ -136,21 +140,28 @@ class LoaderAudit:
         )
         return [("unsharded", message)]
 
-    def _forgotten_set_epoch(self, loader: DataLoader[Any], batches: int, finished: bool) -> list[Finding]:
+    def forgotten_set_epoch(self, loader: DataLoader[Any], batches: int, finished: bool) -> str:
         """A shuffling `DistributedSampler` repeats its order unless it is told the epoch."""
         sampler = passive.attribute(loader.batch_sampler, "sampler", loader.sampler)
         if not passive.inherits(DistributedSampler, type(sampler)) or not _number(sampler, "shuffle"):
-            return []
+            return ""
         if _number(sampler, "epoch") != 0:
             self._passes_in_one_order = float("-inf")
         # One short pass may be a trial.
         is_whole = finished or batches >= _batch_count(sampler, loader.batch_sampler)
         self._passes_in_one_order += 1 if is_whole else 0.5 * (batches > 1)
-        message = (
-            "this epoch has the same order as the last, because the DistributedSampler's `set_epoch` was not "
-            "called. The batches are unchanged. To fix it, call `sampler.set_epoch(epoch)` before each epoch."
-        )
-        return [("set_epoch", message)] if self._passes_in_one_order >= 1 else []
+        return _SAME_ORDER.format("DistributedSampler") if self._passes_in_one_order >= 1 else ""
+
+    def repeated_order(self, samplers: list[Any], numbers: dict[str, Any], first_index: Any) -> str:
+        """Call this when a pass has ended. Any other sampler with `set_epoch` is judged by the order that it gave."""
+        before, self._last_order = self._last_order, (numbers, first_index)
+        is_shuffled = type(first_index) is list and sorted(first_index) != first_index != sorted(first_index)[::-1]
+        if before != self._last_order or not is_shuffled:
+            return ""
+        owners = [each for each in samplers if passive.class_attribute(type(each), "set_epoch") is not passive.MISSING]
+        if any(passive.attribute(each, "shuffle", True) is False for each in samplers):
+            return ""
+        return _SAME_ORDER.format(passive.class_name(type(owners[0])))
 
 
 def _batch_count(sampler: object, batch_sampler: object) -> float:

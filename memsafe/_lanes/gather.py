@@ -54,7 +54,7 @@ def gather(dataset: Any, index: Any, allocate: collation.Allocate, *, in_worker:
             chosen = subset.indices
             is_array = type(chosen) in (torch.Tensor, np.ndarray)
             rows = _rows(_array(chosen, rows) if is_array else [chosen[row] for row in rows.tolist()])
-        is_negative = type(rows) is not Rows and rows.min() < 0  # A shuffle gives no negative index.
+        is_negative = type(rows) is not Rows and rows.min() < 0  # A sampler's `Rows` has no negative index.
         picks, batch = torch.from_numpy(rows), []
         for tensor in source[1]:
             own_picks = picks + len(tensor) * (picks < 0) if is_negative else picks

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from memsafe._base import notices
 from memsafe._base.errors import MemoryLimitError, SampleTimeoutError
+from memsafe._base.out_of_memory import is_out_of_memory
 from memsafe._core.model import BadSample
 from memsafe._lanes.gather import is_gathered
 from memsafe._lanes.state import LaneState
@@ -19,6 +20,7 @@ from memsafe._loader.bad_samples import Replacer
 from memsafe._loader.even_ranks import Agreement
 from memsafe._loader.settings import Settings
 from memsafe._loader.state import LoaderState, Pass
+from memsafe._sampling import indices
 from memsafe._sampling.epoch import Epoch
 from memsafe._sampling.feed import IndexFeed
 from memsafe._sampling.samplers import SamplerWatch
@@ -88,11 +90,16 @@ class BaseIterator(torch_private.BaseIterator):
                 batch, error = next_batch()
             if self._replacer:
                 reporter.sum_up_bad_samples(only_if_overdue=True)
+            if not error and not reporter.batches & (reporter.batches + 1):
+                self._note_batch(batch)
             if error:
-                explain(error)
+                self._explain(error)
             elif self._promised_length is not None and epoch.batches >= self._promised_length:
                 self._warn_of_length()
         except StopIteration:
+            if self._settings.sets_epochs and not epoch.finished:
+                first_index = indices.as_plain(epoch.first_index)
+                self._warn_of_repeated_order(self._state.audit.repeated_order(this.samplers, this.numbers, first_index))
             if not (epoch.finished or self._settings.samplers.is_unchanged_since(this.numbers)):
                 self._state.counters |= this.counters()
             epoch.finished, epoch.without_workers, epoch.is_drawing = True, self._lane_state, False
@@ -103,7 +110,7 @@ class BaseIterator(torch_private.BaseIterator):
         except MissingGuardError as missing:
             raise missing.with_traceback(None) from None  # The engine's frames would only hide the user's line.
         except Exception as failure:
-            explain(failure)
+            self._explain(failure)
             raise
         finally:
             now = perf_counter()
@@ -209,8 +216,9 @@ class BaseIterator(torch_private.BaseIterator):
         state.members_before_start = watch.members(loader)
         try:
             batches, finished = (last.epoch.batches, last.epoch.finished) if last else (0, False)
-            for topic, text in state.audit.start_epoch(loader, batches, finished):
-                self._reporter.warn_once(topic, text)
+            state.audit.start_epoch(self._num_workers, self._iterable, batches, finished)
+            if self._settings.sets_epochs:
+                self._warn_of_repeated_order(state.audit.forgotten_set_epoch(loader, batches, finished))
             self._reporter.sum_up_bad_samples()
             if self._checkpoint:
                 self._reporter.record_bad_samples(map(BadSample._make, self._checkpoint.bad_samples), is_news=False)
@@ -243,6 +251,10 @@ class BaseIterator(torch_private.BaseIterator):
     def _start_epoch(self, loader: DataLoader[Any], first_iter: bool) -> Epoch:
         raise NotImplementedError
 
+    def _warn_of_repeated_order(self, warning: str) -> None:
+        if warning:
+            self._reporter.warn_once("set_epoch", warning)
+
     def _end_pass(self) -> None:
         self._reporter.sum_up_bad_samples()
         self._reporter.flush_warnings()
@@ -253,6 +265,20 @@ class BaseIterator(torch_private.BaseIterator):
         seed = torch_private.draw_datapipe_seed(loader, self._datapipe_group)
         torch_private.seed_datapipe(self._dataset, seed)
         return seed
+
+    def _note_batch(self, batch: Any) -> None:
+        if not (self._auto_collation or self._num_workers):  # It may be the dataset's own object.
+            return
+        if warning := self._state.kept_batches.note(batch, self._reporter.batches + 1):
+            self._reporter.warn_once("kept batches", warning)
+
+    def _explain(self, error: Exception) -> None:
+        is_new = not notices.is_explained(error)
+        explain(error)
+        if is_new and (isinstance(error, MemoryLimitError) or is_out_of_memory(error)):
+            with contextlib.suppress(MemoryError):
+                if note := self._state.kept_batches.describe(self._reporter.batches):
+                    notices.attach(error, note)
 
     def _warn_of_length(self) -> None:
         # Keep stock's opening words, since programs filter the warning by them.

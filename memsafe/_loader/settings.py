@@ -35,6 +35,7 @@ class Settings:
         self.is_iterable = isinstance(loader.dataset, IterableDataset)
         self.is_datapipe = torch_private.is_datapipe(loader.dataset)
         self.has_stock_sampler, self.has_stock_order = indices.is_stock(self.index_sampler), bool(stock_kind(loader))
+        self.sets_epochs = any(hasattr(type(each), "set_epoch") for each in self.samplers.found)
         self.config: PoolConfig | None = None
         """The last that was read from the machine. Only an epoch that needs no pool may use it again."""
         self.lane_in_loop: LaneInLoop | None = None

@@ -16,6 +16,7 @@ from memsafe._lanes.collation import Buffers
 from memsafe._lanes.in_loop import DatasetRecord
 from memsafe._loader.auto_history import HistoryTest
 from memsafe._loader.framework_prefetch import FrameworkPrefetch
+from memsafe._loader.kept_batches import KeptBatches
 from memsafe._loader.settings import Settings
 from memsafe._runtime.reporter import Reporter
 from memsafe._sampling.epoch import Epoch
@@ -69,6 +70,7 @@ class LoaderState:
     """With no workers: what reading has changed in the dataset."""
     history_test: HistoryTest = field(default_factory=HistoryTest)
     buffers: Buffers = field(default_factory=Buffers)
+    kept_batches: KeptBatches = field(default_factory=KeptBatches)
     settings: Settings | None = None
     is_in_history: bool = False
     make_prefetch: Callable[[], FrameworkPrefetch | None] | None = None

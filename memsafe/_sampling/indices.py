@@ -1,4 +1,4 @@
-"""Iterates over a loader's sampler. A stock shuffle is kept as an array, not as a list of Python integers."""
+"""Iterates over a loader's sampler. The order of torch's own is kept as an array, not as a list of Python integers."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -16,6 +16,7 @@ from torch.utils.data import (
 )
 
 from memsafe._base.classes import module_of
+from memsafe._inspection import passive
 from memsafe._lanes.gather import Rows, as_list
 from memsafe._torch import torch_private
 
@@ -33,13 +34,15 @@ def iterate(sampler: Iterable[Any], on_length: OnLength, *, as_arrays: bool = Fa
     if type(sampler) is SequentialSampler:
         on_length(length := len(sampler.data_source))
         return iter(range(length))
-    if _is_stock_shuffle(sampler):
-        return _singly(sampler, on_length)
-    if type(sampler) is BatchSampler:
-        if type(sampler.sampler) is SequentialSampler:
-            return _batched_in_order(sampler, on_length)
-        if _is_stock_shuffle(sampler.sampler):
-            return _batched(sampler, on_length, as_arrays)
+    if type(sampler) is not BatchSampler:
+        if not (orders := _orders_of(sampler, on_length)):
+            return iter(sampler)
+        # Unlike the others, stock's `DistributedSampler` reads its epoch at once.
+        return _singly(iter([*orders]) if isinstance(sampler, DistributedSampler) else orders)
+    if type(sampler.sampler) is SequentialSampler:
+        return _batched_in_order(sampler, on_length)
+    if orders := _orders_of(sampler.sampler, on_length):
+        return _batched(sampler, orders, as_arrays)
     return iter(sampler)
 
 
@@ -91,8 +94,48 @@ def as_plain(index: Any) -> int | list[int] | None:
     return index if type(index) is int else None
 
 
-def _is_stock_shuffle(sampler: object) -> bool:
-    return type(sampler) is RandomSampler and not sampler.replacement
+def _orders_of(sampler: Any, on_length: OnLength) -> Iterator[NDArray[Any]] | None:
+    """Return the sampler's indices in arrays, drawn when they are first asked for, or None if it is not known."""
+    kind = type(sampler)
+    if kind is RandomSampler and not sampler.replacement:
+        return _permutations(sampler, on_length)
+    # A subclass that only changes the constructor or `set_epoch` has the same order.
+    method = passive.class_attribute(kind, "__iter__")
+    if method is DistributedSampler.__iter__ and method.__module__ == DistributedSampler.__module__:
+        return _share(sampler)
+    if kind is WeightedRandomSampler:
+        return _weighted(sampler)
+    if kind is SubsetRandomSampler and type(rows := sampler.indices) is range and min(rows.start, rows.stop) >= 0:
+        return _shuffled_range(sampler)
+    return None
+
+
+def _index_type(length: int) -> torch.dtype:
+    return torch.int32 if length < 2**31 else torch.int64
+
+
+def _share(sampler: Any) -> Iterator[NDArray[Any]]:
+    length, total, ranks = len(sampler.dataset), sampler.total_size, sampler.num_replicas
+    is_whole = length >= total if sampler.drop_last else 0 < length <= total
+    if not (is_whole and total == sampler.num_samples * ranks and 0 <= sampler.rank < ranks):
+        yield np.array([*sampler], np.int64)  # Its numbers do not fit its dataset, so leave the outcome to stock.
+        return
+    places = np.arange(sampler.rank, total, ranks, dtype=np.int32 if total < 2**31 else np.int64)
+    places %= max(1, length)  # Stock pads the order with its own start.
+    if sampler.shuffle:
+        generator = torch.Generator().manual_seed(sampler.seed + sampler.epoch)
+        places = torch.randperm(length, generator=generator, dtype=_index_type(length)).cpu().numpy()[places]
+    yield places
+
+
+def _weighted(sampler: Any) -> Iterator[NDArray[Any]]:
+    drawn = torch.multinomial(sampler.weights, sampler.num_samples, sampler.replacement, generator=sampler.generator)
+    yield drawn.cpu().numpy()
+
+
+def _shuffled_range(sampler: Any) -> Iterator[NDArray[Any]]:
+    rows = sampler.indices
+    yield torch.randperm(len(rows), generator=sampler.generator).mul_(rows.step).add_(rows.start).cpu().numpy()
 
 
 def _permutations(sampler: Any, on_length: OnLength) -> Iterator[NDArray[Any]]:
@@ -100,7 +143,7 @@ def _permutations(sampler: Any, on_length: OnLength) -> Iterator[NDArray[Any]]:
     on_length(length)
     if generator is None:
         generator = torch.Generator().manual_seed(torch.empty((), dtype=torch.int64).random_().item())  # type: ignore[arg-type]
-    dtype = torch.int32 if length < 2**31 else torch.int64
+    dtype = _index_type(length)
     for _ in range(sampler.num_samples // length):
         yield torch.randperm(length, generator=generator, dtype=dtype).cpu().numpy()
     # Stock shuffles once more even if it needs no more indices. That shows only in a generator that outlives the epoch.
@@ -115,17 +158,17 @@ def _batched_in_order(sampler: Any, on_length: OnLength) -> Iterator[list[int]]:
         yield list(range(start, min(start + size, length)))
 
 
-def _singly(sampler: Any, on_length: OnLength) -> Iterator[int]:
-    for order in _permutations(sampler, on_length):
+def _singly(orders: Iterator[NDArray[Any]]) -> Iterator[int]:
+    for order in orders:
         for start in range(0, len(order), _CHUNK_INDICES):
             yield from order[start : start + _CHUNK_INDICES].tolist()
         del order
 
 
-def _batched(sampler: BatchSampler, on_length: OnLength, as_arrays: bool) -> Iterator[Any]:
+def _batched(sampler: BatchSampler, orders: Iterator[NDArray[Any]], as_arrays: bool) -> Iterator[Any]:
     size = sampler.batch_size
     partial = None
-    for order in _permutations(sampler.sampler, on_length):
+    for order in orders:
         start = 0
         if partial is not None:
             start = size - len(partial)

@@ -21,7 +21,7 @@ from memsafe._lanes.spec import WorkerSpec
 from memsafe._shared_list import SharedList
 from memsafe._system.current import host
 from memsafe._system.segments import Passed, Segment
-from memsafe._transport import lazy_views, pickling
+from memsafe._transport import lazy_views, memory_maps, pickling
 
 
 class PickledSpec:
@@ -39,7 +39,7 @@ class PickledSpec:
         self.segment = Segment.holding(file.getbuffer())
 
     def _set_aside(self, value: Any) -> Any:
-        if reduced := reduce_lazy(value):
+        if reduced := reduce_lazy(value) or memory_maps.reduce_mapped(value):
             return reduced
         is_on_device = isinstance(value, torch.Tensor) and not (value.is_cpu or value.is_meta)
         kind: Any = type(value)

@@ -107,6 +107,31 @@ def test_a_forgotten_set_epoch_is_reported_once(shuffle, sets_epoch, warnings_du
     assert ["set_epoch" in message for message in said(lambda: assert_same(program))] == [True] * warnings_due
 
 
+@pytest.mark.parametrize(
+    ("shuffles", "sets_epoch", "warnings_due"), [(True, False, 1), (True, True, 0), (False, False, 0)]
+)
+def test_a_forgotten_set_epoch_of_any_sampler_is_reported_once(shuffles, sets_epoch, warnings_due):
+    class Balanced:
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            rows = np.random.default_rng(self.epoch).permutation(40) if shuffles else np.arange(40)
+            return iter(rows.reshape(5, 8).tolist())
+
+    def program(loader_class):
+        loader = loader_class(range(40), batch_sampler=Balanced())
+        for epoch in range(3):
+            if sets_epoch:
+                loader.batch_sampler.set_epoch(epoch)
+            yield from loader
+
+    texts = said(lambda: assert_same(program))
+    assert ["Balanced's `set_epoch`" in text for text in texts] == [True] * warnings_due
+
+
 class SeededByIndex(Images):
     def __init__(self):
         super().__init__(12)

@@ -32,15 +32,42 @@ def test_a_shuffle_has_stocks_order_and_draws_at_stocks_moments(seed):
     assert trace(lambda sampler: indices.iterate(sampler, int)) == trace(iter)
 
 
-def test_a_giant_shuffle_builds_no_python_list():
+@pytest.mark.parametrize("seed", range(60))
+def test_torchs_other_samplers_have_stocks_order_and_draws(seed):
+    def trace(iterate):
+        rng = random.Random(seed)
+        torch.manual_seed(seed)
+        rows, ranks = list(range(rng.randint(1, 12))), rng.randint(1, 30 if seed % 4 else 4)
+        shared = DistributedSampler(rows, ranks, rng.randrange(ranks), rng.random() < 0.7, seed, rng.random() < 0.4)
+        weighted = WeightedRandomSampler([1 + row for row in rows], len(rows), rng.random() < 0.5)
+        sampler = rng.choice(
+            [shared, shared, weighted, SubsetRandomSampler(range(*rng.choice([(3, 20, 2), (9, 0, -1)])))]
+        )
+        rows += rng.choice([[], [], [0]])  # The dataset may grow after the sampler was built.
+        if rng.random() < 0.7:
+            sampler = BatchSampler(sampler, rng.randint(1, 5), rng.random() < 0.5)
+        try:
+            source = iterate(sampler)
+            shared.set_epoch(1)
+            return [(index, type(index), torch.rand(()).item()) for index in source], torch.rand(()).item()
+        except AssertionError:
+            return "refused"
+
+    assert trace(lambda sampler: indices.iterate(sampler, int)) == trace(iter)
+
+
+@pytest.mark.parametrize("distributed", [False, True])
+def test_a_giant_shuffle_builds_no_python_list(distributed):
+    rows = range(2_000_000)
+    options = {"sampler": DistributedSampler(rows, 8, 3)} if distributed else {"shuffle": True}
     torch.manual_seed(0)
-    expected = next(iter(torch.utils.data.DataLoader(range(2_000_000), 64, shuffle=True)))
+    expected = next(iter(torch.utils.data.DataLoader(rows, 64, **options)))
     torch.manual_seed(0)
     tracemalloc.start()
-    got = next(iter(SafeDataLoader(range(2_000_000), 64, shuffle=True)))
+    got = next(iter(SafeDataLoader(rows, 64, **options)))
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert torch.equal(got, expected) and peak_bytes < MIB
+    assert torch.equal(got, expected) and peak_bytes < (1 + 4 * distributed) * MIB
 
 
 @pytest.mark.parametrize("samples", [10**12, sys.maxsize, 10**100])
