@@ -145,7 +145,8 @@ class ConcurrentReader:
         known_bad = request.substitution.known_bad if request.substitution else {}
         calls = self._runner.calls(request.index, known_bad)
         info = self._runner.info_by_position(*request.batch_seed) if request.batch_seed else None
-        offsets, size, parts = list(calls), self._chunk_samples(reads, request, len(calls)), {}
+        offsets, size = list(calls), self._chunk_samples(reads, request, len(calls))
+        parts: dict[int, _Chunk] = {}
         for start in range(0, len(offsets), size):
             chunk = _Chunk([calls[offset] for offset in offsets[start : start + size]])
             call = functools.partial(self._info.calling, info, chunk.run) if info else chunk.run

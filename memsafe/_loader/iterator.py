@@ -40,6 +40,7 @@ class BaseIterator(torch_private.BaseIterator):
 
     _pass: Pass | None = None
     _epoch: Epoch
+    _returned_at: float
     _lane_state = LaneState()
     _agreement: Agreement | None = None
     _watched: uneven_ranks.Loop | None = None
@@ -134,8 +135,8 @@ class BaseIterator(torch_private.BaseIterator):
     def __del__(self) -> None:
         if self._pass and self._pass.is_live:
             self._pass.is_live = False
-            self._state.buffers.end_epoch()
-            try:  # noqa: SIM105 (while Python shuts down, `contextlib` may have gone)
+            try:  # While Python shuts down, `contextlib` may have gone.
+                self._state.buffers.end_epoch()
                 self._end_pass()
             except Exception:  # The user's filters may turn a warning into an error.
                 pass

@@ -167,7 +167,8 @@ def _singly(orders: Iterator[NDArray[Any]]) -> Iterator[int]:
 
 def _batched(sampler: BatchSampler, orders: Iterator[NDArray[Any]], as_arrays: bool) -> Iterator[Any]:
     size = sampler.batch_size
-    partial = None
+    partial: Any = None
+    batch: Any
     for order in orders:
         start = 0
         if partial is not None:
@@ -179,6 +180,7 @@ def _batched(sampler: BatchSampler, orders: Iterator[NDArray[Any]], as_arrays: b
         for offset in range(start, end, size):
             batch = order[offset : offset + size]
             yield batch.copy().view(Rows) if as_arrays else batch.tolist()
-        partial, order, batch = order[end:].copy() if end < len(order) else None, None, None
+        partial, batch = order[end:].copy() if end < len(order) else None, None
+        del order
     if partial is not None and not sampler.drop_last:
         yield partial.view(Rows) if as_arrays else partial.tolist()

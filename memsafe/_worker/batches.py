@@ -138,7 +138,8 @@ class BatchMaker:
 
     def _make_group(self, request: LaneRequest) -> Any:
         assert request.batch_seed
-        (base_seed, first), batches = request.batch_seed, []
+        base_seed, first = request.batch_seed
+        batches: list[Any] = []
         for position, index in enumerate(request.index, first):
             if batches:
                 self.runner.prepare_by_position(base_seed, position)
