@@ -26,7 +26,7 @@ EXTRAS = {"example": "examples", "test": "test", "gpu": "test", "lint": "dev", "
 # What `gpu` needs beside torch: each module, and the package that has it.
 GPU_NEEDS = {
     "pynvml": "nvidia-ml-py",
-    **{name: name for name in ("numpy", "psutil", "cloudpickle", "xxhash", "pytest")},
+    **{name: name for name in ("numpy", "psutil", "cloudpickle", "xxhash", "threadpoolctl", "pytest")},
 }
 
 # Pinned, and given a build's label: with a range, pip would prefer a newer default build from any other index it knows.

@@ -3,14 +3,17 @@
 import json
 import pickletools
 import zipfile
+from collections import Counter
 
 import pytest
 import torch
 
 from tests.launching import launch, needs, needs_torchrun
+from tests.warm import FRAMEWORKS
 
 pytestmark = [pytest.mark.slow, needs("lightning", "transformers", "accelerate", "datasets"), needs_torchrun]
 
+CHECKED_BATCHES = 3
 MAP_STYLE = {
     "lightning-workers": (4, 6),
     "lightning-persistent": (6,),
@@ -37,7 +40,12 @@ OTHERS = {
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    launch(folder := tmp_path_factory.mktemp("killed"), "-m", "tests.integrations.programs.killed_and_resumed")
+    launch(
+        folder := tmp_path_factory.mktemp("killed"),
+        "-m",
+        "tests.integrations.programs.killed_and_resumed",
+        imported=FRAMEWORKS,
+    )
     return folder
 
 
@@ -64,11 +72,19 @@ def test_the_kill_came_in_mid_epoch(folder, case):
         assert seen(folder, case, "killed", rank, "batches") == seen(folder, case, "whole", rank, "batches")[:6]
 
 
-def test_no_skipped_sample_is_read(folder):
+def test_of_the_skipped_samples_only_those_of_the_checks_are_read(folder):
     for case, steps in MAP_STYLE.items():
         for step, rank in ((step, rank) for step in steps for rank in range(2)):
             used = [row[0] for batch in seen(folder, case, step, rank, "batches") for row in batch]
-            assert sorted(seen(folder, case, step, rank, "reads")) == sorted(used), (case, step, rank)
+            reads, batch_size = (
+                Counter(seen(folder, case, step, rank, "reads")),
+                len(seen(folder, case, step, rank, "batches")[0]),
+            )
+            assert reads >= Counter(used) and reads.total() - len(used) <= CHECKED_BATCHES * batch_size, (
+                case,
+                step,
+                rank,
+            )
 
 
 @pytest.mark.parametrize(

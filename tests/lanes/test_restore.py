@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import multiprocessing
 import os
 import queue
 import random
@@ -18,7 +19,7 @@ from torch.utils.data import DataLoader as Stock
 from memsafe import DataLoader
 from memsafe._core import memory
 from memsafe._lanes.time_budget import TimeBudget
-from tests.datasets import Leaky, die, worker_identity
+from tests.datasets import Leaky, Rows, die, worker_identity
 from tests.lanes.test_positions import stored
 from tests.mishaps import Faults, said
 from tests.oracle import MIB, freeze, needs_fork, noise, seed_all
@@ -294,6 +295,23 @@ def test_a_save_in_mid_batch_has_the_state_from_before_it():
         signal.signal(signal.SIGTERM, usual)
     (loader := DataLoader(Closure(), 4)).load_state_dict(stored(states[0]))
     assert [batch[1].tolist() for batch in loader] == expected[3:]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_resume_reads_only_the_batches_that_it_checks(workers):
+    reads = multiprocessing.Value("i")
+
+    def count(index):
+        with reads.get_lock():
+            reads.value += 1
+        return index, noise()
+
+    for step, _ in enumerate(loader := DataLoader(Rows(2000, count), 4, num_workers=workers), 1):
+        if step == 490:
+            state = loader.state_dict()
+    reads.value, loader = 0, DataLoader(Rows(2000, count), 4, num_workers=workers)
+    loader.load_state_dict(state)
+    assert len(list(loader)) == 10 and reads.value == 4 * (10 + 2)
 
 
 def test_no_row_of_a_queue_is_spent_on_a_check():
