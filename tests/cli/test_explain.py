@@ -23,7 +23,7 @@ def test_standard_input_is_explained_as_json_without_torch():
     command = [sys.executable, "-X", "importtime", "-m", "memsafe", "explain", "--json"]
     finished = subprocess.run(command, input=LOG.encode("utf-16-le"), capture_output=True, cwd=ROOT)
     document = json.loads(finished.stdout)
-    assert list(document) == ["kind", "bytes_requested", "cause", "fixes", "evidence", "line"]
+    assert list(document) == ["kind", "bytes_requested", "cause", "fixes", "evidence", "line", "causes"]
     assert (document["kind"], document["bytes_requested"], document["line"]) == ("cuda_oom", 2 << 30, 2)
     assert finished.returncode == 1
     assert b"torch" not in finished.stderr

@@ -3,14 +3,20 @@
 These words end up in logs, so none of them may be a sign of a failure. A test holds that.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
+
+from memsafe._tools.explainer import causes
+from memsafe._tools.explainer.causes import Cause
 
 Kind = Literal[
     "cpu_allocator",
     "numpy_memory",
     "windows_commit",
     "shared_memory",
+    "shm_removed",
+    "shm_manager",
+    "socket_path",
     "too_many_open_files",
     "cuda_oom",
     "mps_oom",
@@ -22,6 +28,7 @@ Kind = Literal[
     "missing_main_guard",
     "unpicklable",
     "cuda_fork",
+    "fork_unsafe",
     "daemonic",
     "not_memory",
 ]
@@ -32,6 +39,7 @@ class Advice:
     kind: Kind
     cause: str
     fixes: tuple[str, ...]
+    causes: tuple[Cause, ...] = ()
 
 
 _FEWER_WORKERS = "Lower num_workers and prefetch_factor, or let memsafe.DataLoader fit them to the memory there is."
@@ -56,19 +64,21 @@ _KILLED_FIXES = (
     _SMALLER_BATCH,
     "Ask for more memory: `docker run --memory`, SLURM's `--mem` or the pod's limit. `memsafe doctor` shows the limit.",
 )
-_CONFIRM_KILL = "To confirm it, look for the process in `dmesg -T` or in the scheduler's record of the job."
+_NO_SHM = "Use memsafe.DataLoader, whose batches have no name in /dev/shm and need no helper program."
 
 CPU_ALLOCATOR = Advice(
     "cpu_allocator",
     "The system refused torch a block of main memory, not of GPU memory. This can happen with RAM free: Windows "
     "refuses at its commit limit (RAM plus page file), and Linux at `ulimit -v` or under strict overcommit.",
     _HOST_FIXES,
+    causes.HOST_ALLOCATION,
 )
 HOST_ALLOCATION = Advice(
     "cpu_allocator",
     "The system refused Python or a library a block of main memory. This can happen with RAM free, at a commit or "
     "address-space limit.",
     _HOST_FIXES,
+    causes.HOST_ALLOCATION,
 )
 MAPPED_FILE = Advice(
     "cpu_allocator",
@@ -127,6 +137,7 @@ SHARED_MEMORY = Advice(
         "Use memsafe.DataLoader, whose batches need no room in /dev/shm.",
         "Lower num_workers, prefetch_factor or batch_size, and look for files that dead runs left in /dev/shm.",
     ),
+    causes.SHARED_MEMORY,
 )
 MANY_MAPPINGS = Advice(
     "shared_memory",
@@ -136,6 +147,37 @@ MANY_MAPPINGS = Advice(
         "Clone the tensors that you keep from batches, and let the batches go.",
         "Use memsafe.DataLoader, which packs a batch into one mapping.",
         "Raise `vm.max_map_count`. For a large tensor, see which limit binds with `memsafe doctor`.",
+    ),
+)
+SHM_REMOVED = Advice(
+    "shm_removed",
+    "A file in /dev/shm was deleted while the job still needed it. More room there would not help.",
+    (
+        "Run `loginctl enable-linger`, or have RemoveIPC=no set, so that a logout leaves your files alone.",
+        'Do not call set_sharing_strategy("file_system"), which keeps such files longer. Raise `ulimit -n` instead.',
+        _NO_SHM,
+    ),
+    causes.SHM_REMOVED,
+)
+SHM_MANAGER = Advice(
+    "shm_manager",
+    "torch could not start or reach the helper program that cleans up shared memory. It is used on macOS, and with "
+    'set_sharing_strategy("file_system").',
+    (
+        "Set TMPDIR to a short path on a local disk that has room, such as /tmp.",
+        "Make the helper executable with `chmod +x`, or install torch again.",
+        "On Linux, leave the sharing strategy at its default.",
+        _NO_SHM,
+    ),
+    causes.SHM_MANAGER,
+)
+SOCKET_PATH = Advice(
+    "socket_path",
+    "Processes pass tensors through a socket in the temporary folder, and a socket's path can have only 107 bytes "
+    "(103 on macOS). Schedulers and build tools often set TMPDIR to a deep folder.",
+    (
+        "Set TMPDIR to a short path, such as /tmp, before Python starts.",
+        "If the files must stay where they are, point TMPDIR at a short symbolic link to that folder.",
     ),
 )
 OPEN_FILES = Advice(
@@ -149,6 +191,7 @@ OPEN_FILES = Advice(
         'With the stock loader, call torch.multiprocessing.set_sharing_strategy("file_system"). It leaves files in '
         "/dev/shm after a crash.",
     ),
+    causes.OPEN_FILES,
 )
 FEW_DESCRIPTORS = Advice(
     "too_many_open_files",
@@ -170,6 +213,7 @@ GPU_LIBRARY = Advice(
     "cuda_oom",
     "cuBLAS, cuDNN or torch's allocator gave up. That is most often a full GPU, though the message does not say so.",
     (_GPU_BATCH, _GPU_NEIGHBOURS, "Run one step on the CPU, to rule out a bad index or shape."),
+    causes.GPU_LIBRARY,
 )
 MPS = Advice(
     "mps_oom",
@@ -197,6 +241,7 @@ PIN_THREAD_GONE = Advice(
     "pinned_memory",
     "The thread that pins batches died. Its own error was printed earlier, and is often a lack of descriptors.",
     (_NO_PINNING, "Explain the whole log, which should hold that error.", _FEWER_WORKERS),
+    causes.PIN_THREAD_GONE,
 )
 FORK_WITHOUT_MEMORY = Advice(
     "fork_failed",
@@ -217,6 +262,7 @@ PROCESS_LIMIT = Advice(
         "End processes that earlier runs left behind.",
         "Raise `ulimit -u`, or the container's `--pids-limit`. `memsafe doctor` shows the limit.",
     ),
+    causes.PROCESS_LIMIT,
 )
 CANNOT_START = Advice(
     "fork_failed",
@@ -227,13 +273,15 @@ WORKER_KILLED = Advice(
     "worker_killed",
     "A worker got SIGKILL, which nearly always means that the machine or the container ran out of memory. Workers grow "
     "through prefetched batches, leaks, and copies of the parent's Python objects.",
-    (*_KILLED_FIXES, _CONFIRM_KILL),
+    _KILLED_FIXES,
+    causes.KILLED,
 )
 PROGRAM_KILLED = Advice(
     "worker_killed",
     "The program got SIGKILL, which leaves no traceback. That usually means that the machine or the container ran out "
     "of memory, though a person or a scheduler can send it too.",
-    (*_KILLED_FIXES, _CONFIRM_KILL),
+    _KILLED_FIXES,
+    causes.KILLED,
 )
 OOM_KILLER = Advice(
     "worker_killed",
@@ -248,6 +296,17 @@ WORKER_EXITED = Advice(
         'On Windows and macOS, iterate over loaders only under `if __name__ == "__main__":`. `memsafe check` tests it.',
         "Rule out a lack of memory with `memsafe doctor`, and with fewer workers.",
     ),
+    causes.WORKER_EXITED,
+)
+CUT_SHORT = Advice(
+    "worker_exited",
+    "A spawned worker got only part of its copy of the dataset, and ended. The parent's own error, if any, says why.",
+    (
+        "Keep the dataset object small: hold paths, and load or map the data in the worker. A memsafe.SharedList is "
+        "not copied.",
+        _NO_WORKERS,
+    ),
+    causes.CUT_SHORT,
 )
 WORKER_REPLACED = Advice(
     "worker_exited",
@@ -256,13 +315,14 @@ WORKER_REPLACED = Advice(
 )
 WORKER_CRASHED = Advice(
     "worker_exited",
-    "A worker crashed in native code that the dataset calls. A damaged file, or a handle opened before the fork, is "
+    "A worker crashed in native code that the dataset calls. A handle opened before the fork, or a damaged file, is "
     "more likely than a lack of memory.",
     (
         "Run with num_workers=0 and `python -X faulthandler` to see where.",
         "Open files, databases and decoders in the worker, on first use.",
         'Try multiprocessing_context="spawn", which inherits no threads or handles.',
     ),
+    causes.WORKER_CRASHED,
 )
 WORKER_STOPPED = Advice(
     "worker_exited",
@@ -277,11 +337,13 @@ TIMEOUT = Advice(
         "Time the dataset with num_workers=0, or see where a worker waits with `py-spy dump --pid PID`.",
         'For a deadlock, open files in the worker, or use multiprocessing_context="spawn".',
     ),
+    causes.TIMEOUT,
 )
 SLOW_BATCH = Advice(
     "worker_timeout",
     "A worker took far longer than usual over a batch. It is slow, stuck on an inherited lock, or swapping.",
     ("Read the stack in memsafe's warning: its last lines show where the worker was.", *TIMEOUT.fixes[1:]),
+    causes.TIMEOUT,
 )
 MISSING_GUARD = Advice(
     "missing_main_guard",
@@ -303,6 +365,7 @@ UNPICKLABLE = Advice(
         "Use memsafe.DataLoader, which can send lambdas and local classes, or num_workers=0.",
     ),
 )
+NOTHING_SENT = replace(UNPICKLABLE, causes=causes.NOTHING_SENT)
 NOT_IMPORTABLE = Advice(
     "unpicklable",
     "A spawned worker could not import a class or a function by its name. It is defined in a notebook, or under the "
@@ -320,6 +383,24 @@ CUDA_FORK = Advice(
         'Where workers do need the GPU, use multiprocessing_context="spawn". Each then takes GPU memory of its own.',
         "Or use num_workers=0.",
     ),
+)
+FORK_UNSAFE = Advice(
+    "fork_unsafe",
+    "A forked worker used something that its parent had started, such as a client for S3, an event loop or a pool of "
+    "threads. A fork copies the object, but not its threads.",
+    (
+        "Make the client or the connection in each worker, on first use, and not in `__init__`. With fsspec, pass "
+        "skip_instance_cache=True there.",
+        'Start the workers with multiprocessing_context="spawn" or "forkserver".',
+        "Or use num_workers=0.",
+    ),
+)
+FORK_WARNING = replace(
+    FORK_UNSAFE,
+    cause="A library saw a fork after it had started threads. Nothing had failed yet, but a worker may hang.",
+)
+SHARED_CONNECTION = replace(
+    FORK_UNSAFE, cause="A worker got a garbled reply from a server or a database.", causes=causes.SHARED_CONNECTION
 )
 DAEMONIC = Advice(
     "daemonic",

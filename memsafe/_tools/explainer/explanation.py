@@ -8,6 +8,7 @@ from memsafe._base.text import Tabular, format_bytes
 from memsafe._system import Snapshot, snapshot
 from memsafe._tools.explainer import figures, logs, scan, verdict
 from memsafe._tools.explainer.advice import Kind
+from memsafe._tools.explainer.causes import Cause
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,8 @@ class Explanation(Tabular):
     """The words of the error that the answer rests on."""
     line: int | None = None
     """Where a text has them, counted from 1."""
+    causes: tuple[Cause, ...] = ()
+    """Where the words leave the cause open: what it can be, the most likely first, and how to tell."""
     machine: Snapshot | None = None
     """This machine's figures, for an exception. A text may come from another machine."""
 
@@ -34,6 +37,8 @@ class Explanation(Tabular):
         if self.bytes_requested is not None:
             rows.append(("requested", format_bytes(self.bytes_requested)))
         rows.append(("cause", self.cause))
+        for number, each in enumerate(self.causes, 1):
+            rows.append((f"likely {number}", f"{each.what} If so: {each.check}"))
         if self.machine:
             rows.append(("now", figures.machine_state(self.machine, self.kind)))
         return rows + [(f"fix {number}", fix) for number, fix in enumerate(self.fixes, 1)]
@@ -67,6 +72,7 @@ def _explain(pieces: Iterable[str], machine: Snapshot | None = None) -> Explanat
         fixes=advice.fixes,
         evidence=sighting.evidence if sighting else None,
         line=sighting.line if sighting else None,
+        causes=advice.causes,
         machine=machine,
     )
 

@@ -85,5 +85,6 @@ def machine_state(machine: Snapshot, kind: Kind) -> str:
 
 
 def _led_by(advice: Advice, fact: str, first_fix: str) -> Advice:
+    """The figures have settled the cause, so no others are listed."""
     others = (fix for fix in advice.fixes if fix != first_fix)
-    return replace(advice, cause=f"{advice.cause} {fact}", fixes=(first_fix, *others))
+    return replace(advice, cause=f"{advice.cause} {fact}", fixes=(first_fix, *others), causes=())

@@ -22,6 +22,8 @@ _NOT_FROM_A_FORK = re.compile(r"Notenoughspace|allocatememory:['\"\\]")
 _FIXED_TABLE = re.compile(r"instaticTLSblock|inotifyinstancelimit")
 # torch.save, torch.load and deepcopy pickle with no worker in sight.
 _PICKLES_FOR_ITSELF = re.compile(r"serialization\.py|indeepcopy")
+# What TLS, MySQL and LMDB say when several processes use one connection.
+_GARBLED = re.compile(r"bad_?record_?mac|Commandsoutofsync|Packetsequencenumberwrong|MDB_BAD_RSLOT", re.IGNORECASE)
 _EXCEPTION_LINE = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception))(?::.*)?$", re.MULTILINE)
 # What a process sees when its peer has gone.
 _BROKEN_CONNECTION = re.compile(r"EOFError|BrokenPipe|Connection|\[Errno 2\] No such file or directory\s*$")
@@ -82,13 +84,17 @@ def _in_context(sighting: Sighting) -> Advice:
             return advice.HOST_ALLOCATION
         case advice.UNPICKLABLE | advice.NOT_IMPORTABLE if _PICKLES_FOR_ITSELF.search(frames):
             return given if "multiproc" in frames else advice.OTHER_ERROR
+        case advice.DATASET_ERROR if _GARBLED.search(unwrapped(sighting.after)):
+            return advice.SHARED_CONNECTION
+        case advice.FORK_UNSAFE if sighting.rank == Rank.MENTION:
+            return advice.FORK_WARNING
         case advice.WORKER_STOPPED if earlier := _earlier_error(sighting):
             return replace(
                 advice.OTHER_ERROR, cause=f"{advice.OTHER_ERROR.cause} The worker was stopped after this: {earlier}"
             )
         case advice.WORKER_EXITED if earlier := _earlier_error(sighting):
             cause = f"A worker ended. The reason is probably the error before that: {earlier}"
-            return replace(given, cause=cause, fixes=("Fix that error.", *given.fixes))
+            return replace(given, cause=cause, fixes=("Fix that error.", *given.fixes), causes=())
     return given
 
 

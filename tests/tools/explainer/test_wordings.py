@@ -157,8 +157,31 @@ WORDINGS = {
         "ProcessExitedException: process 0 terminated with signal SIGKILL",
         "subprocess.CalledProcessError: Command 'train' died with <Signals.SIGKILL: 9>.",
     ],
+    "shm_removed": [
+        "RuntimeError: unable to open shared memory object </torch_4_5> in read-write mode: No such file or directory",
+        f"  what():  could not unlink the shared memory file /torch_7\n{WORKER} (pid 5) is killed by signal: Aborted.",
+        "FileNotFoundError: [Errno 2] No such file or directory: '/psm_0a1b2c3d'",
+        "    self._semlock = _multiprocessing.SemLock._rebuild(*state)\nFileNotFoundError: No such file or directory",
+    ],
+    "shm_manager": [
+        'RuntimeError: no response from torch_shm_manager at "/env/torch/bin/torch_shm_manager"',
+        CAUGHT.format("RuntimeError") + 'RuntimeError: torch_shm_manager at "/env/bin/m": Invalid argument',
+        "RuntimeError: Shared memory manager connection has timed out",
+    ],
+    "socket_path": [
+        "    self._socket.bind(address)\nOSError: AF_UNIX path too long\nRuntimeError: DataLoader timed out after 5 s",
+        "OSError: AF_UNIX path length cannot exceed 107 bytes: '/scratch/a/plasma_store'",
+    ],
+    "fork_unsafe": [
+        CAUGHT.format("RuntimeError") + "RuntimeError: This class is not fork-safe",
+        f"objc[9]: +[NSSet initialize] may have been in progress in another thread when fork() was called.\n{EXITED}",
+        "Terminating: fork() called from a process already using GNU OpenMP, this is unsafe.",
+        CAUGHT.format("OperationalError") + "psycopg2.OperationalError: SSL error: decryption failed or bad record mac",
+        "UserWarning: MongoClient opened before fork.",
+    ],
     "worker_exited": [
         EXITED,
+        "    self = reduction.pickle.load(from_parent)\n_pickle.UnpicklingError: pickle data was truncated",
         f"{WORKER} (pid 5) exited unexpectedly with exit code 1. Details are lost due to multiprocessing.",
         f"{WORKER} (pid 5) is killed by signal: Segmentation fault.",
         f"{WORKER} (pid 5) is killed by signal: Terminated.",
@@ -177,7 +200,6 @@ WORDINGS = {
         "TypeError: cannot pickle `dataset.file` to send it to a worker process",
         "NotImplementedError: pool objects cannot be passed between processes or pickled",
         "TypeError: cannot serialize '_io.BufferedReader' object",
-        "    self = reduction.pickle.load(from_parent)\n_pickle.UnpicklingError: pickle data was truncated",
         "TypeError: h5py objects cannot be pickled",
         "AttributeError: Can't get attribute 'Rows' on <module '__main__' (built-in)>",
         "    self = reduction.pickle.load(from_parent)\nEOFError: Ran out of input",
@@ -432,3 +454,22 @@ def test_the_figures_of_a_gpu_error_order_the_fixes(sizes_gib, fact, first_fix):
         assert first_fix in explanation.fixes[0]
         assert len(set(explanation.fixes)) == len(explanation.fixes)
         assert explain(explanation.cause + " ".join(explanation.fixes)).evidence is None
+
+
+def test_words_that_leave_the_cause_open_get_each_cause_in_order_with_its_check():
+    result = explain(EXITED)
+    assert "out of memory" in result.causes[0].what and "dmesg" in result.causes[0].check
+    places = [str(result).index(f"likely {number}") for number in range(1, len(result.causes) + 1)]
+    assert len(places) > 2 and places == sorted(places)
+    assert "RemoveIPC" in explain(WORDINGS["shm_removed"][0]).causes[0].check
+
+
+@pytest.mark.parametrize("text", [GUARD, "Out of memory: Killed process 7", f"ImportError: no rows\n{EXITED}"])
+def test_words_that_settle_the_cause_get_no_others(text):
+    assert explain(text).causes == ()
+
+
+def test_no_cause_reads_as_an_error():
+    for entry in vars(advice).values():
+        for cause in entry.causes if isinstance(entry, advice.Advice) else ():
+            assert explain(f"{cause.what} {cause.check}").evidence is None
