@@ -1,13 +1,16 @@
 """Picks the one change that would shorten the loop most, by a small model of the loop. Pure."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Literal
 
 from memsafe._tools.profile.lines import HotLine
+from memsafe._tools.profile.transforms import TransformTime
 from memsafe._tools.shared.sample_costs import SampleCosts
 
 Change = Literal["none", "num_workers", "fetch_concurrency", "persistent_workers", "hot_line"]
+HotSpot = HotLine | TransformTime
 _HARMLESS_WAIT_SHARE = 0.05
 _LEAST_SPEEDUP = 1.05
 _TIE = 1.04
@@ -65,8 +68,22 @@ class Advice:
     speedup: float = 1.0
 
 
+def hot_spot(lines: Sequence[HotLine], transforms: Sequence[TransformTime]) -> HotSpot | None:
+    """The hottest line, or the slowest transform if that line mostly calls a library's pipeline."""
+    line = next(iter(lines), None)
+    outermost = [each for each in transforms if len(each.position) == 1]
+    if line and line.inside and sum(each.share for each in outermost) >= line.share / 2:
+        innermost = (each for each, after in pairwise([*transforms, None]) if each and not _holds(each, after))
+        return max(innermost, key=lambda each: each.share)
+    return line
+
+
+def _holds(transform: TransformTime, following: TransformTime | None) -> bool:
+    return following is not None and len(following.position) > len(transform.position)
+
+
 def advise(
-    loop: Loop, wait_seconds: float | None, line: HotLine | None, *, iterable: bool, fits: Callable[[int], bool]
+    loop: Loop, wait_seconds: float | None, line: HotSpot | None, *, iterable: bool, fits: Callable[[int], bool]
 ) -> Advice:
     """`wait_seconds` is what the loop was seen to wait for each batch, and `fits` judges a number of workers."""
     wait_seconds = loop.seconds - loop.step_seconds if wait_seconds is None else wait_seconds
@@ -92,7 +109,7 @@ def advise(
 
 
 def _changes(
-    loop: Loop, line: HotLine | None, iterable: bool, fits: Callable[[int], bool]
+    loop: Loop, line: HotSpot | None, iterable: bool, fits: Callable[[int], bool]
 ) -> Iterator[tuple[Change, str, Loop]]:
     """The simplest first."""
     costs, workers = loop.costs, loop.num_workers

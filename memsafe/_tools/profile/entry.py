@@ -12,8 +12,7 @@ from memsafe._lanes.gather import is_gathered
 from memsafe._lanes.spec import AutoWorkers
 from memsafe._system import cpus_per_rank
 from memsafe._tools.profile import tasks
-from memsafe._tools.profile.advice import AUTO_READS_AT_ONCE, Advice, Loop, advise
-from memsafe._tools.profile.lines import HotLine
+from memsafe._tools.profile.advice import AUTO_READS_AT_ONCE, Advice, HotSpot, Loop, advise, hot_spot
 from memsafe._tools.profile.result import LoaderProfile
 from memsafe._tools.shared.child import Failure, OutOfTime
 from memsafe._tools.shared.child_main import OutOfMemory
@@ -62,10 +61,11 @@ def profile(loader: DataLoader[Any], time_limit: float = 10.0) -> LoaderProfile:
         for line in watched.lines[:_MOST_LINES]
         if line.share >= _LEAST_LINE_SHARE
     )
+    transforms = tuple(replace(each, seconds=each.share * costs.seconds) for each in watched.transforms)
 
     step_seconds, wait_seconds = _seconds_per_batch(loader)
     loop = replace(_loop(loader, timings, child.start_seconds, step_seconds), after_draw_share=watched.after_draw_share)
-    advice = _advice(loader, setup, allowance, loop, wait_seconds, next(iter(hot_lines), None))
+    advice = _advice(loader, setup, allowance, loop, wait_seconds, hot_spot(hot_lines, transforms))
     if isinstance(loader, SafeDataLoader) and loop.num_workers < loader.num_workers:
         notes += loader.plan.reasons
     if watched.after_draw_share > _MOST_AFTER_DRAW_SHARE and not setup.iterable:
@@ -81,6 +81,7 @@ def profile(loader: DataLoader[Any], time_limit: float = 10.0) -> LoaderProfile:
         compute_seconds=costs.transform_seconds,
         collate_seconds=costs.collation_seconds,
         hot_lines=hot_lines,
+        transforms=transforms,
         samples=timings.samples,
         slowest=timings.slowest,
         change=advice.change,
@@ -118,7 +119,7 @@ def _advice(
     allowance: Allowance,
     loop: Loop,
     wait_seconds: float | None,
-    line: HotLine | None,
+    line: HotSpot | None,
 ) -> Advice:
     is_ours = isinstance(loader, SafeDataLoader)
     if is_ours and is_gathered(loader):

@@ -17,6 +17,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from memsafe._tools.profile.transforms import TransformClock, TransformTime
+
 _INTERVAL_SECONDS = 0.001
 _SWITCH_SECONDS = 1e-5
 """How soon the interpreter lock is handed over. Otherwise the looks would fall mostly where a call lets go of it."""
@@ -49,6 +51,7 @@ class LineSampler:
             lambda: defaultdict(float)
         )
         self._total_seconds = self._marked_seconds = 0.0
+        self._transforms = TransformClock()
         self.looks = 0
         self._stopped = threading.Event()
 
@@ -76,6 +79,9 @@ class LineSampler:
         )
         return sorted(lines, key=lambda each: -each.share)
 
+    def transforms(self) -> list[TransformTime]:
+        return self._transforms.times(self._total_seconds)
+
     def _watch(self, thread_id: int) -> None:
         before = time.perf_counter()
         while not self._stopped.wait(_INTERVAL_SECONDS):
@@ -85,15 +91,17 @@ class LineSampler:
             before = now
 
     def _look(self, frame: FrameType | None, seconds: float) -> None:
-        stack = []  # Innermost first.
+        stack, frames = [], []  # Innermost first.
         while frame and not frame.f_code.co_filename.startswith(_TOOLS_FOLDER):
             stack.append((frame.f_code, frame.f_lineno))
+            frames.append(frame)
             frame = frame.f_back
         if not frame or frame.f_code not in self._roots:
             return
         self.looks += 1
         self._total_seconds += seconds
         self._marked_seconds += seconds * self._is_marked()
+        self._transforms.add(frames[::-1], seconds)
         stack = [(code, line) for code, line in stack if line and _owner(code.co_filename) != "python"]
         if stack:
             innermost = stack[0][0]

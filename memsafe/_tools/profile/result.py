@@ -6,8 +6,10 @@ from memsafe._base.text import Tabular
 from memsafe._tools.profile.advice import Change
 from memsafe._tools.profile.lines import HotLine
 from memsafe._tools.profile.tasks import SlowSample
+from memsafe._tools.profile.transforms import TransformTime
 
 _SOURCE_CHARACTERS = 100
+_LEAST_NESTED_SHARE = 0.01
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -21,6 +23,8 @@ class LoaderProfile(Tabular):
     compute_seconds: float
     collate_seconds: float
     hot_lines: tuple[HotLine, ...]
+    transforms: tuple[TransformTime, ...]
+    """Those of each `Compose`, in its order."""
     samples: int
     """How many were timed."""
     slowest: tuple[SlowSample, ...]
@@ -45,6 +49,10 @@ class LoaderProfile(Tabular):
         for line in self.hot_lines:
             inside = f"  (in {line.inside})" * bool(line.inside)
             rows.append(("hot line", f"{line.share:3.0%}  {line.place}  {line.source[:_SOURCE_CHARACTERS]}{inside}"))
+        for each in self.transforms:
+            if len(each.position) == 1 or each.share >= _LEAST_NESTED_SHARE:
+                name = "  " * (len(each.position) - 1) + each.name
+                rows.append(("transform", f"{each.share:3.0%}  {name}  {_format_seconds(each.seconds)}"))
         if slowest := ", ".join(f"[{each.index}] {_format_seconds(each.seconds)}" for each in self.slowest):
             rows.append(("slowest", f"of {self.samples:,} read: {slowest}"))
         rows.append(("change", self.advice))

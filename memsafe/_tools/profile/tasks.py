@@ -10,6 +10,7 @@ from typing import Any
 from memsafe._inspection import randomness
 from memsafe._system.processes import queued_seconds
 from memsafe._tools.profile.lines import HotLine, LineSampler
+from memsafe._tools.profile.transforms import TransformTime
 from memsafe._tools.shared.child_main import TaskContext
 from memsafe._tools.shared.loader_setup import LoaderSetup
 from memsafe._tools.shared.sample_costs import SampleCosts, costs_of, samples_that_fit
@@ -41,6 +42,7 @@ class Watched:
     lines: tuple[HotLine, ...] = ()
     after_draw_share: float = 0.0
     """Of a sample's time, what follows its first random number. Concurrent reads cannot overlap that part."""
+    transforms: tuple[TransformTime, ...] = ()
 
 
 class _DrawWatchingReader(SampleReader):
@@ -109,7 +111,7 @@ def watch_lines(
             samples, taken = reader.take(most, deadline)
             if taken:
                 reader.collate(samples, taken)
-    return Watched(tuple(sampler.hottest()), sampler.marked_share)
+    return Watched(tuple(sampler.hottest()), sampler.marked_share, tuple(sampler.transforms()))
 
 
 def _plain(index: Any) -> int | str:
