@@ -120,7 +120,7 @@ class PoolState:
         )
         if request.state is not None:
             request.check = self._check_for(task)
-        request.checks_caller = self.tuner is not None and self.tuner.needs_caller_check
+        request.checks_caller = self.tuner is not None and self.tuner.needs_caller_check and task.job.batches == 1
         if faults:
             request.bad_samples, request.isolate = dict(faults.bad_samples), faults.isolate
             if faults.limits_sample_size:

@@ -116,7 +116,10 @@ class Restore:
         is_stable = self._is_stable(point)  # Then the loop has changed its dataset, as it may at any time.
         if not (is_new or is_stable):
             self._context.notify("other bits", _UNKNOWN)
-        if is_stable or not is_repeatable:
+        if is_stable and (is_repeatable or history is None):  # Such as its epoch, which the loop has yet to set.
+            self._carry_unchecked()
+            return None
+        if not is_repeatable:
             return self._go_on_with_other_bits()
         return self._replay(history)
 

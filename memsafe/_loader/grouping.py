@@ -25,8 +25,12 @@ class Grouper:
         draws = (schedule.pending.get(position) for position in range(first, last))
         jobs, waiting = [], filter(None, draws)
         while group := list(itertools.islice(waiting, size)):
-            job, self.has_grouped = job_of(group[0]), self.has_grouped or len(group) > 1
-            jobs.append(job._replace(index=[draw.index for draw in group], batches=len(group)) if group[1:] else job)
+            job = job_of(group[0])
+            if len(group) == 1 or job.batches_to_check:
+                jobs += [job, *map(job_of, group[1:])]
+            else:
+                jobs.append(job._replace(index=[draw.index for draw in group], batches=len(group)))
+                self.has_grouped = True
         self.sent_until = max(self.sent_until, last)
         return jobs
 

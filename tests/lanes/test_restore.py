@@ -282,8 +282,10 @@ def test_a_setting_that_the_loop_changes_is_not_the_datasets_state():
     loader, resumed = DataLoader(Resets(), 4), DataLoader(Resets(), 4)
     epoch(loader, 0), epoch(loader, 1)
     resumed.dataset.set_epoch(0)
-    resumed.load_state_dict(stored(loader.state_dict()))
-    assert epoch(resumed, 2) == epoch(loader, 2)
+    with said() as texts:
+        resumed.load_state_dict(stored(loader.state_dict()))
+        assert epoch(resumed, 2) == epoch(loader, 2)
+    assert not texts
 
 
 def test_a_save_in_mid_batch_has_the_state_from_before_it():

@@ -141,6 +141,15 @@ def test_a_sample_that_crashes_in_a_group_is_named(monkeypatch):
         in_groups(monkeypatch, 5, {45: die})
 
 
+@needs_fork
+def test_the_batch_that_is_checked_is_never_in_a_group(monkeypatch):
+    monkeypatch.setattr(Tuner, "propose", lambda *_: 2)
+    monkeypatch.setattr(Tuner, "group_batches", 4)
+    with mishaps.said() as texts:
+        list(SafeDataLoader(restore.Counter(), 2, num_workers="auto"))
+    assert "runs one worker" in texts[0]
+
+
 def blas_threads(_):
     return max(each["num_threads"] for each in threadpoolctl.threadpool_info() if each["user_api"] == "blas")
 
