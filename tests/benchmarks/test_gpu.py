@@ -1,6 +1,7 @@
 """The logic of `python run.py gpu`, with stand-ins for the GPU."""
 
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -112,6 +113,11 @@ def test_an_installed_torch_is_used_where_it_is(monkeypatch, own, in_venv, chose
     monkeypatch.setattr(run, "set_up", calls.append)
     monkeypatch.setattr(run, "python", lambda script, executable: executable)
     assert (run.main(["gpu"]), len(calls)) == (pythons[chosen], installs)
+
+
+def test_every_dependency_is_looked_for():
+    listed = re.search(r"^dependencies = \[(.*?)\]", (run.ROOT / "pyproject.toml").read_text(), re.M | re.S)[1]
+    assert {*re.findall(r'"(\w[\w-]*)', listed), "pytest"} == {*run.GPU_NEEDS.values(), "torch"}
 
 
 def test_missing_packages_are_named_and_not_fetched(monkeypatch):
