@@ -38,7 +38,7 @@ def train() -> None:
 
 
 @contextlib.contextmanager
-def private_cluster() -> Iterator[str]:
+def private_cluster(cpus: int = 2, store_bytes: int = 100 << 20) -> Iterator[str]:
     """Gives a folder for results. Ray reads these variables when it is imported."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")  # The second: loopback.
@@ -47,20 +47,24 @@ def private_cluster() -> Iterator[str]:
         os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=folder, USERPROFILE=folder)
         import ray
 
-        ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=100 << 20, _temp_dir=folder)
+        ray.init("local", num_cpus=cpus, include_dashboard=False, object_store_memory=store_bytes, _temp_dir=folder)
         try:
             yield folder
         finally:
             ray.shutdown()
 
 
-def main(train_in_worker: Callable[[], None] = train) -> None:
-    with private_cluster() as folder:
-        from ray.train import RunConfig, ScalingConfig
-        from ray.train.torch import TorchTrainer
+def fit(train_in_worker: Callable[[], None], folder: str) -> None:
+    from ray.train import RunConfig, ScalingConfig
+    from ray.train.torch import TorchTrainer
 
-        scaling, run = ScalingConfig(num_workers=2), RunConfig(storage_path=folder)
-        TorchTrainer(train_in_worker, scaling_config=scaling, run_config=run).fit()
+    scaling, run = ScalingConfig(num_workers=2), RunConfig(storage_path=folder)
+    TorchTrainer(train_in_worker, scaling_config=scaling, run_config=run).fit()
+
+
+def main() -> None:
+    with private_cluster() as folder:
+        fit(train, folder)
 
 
 if __name__ == "__main__":

@@ -55,6 +55,10 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         outage_timeout: How many seconds `"replace"` waits for storage that has stopped answering. The default is 120.
         fetch_concurrency: How many samples each worker reads at once, or `"auto"`. The dataset must be thread-safe.
         even_ranks: End each epoch on all ranks as soon as one of them has no batch left. The others drop the rest.
+        executor: With `"ray"`, each worker is an actor on the Ray cluster that this process is connected to. The
+            default is local processes, and `"local"` asks for those even under `install(executor="ray")`.
+        ray_actor_options: Each actor's `num_cpus` (1 by default), `num_gpus`, `memory`, `resources`, `label_selector`
+            and `runtime_env`, as in Ray.
         device: The device on which batches arrive. With workers, they are copied there ahead of the loop.
     """
 
@@ -68,6 +72,8 @@ class SafeDataLoader(StockDataLoader[_T_co]):
     outage_timeout: float | None = None
     fetch_concurrency: int | Literal["auto"] | None = None
     even_ranks: bool = False
+    executor: Literal["local", "ray"] | None = None
+    ray_actor_options: dict[str, Any] | None = None
     device: Any = None
     if not TYPE_CHECKING:
         pin_memory = rebuild_detection.PinMemory()
@@ -101,6 +107,8 @@ class SafeDataLoader(StockDataLoader[_T_co]):
         outage_timeout: float | None = None,
         fetch_concurrency: int | Literal["auto"] | None = None,
         even_ranks: bool = False,
+        executor: Literal["local", "ray"] | None = None,
+        ray_actor_options: dict[str, Any] | None = None,
         device: torch.device | str | int | None = None,
         **newer_options: Any,
     ) -> None:
@@ -121,6 +129,8 @@ class SafeDataLoader(StockDataLoader[_T_co]):
             stream_resume,
             even_ranks,
             outage_timeout,
+            executor=executor,
+            ray_actor_options=ray_actor_options,
         ).checked()
         merged = options.over(rebuild_detection.options_of(type(self)))
         for name, value in rebuild_detection.as_attributes(merged, rebuild_detection.shadowed_options(self)).items():

@@ -45,17 +45,21 @@ def prose_of(path):
     return re.sub(r"^```.*?^```$", "", path.read_text(encoding="utf-8"), flags=re.MULTILINE | re.DOTALL)
 
 
+# The page on Ray needs a cluster, so `tests/executors/on_ray.py` runs it.
+WITH_CODE = [page for page in PAGES if blocks(page, "python") and page != "docs/ray.md"]
+
+
 @pytest.fixture(scope="module")
 def errors(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
-    (folder / "pages.json").write_text(json.dumps({page: "\n".join(blocks(page, "python")) for page in PAGES}))
+    (folder / "pages.json").write_text(json.dumps({page: "\n".join(blocks(page, "python")) for page in WITH_CODE}))
     launch(folder, "-c", RUNNER, imported=FRAMEWORKS)
     return json.loads((folder / "errors.json").read_text())
 
 
 @needs("accelerate")
 @pytest.mark.skipif(sys.platform != "linux", reason="the blocks are fragments with no guard, so workers must be forked")
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize("page", WITH_CODE)
 @pytest.mark.slow
 def test_the_code_on_a_page_runs(page, errors):
     assert not errors[page], errors[page]

@@ -8,6 +8,7 @@ from memsafe._base.sizes import parse_size_bytes
 from memsafe._base.text import GIB
 
 MAX_FETCH_CONCURRENCY = 1024
+_ACTOR_AMOUNTS, _ACTOR_DICTS = ("num_cpus", "num_gpus", "memory"), ("resources", "label_selector", "runtime_env")
 
 
 def check_option(name: str, value: Any, label: str = "") -> None:
@@ -43,8 +44,36 @@ def check_option(name: str, value: Any, label: str = "") -> None:
         _check_number(label, value, numbers.Integral, expected)
         if not 1 <= value <= MAX_FETCH_CONCURRENCY:
             raise ValueError(f"{label} must be {expected}, not {value}")
+    elif name == "executor" and value not in ("local", "ray"):
+        raise ValueError(f'{label} must be "local" or "ray", not {value!r}')
+    elif name == "ray_actor_options":
+        _check_actor_options(label, value)
     elif name == "num_workers" and value != "auto":
         raise ValueError(f'{label} can only be "auto" here, not {value!r}. Give a number where the loader is built')
+
+
+def _check_actor_options(label: str, options: Any) -> None:
+    if not isinstance(options, dict):
+        raise TypeError(f'{label} must be a dict such as {{"num_cpus": 2}}, not {options!r}')
+    for key, value in options.items():
+        where = f"{label}[{key!r}]"
+        if key in _ACTOR_AMOUNTS:
+            _check_amount(where, value)
+        elif key not in _ACTOR_DICTS:
+            known = ", ".join(_ACTOR_AMOUNTS + _ACTOR_DICTS)
+            raise ValueError(f"{label} takes {known}, but not {key!r}. memsafe starts and replaces the actors itself")
+        elif not isinstance(value, dict):
+            raise TypeError(f"{where} must be a dict, not {value!r}")
+    for resource, amount in options.get("resources", {}).items():
+        _check_amount(f"{label}['resources'][{resource!r}]", amount)
+    if not all(isinstance(condition, str) for condition in options.get("label_selector", {}).values()):
+        raise TypeError(f"{label}['label_selector'] must have strings as its values, not {options['label_selector']}")
+
+
+def _check_amount(label: str, value: Any) -> None:
+    _check_number(label, value, numbers.Real, "a number")
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{label} must be zero or more, not {value}")
 
 
 def _check_number(label: str, value: object, kind: type, expected: str) -> None:

@@ -31,6 +31,8 @@ _OPTIONS = {
     "fetch_concurrency": ("{N,auto}", "reads at once in each worker"),
     "stream_resume": ("{auto,replay}", "how a stream returns to its position"),
     "even_ranks": (None, "end each epoch on all ranks together"),
+    "executor": ("{local,ray}", "where the workers run. For Ray, set RAY_ADDRESS"),
+    "ray_actor_options": ("JSON", 'what each Ray actor needs, such as {"num_cpus": 2}'),
     "num_workers": ("auto", "tune the workers while the loop runs"),
 }
 
@@ -41,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         if placeholder is None:
             parser.add_argument(_flag(name), action=argparse.BooleanOptionalAction, help=text)
         else:
-            kind = str if name in ("memory_budget", "num_workers") else _number
+            kind = str if name in ("memory_budget", "num_workers") else _parsed
             parser.add_argument(_flag(name), type=kind, metavar=placeholder, help=text)
     parser.add_argument("--profile", action="store_true", help="at the end, say where each loader's time goes")
     parser.add_argument("-u", dest="unbuffered", action="store_true", help="do not buffer output, as `python -u` does")
@@ -74,11 +76,13 @@ def _flag(option: str) -> str:
     return f"--{option.replace('_', '-')}"
 
 
-def _number(word: str) -> float | str:
+def _parsed(word: str) -> object:
     """Any other word is left for `check_option`, which knows what is expected."""
     for kind in (int, float):
         with contextlib.suppress(ValueError):
             return kind(word)
+    with contextlib.suppress(ValueError):
+        return json.loads(word) if word.startswith("{") else word
     return word
 
 

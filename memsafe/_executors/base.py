@@ -50,7 +50,8 @@ class Executor(Protocol):
     """Runs lanes in workers. It reports what happens, and leaves every choice to the core.
 
     One thread calls it at a time, and only `poll` and `close` wait. A call about a worker that has gone does nothing.
-    Sizes count only memory on this machine, so workers that run elsewhere report zero.
+    Sizes count only memory on this machine, so workers that run elsewhere report zero. Their batches count once
+    they are here.
     """
 
     def start(self, command: Start) -> None:

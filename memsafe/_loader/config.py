@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,10 +12,11 @@ from memsafe._base.errors import MemoryLimitError
 from memsafe._base.sizes import BUDGET_VARIABLE, parse_size_bytes
 from memsafe._base.text import format_bytes
 from memsafe._checkpoint.checkpoint import length_of
-from memsafe._core.estimate import expected_worker
+from memsafe._core.estimate import NOTHING, expected_worker
 from memsafe._core.model import PoolConfig, Request
 from memsafe._core.tuner import MAX_WORKERS
 from memsafe._executors.local.launcher import start_method
+from memsafe._executors.ray import cluster
 from memsafe._inspection.dataset_contents import holds_live_source
 from memsafe._lanes.spec import is_auto
 from memsafe._loader.options import Options
@@ -36,7 +38,7 @@ def read_config(loader: DataLoader[Any], options: Options, loader_id: int, *, st
     forks, pins = start_method(loader.multiprocessing_context) == "fork", bool(loader.pin_memory)
     may_share = not (options.exact or is_stream)
     stall_seconds = _stall_seconds() if starting and loader.num_workers else 0.0
-    return PoolConfig(
+    config = PoolConfig(
         request=Request(
             num_workers=1 if auto else int(loader.num_workers),
             prefetch_factor=loader.prefetch_factor,
@@ -69,6 +71,18 @@ def read_config(loader: DataLoader[Any], options: Options, loader_id: int, *, st
         parent=parent,
         new_worker=expected_worker(forks, torch_has_gpu_support(), parent),
     )
+    return _on_ray(config, options.ray_actor_options or {}, starting) if options.executor == "ray" else config
+
+
+def _on_ray(config: PoolConfig, actor_options: cluster.ActorOptions, starting: bool) -> PoolConfig:
+    """Return the configuration for workers that have their own CPUs and take none of this machine's memory."""
+    cpus = lanes = config.lanes
+    if starting:
+        cluster.require_connection()
+    if starting and config.by_position:
+        lanes = max(1, cluster.capacity(actor_options, lanes))
+        cpus = max(1, cluster.free_capacity(actor_options, lanes))
+    return replace(config, lanes=lanes, cpus=cpus, forks=False, parent=NOTHING, new_worker=NOTHING)
 
 
 def device_of(loader: DataLoader[Any]) -> torch.device | None:

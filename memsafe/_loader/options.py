@@ -21,6 +21,12 @@ class Options(NamedTuple):
     stream_resume: Literal["auto", "replay"] = "auto"
     even_ranks: bool = False
     outage_timeout: float | None = None
+    executor: Literal["local", "ray"] | None = None
+    ray_actor_options: dict[str, Any] | None = None
+
+    def __hash__(self) -> int:
+        """Leave out the dict, since `wrap` caches its classes by their options."""
+        return hash(self._replace(ray_actor_options=None)[:])
 
     def checked(self) -> "Options":
         for name, value in zip(self._fields, self, strict=True):
@@ -69,12 +75,15 @@ class Options(NamedTuple):
             )
         elif self.reads_ahead and not loader.num_workers:
             found["fetch_concurrency"] = 'fetch_concurrency works inside workers. Set num_workers above 0, or to "auto"'
+        if self.executor == "ray" and not loader.num_workers:
+            found["executor"] = 'executor="ray" runs the workers on Ray. Set num_workers above 0, or to "auto"'
         return found
 
     @property
     def needs_worker(self) -> bool:
         """Whether an option is set that `"auto"` could not honour if it made the batches in the caller."""
-        return self._replace(memory_budget=None, stream_resume="auto", even_ranks=False) != Options()
+        options = self._replace(memory_budget=None, stream_resume="auto", even_ranks=False, ray_actor_options=None)
+        return options not in (Options(), Options(executor="local"))
 
     @property
     def reads_ahead(self) -> bool:

@@ -15,6 +15,7 @@ from memsafe._core.commands import LoadInCaller
 from memsafe._core.model import Plan, PoolConfig
 from memsafe._core.state import GRACE_SECONDS
 from memsafe._core.tuner import Tuner
+from memsafe._executors.base import Executor
 from memsafe._executors.local.executor import LocalExecutor
 from memsafe._inspection.stale_attributes import AttributeRecord
 from memsafe._lanes.gather import is_stacked
@@ -209,7 +210,7 @@ class IteratorWithWorkers(BaseIterator):
         if self._pool is None:
             self._spec.datapipe_seed = self._epoch_info.datapipe_seed
             self._pool = Pool(
-                executor=LocalExecutor(weakref.ref(self._spec), self._context, config),
+                executor=self._new_executor(),
                 machine=this_machine,
                 config=config,
                 estimate=self._state.estimate,
@@ -221,6 +222,14 @@ class IteratorWithWorkers(BaseIterator):
         ended = [lane.id for lane in schedule.lanes if lane.ended]
         self._pool.start_epoch([lane.delivered for lane in schedule.lanes], ended, self._batches_to_come)
         return self._pool
+
+    def _new_executor(self) -> Executor:
+        if self._options.executor != "ray":
+            return LocalExecutor(weakref.ref(self._spec), self._context, self._config)
+        from memsafe._executors.ray.executor import RayExecutor  # Ray is optional, and slow to import.
+
+        is_first = not self._state.estimate.has_seen_batch
+        return RayExecutor(self._spec, self._config, self._options.ray_actor_options or {}, is_first=is_first)
 
     def _open_caller(self, tuner: Tuner | None) -> None:
         """Start making batches in the caller. No `tuner` means that no worker can start, so it finishes the epoch."""

@@ -1,8 +1,12 @@
-"""What every executor must do. Another joins by adding a rig to `RIGS`."""
+"""What every executor must do. Another joins by adding a rig to `RIGS`.
+
+The rig for Ray takes part when `tests/integrations/programs/on_ray.py` runs this file on its cluster.
+"""
 
 import functools
 import multiprocessing
 import os
+import sys
 import time
 from types import SimpleNamespace
 
@@ -38,7 +42,7 @@ class Rig:
     A subclass sets `executor`, `lane_state` and `now`, and defines `position_of` and `has_run_init`.
     """
 
-    is_local = True
+    is_local = has_buffers = True
 
     def __init__(self):
         self.events, self.have_state = [], set()
@@ -111,6 +115,28 @@ class LocalRig(Rig):
         return self._context.Process(target=os._exit, args=(3,))
 
 
+class ExitsWhenLoaded:
+    def __reduce__(self):
+        return os._exit, (3,)
+
+
+class RayRig(LocalRig):
+    is_local = False
+
+    def __init__(self, loader, folder):
+        from memsafe._executors.ray.executor import RayExecutor
+
+        Rig.__init__(self)
+        self._folder, trouble, loader.forks = folder, loader.failed_starts.get(0), False
+        init = functools.partial(first_time, folder) if loader.worker_init else None
+        stock = DataLoader(RealDataset(loader, folder), SAMPLES_PER_BATCH, num_workers=2, worker_init_fn=init)
+        stock.dataset.trouble = ExitsWhenLoaded() if trouble == "kill" else None
+        options = {"label_selector": {"no-node-has": "this"}} if trouble == "refused" else {}
+        config = read_config(loader, Scenario(train=loader))
+        self.executor = RayExecutor(WorkerSpec.of(stock, 0), config, options, is_first=False)
+        self.executor.placement_seconds = 0.1 if options else LONG_SECONDS
+
+
 class FakeRig(Rig):
     executor_class, lane_state = FakeExecutor, workers.LaneState(0, can_seek=True)
 
@@ -127,10 +153,13 @@ class FakeRig(Rig):
 
 
 class RemoteRig(FakeRig):
-    executor_class, is_local = RemoteExecutor, False
+    executor_class, is_local, has_buffers = RemoteExecutor, False, False
 
 
 RIGS = {"local": LocalRig, "fake": FakeRig, "fake remote": RemoteRig}
+if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    RIGS["ray"] = RayRig
+with_buffers = pytest.mark.parametrize("start", [name for name in RIGS if RIGS[name].has_buffers], indirect=True)
 local_only = pytest.mark.parametrize("start", {name: rig for name, rig in RIGS.items() if rig.is_local}, indirect=True)
 
 
@@ -243,10 +272,11 @@ def test_a_ceiling_of_zero_is_answered_with_the_sizes_on_this_machine(start):
     rig.submit(0, ceiling_bytes=0)
     reply = rig.take(Finished)
     sizes = reply.report.usage.private_bytes, reply.size_bytes, rig.executor.usage(is_urgent=True).buffer_bytes
-    assert (sizes[0] >= 20 * MIB and min(sizes) >= MIB) if rig.is_local else sizes == (0, 0, 0)
+    assert sizes[0] >= 20 * MIB if rig.is_local else sizes[0] == 0
+    assert min(sizes[1:]) >= MIB if rig.has_buffers else sizes[1:] == (0, 0)
 
 
-@local_only
+@with_buffers
 def test_a_worker_that_has_paused_drops_its_requests_until_it_is_cancelled(start):
     rig = start()
     rig.submit(0, batch_bytes=1)
@@ -306,7 +336,7 @@ def test_a_copy_of_the_dataset_is_counted_until_it_is_dropped_and_its_workers_ha
     assert rig.executor.usage(is_urgent=True).dataset_copy == NOTHING
 
 
-@local_only
+@with_buffers
 def test_only_idle_buffers_are_released_and_the_loops_are_not_counted(start):
     rig = start()
     for position in range(4):

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import pytest
 
@@ -33,6 +34,7 @@ def trials(tmp_path_factory):
         folder = outcome / ("" if runs_once else str(ranks))
         return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(ranks)]
 
+    read.folder_of = run
     return read
 
 
@@ -131,18 +133,25 @@ def test_unedited_ddp_under_memsafe_run_gives_stocks_losses(trials):
 
 @needs("ray")
 @needs_torchrun
-class TestRayTrain:
+class TestRay:
     @pytest.fixture
     def ranks(self, trials, monkeypatch):
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
         monkeypatch.setenv("RAY_worker_niceness", "0")  # At Ray's low priority, the tests beside them starve them.
         return trials("on_ray", 2, runs_once=True)
 
+    def test_the_tests_of_the_ray_executor_pass_on_the_same_cluster(self, ranks, trials):
+        report = (trials.folder_of("on_ray") / "tests.txt").read_text()
+        assert not re.search(r"^(FAILED|ERROR|SKIPPED) ", report, re.MULTILINE), report
+        assert all(re.search(rf"^PASSED \S*{name}", report, re.MULTILINE) for name in ("test_contract", "on_ray")), (
+            report
+        )
+
     def test_the_example_learns_and_counts_its_ranks(self, ranks):
         for seen in ranks:
             assert seen["example"]["notes"]["output"] == "slope 3.0, from 64 batches on each of this node's 2 ranks\n"
 
-    @pytest.mark.parametrize("name", ["installed", "safe", "own sampler", "own sampler, installed"])
+    @pytest.mark.parametrize("name", ["installed", "safe", "actors", "own sampler", "own sampler, installed"])
     def test_a_prepared_loader_gives_stocks_losses(self, ranks, name):
         assert ranks[0][name]["losses"] != ranks[1][name]["losses"]
         for seen in ranks:
