@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -23,8 +24,9 @@ from torch.utils.data import DataLoader as Stock
 import memsafe
 from memsafe import DataLoader
 from memsafe._core.events import Exit
-from memsafe._executors.ray import cluster, failures
+from memsafe._executors.ray import cluster, failures, status
 from memsafe._executors.ray.executor import RayExecutor
+from memsafe._executors.ray.probing import Prober
 from tests import test_docs
 from tests.datasets import Rows, Shards, die, first_time
 from tests.oracle import MIB, assert_same, assert_same_epochs, freeze, noise
@@ -136,6 +138,30 @@ def test_a_killed_actor_costs_no_batch_and_a_state_moves_both_ways(tmp_path, is_
     assert frozen(got) == frozen(build(Stock)) and restarts == [1, 0, 0]
 
 
+def test_hidden_state_is_replayed_in_a_new_actor(tmp_path):
+    def build(kind, folder=None, **options):
+        calls = itertools.count()  # No walk over the dataset can carry this.
+
+        def make(index):
+            return dies_once(folder, 10, index) + next(calls)
+
+        return seeded(kind, Rows(12, make), num_workers=1, **options)
+
+    assert frozen(build(DataLoader, tmp_path, **RAY)) == frozen(build(Stock))
+
+
+def test_a_replay_is_reported_while_it_runs(tmp_path):
+    file, prober = status.StatusFile(str(tmp_path)), Prober({}, None)
+    address = status.Address(ray.get_runtime_context().get_node_id(), "", os.getpid(), file.path, "")
+    for replays in (0, 2, 0):
+        for _ in range(replays):
+            file.record_replay()
+        prober.ask({1: address}, ())
+        advanced = []
+        assert eventually(lambda: advanced.extend(prober.collect()) or prober.take(1), 60)  # noqa: B023
+        assert [each.worker for each in advanced] == [1] * bool(replays)
+
+
 def troubled(index):
     if index == 3:
         raise ValueError("corrupt")
@@ -179,6 +205,16 @@ def test_concurrent_reads_reach_into_later_batches():
 def test_auto_gives_the_batches_that_it_gives_locally():
     there, here = (seeded(DataLoader, Rows(24, varied), 4, num_workers="auto", **options) for options in (RAY, {}))
     assert frozen(there) == frozen(here) and there.plan.num_workers >= 1
+
+
+def test_auto_adds_actors_for_slow_data_but_no_more_than_fit():
+    rows = Rows(120, lambda index: time.sleep(0.03) or os.getpid())
+    loader = DataLoader(
+        rows, None, num_workers="auto", ray_actor_options={"num_cpus": 2}, persistent_workers=True, **RAY
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", memsafe.MemsafeWarning)
+        assert 2 <= len(set(loader)) <= 3
 
 
 def stamped(folder, index):

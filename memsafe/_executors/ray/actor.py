@@ -76,6 +76,7 @@ class DataLoaderWorker:
             status.remove(self._address)
             wrapped = wrap_error("while a Ray actor loaded the dataset")
             return self._address, protocol.CannotLoad(error=wrapped, out_of_memory=is_out_of_memory(error))
+        spec.fills_cpus = False  # Ray limits the native threads, and its own would be taken for the dataset's.
         self._messages: list[Any] = []
         self._packer, self._is_paused = Packer(), False
         self._buffer: Segment | None = None

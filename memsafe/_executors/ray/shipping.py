@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 from memsafe import __version__
 from memsafe._base.classes import module_of
 from memsafe._lanes.spec import WorkerSpec
-from memsafe._transport import pickled_spec, pickling
+from memsafe._transport import memory_maps, pickled_spec, pickling
 
 # Streams choose their shards by these, and Lightning seeds its workers by the last two.
 _RANK_VARIABLES = (
@@ -86,7 +86,7 @@ def pack(spec: WorkerSpec) -> tuple[Shipment, SharedTensors]:
             raise TypeError(f"it is on {value.device}, which another machine cannot reach")
         elif isinstance(value, socket.socket) or module_of(type(value)).startswith("multiprocessing."):
             raise TypeError(f"a {type(value).__name__} works only on the machine that made it")
-        return pickled_spec.reduce_lazy(value) or NotImplemented
+        return pickled_spec.reduce_lazy(value) or memory_maps.reduce_mapped(value) or NotImplemented
 
     file = io.BytesIO()
     members = {"dataset": spec.dataset, "collate_fn": spec.collate_fn, "worker_init_fn": spec.worker_init_fn}
