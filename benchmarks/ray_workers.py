@@ -60,14 +60,24 @@ def with_ray_data(dataset: workloads.Jpegs, workers: int) -> Batches:
     return lambda: ((each["image"], each["label"]) for each in rows.iter_torch_batches(batch_size=BATCH_SIZE))
 
 
-def one_workers_batch(dataset: workloads.Jpegs) -> tuple[float, int]:
-    """Return the CPU seconds that it takes to make a batch, and its size in bytes."""
+def one_workers_batch(dataset: workloads.Jpegs) -> tuple[float, Any]:
+    """Return the CPU seconds that it takes to make a batch, and the batch."""
     seconds = []
     for _ in range(5):
         started_at = time.process_time()
-        images, _ = torch.utils.data.default_collate([dataset[index] for index in range(BATCH_SIZE)])
+        batch = torch.utils.data.default_collate([dataset[index] for index in range(BATCH_SIZE)])
         seconds.append(time.process_time() - started_at)
-    return statistics.median(seconds), images.nbytes
+    return statistics.median(seconds), batch
+
+
+def flat_out_cpu_seconds(batch: Any, batches: int, workers: int) -> float:
+    """Return the trainer's CPU time for a batch that the actors have ready, so that none of it is spent on waiting."""
+    loader = memsafe.DataLoader([batch] * batches, None, num_workers=workers, persistent_workers=True, executor="ray")
+    for _ in range(2):  # The first pass touches the buffers and the object store.
+        started_at = time.process_time()
+        for _ in loader:
+            pass
+    return (time.process_time() - started_at) / batches
 
 
 @contextlib.contextmanager
@@ -87,7 +97,7 @@ def connected(address: str | None, workers: int) -> Iterator[None]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--batches", type=int, default=64, help="in each epoch")
+    parser.add_argument("--batches", type=int, default=48, help="in each epoch")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--address", help="a running cluster with twice as many CPUs as workers, such as auto")
     arguments = parser.parse_args()
@@ -95,7 +105,7 @@ def main() -> None:
         parser.error("it needs at least two batches, one worker and one round")
     torch.set_num_threads(1)
     dataset, workers = workloads.Jpegs(arguments.batches * BATCH_SIZE), arguments.workers
-    worker_seconds, batch_bytes = one_workers_batch(dataset)
+    worker_seconds, batch = one_workers_batch(dataset)
     settings: dict[str, Any] = {"batch_size": BATCH_SIZE, "num_workers": workers, "persistent_workers": True}
     local = memsafe.DataLoader(dataset, **settings)
     time_epoch(local, dataset)  # Its workers are forked here, before there are any sockets of Ray's to inherit.
@@ -110,7 +120,8 @@ def main() -> None:
         for name in ("memsafe on Ray", "Ray Data"):
             time_epoch(ways[name](), dataset)
         rounds = [{name: time_epoch(way(), dataset) for name, way in ways.items()} for _ in range(arguments.rounds)]
-        on_ray = None
+        on_ray = None  # Its actors give their CPUs back.
+        least_seconds = flat_out_cpu_seconds(batch, arguments.batches, workers)
     medians = {
         name: Timing(*map(statistics.median, zip(*(each[name] for each in rounds), strict=True))) for name in ways
     }
@@ -121,10 +132,12 @@ def main() -> None:
         rates = [BATCH_SIZE / each[name].seconds for each in rounds]
         speeds = f"{BATCH_SIZE / seconds:.0f} | {min(rates):.0f} to {max(rates):.0f} | {seconds / ours.seconds:.2f}x"
         print(f"| {name} | {speeds} | {1000 * cpu_seconds:.1f} ms |")
+    size_bytes = batch[0].nbytes
     print(
-        f"\nEstimate: a batch of {batch_bytes / 1e6:.0f} MB takes a worker {1000 * worker_seconds:.0f} ms, so one core "
-        f"of the trainer can take about {worker_seconds / ours.trainer_cpu_seconds:.0f} remote workers. They would "
-        f"send {8 * batch_bytes / ours.trainer_cpu_seconds / 1e9:.0f} Gbit/s, which Ray's own process must receive too."
+        f"\nA batch of {size_bytes / 1e6:.0f} MB takes a worker {1000 * worker_seconds:.0f} ms, and the trainer "
+        f"{1000 * least_seconds:.1f} ms when it never waits.\nEstimate: one core of the trainer can take about "
+        f"{worker_seconds / least_seconds:.0f} remote workers. They would send "
+        f"{8 * size_bytes / least_seconds / 1e9:.0f} Gbit/s, whose receipt by Ray's own process is not counted."
     )
 
 
