@@ -86,13 +86,18 @@ def _chain_note(error: BaseException, text: str) -> None:
 
 def name_sample(error: BaseException, which: str) -> None:
     """Have an error's traceback say which sample it came from. Its type and its text stay as they are."""
-    note = f"memsafe: this happened at {which} of the dataset"
+    add_note(error, f"this happened at {which} of the dataset")
+
+
+def add_note(error: BaseException, text: str) -> None:
+    """Have a line printed once with an error's traceback."""
+    note = f"memsafe: {text}"
     if note in getattr(error, "__notes__", ()):
         return
     if sys.version_info >= (3, 11):
         error.add_note(note)
     else:
-        _chain_note(error, note.removeprefix("memsafe: "))
+        _chain_note(error, text)
 
 
 def is_explained(error: BaseException) -> bool:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from memsafe._inspection import passive, randomness, reachable
+from memsafe._inspection import connections, passive, randomness, reachable
 from memsafe._inspection.digests import digest
 from memsafe._inspection.generators import KINDS, access
 from memsafe._inspection.leaves import data_bytes
@@ -41,8 +41,12 @@ _FILE_LAYERS = ((io.TextIOWrapper, "buffer"), (io.BufferedReader, "raw"), (io.Bu
 
 
 def holds_live_source(dataset: object) -> bool:
-    """Return whether the walk finds a queue, a pipe or a socket, from which a row can be read only once."""
-    return any(_is_live_source(found.value) for found in reachable.walk({"dataset": dataset}, _MAX_OBJECTS))
+    """Return whether the walk finds a queue, a pipe or a socket, from which a row can be read only once.
+
+    An HTTP client's idle connections, and the queue that it keeps them in, hold no rows.
+    """
+    everything = reachable.walk({"dataset": dataset}, _MAX_OBJECTS)
+    return any(_is_live_source(found.value) and not connections.is_in_idle_pool(found) for found in everything)
 
 
 def holds_writable_shared_memory(root: object, least_bytes: int = 0) -> bool:

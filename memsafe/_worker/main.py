@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from memsafe._base.out_of_memory import is_out_of_memory
+from memsafe._inspection import connections
 from memsafe._lanes import collation
 from memsafe._lanes.jobs import LaneRequest
 from memsafe._lanes.progress import Progress
@@ -55,6 +56,11 @@ def main(connection: socket.socket, slot: int, setup: Setup) -> None:
     progress = setup.page.progress(slot)
     try:
         _set_up_process(setup, progress)
+        if spec := setup.spec:
+            # A stream's first worker may be the only one that reads its socket.
+            is_alone = spec.lanes < 2 or (spec.iterable and slot == 0)
+            connections.unshare({"dataset": spec.dataset, "collate_fn": spec.collate_fn}, keeps_bare_sockets=is_alone)
+            del spec
         with contextlib.closing(Channel(connection, blocking=True)) as channel:
             _Server(channel, progress, setup).serve()
     except (EOFError, ConnectionError):

@@ -17,6 +17,7 @@ from pathlib import Path
 import psutil
 
 from memsafe._base.out_of_memory import is_out_of_memory
+from memsafe._inspection import connections
 from memsafe._system.processes import volunteer_for_oom_kill
 from memsafe._tools.shared import copying
 from memsafe._tools.shared.mailbox import Mailbox
@@ -88,6 +89,7 @@ def main(folder: str, subject: object = None) -> None:
     if subject is not None:
         gc.freeze()  # The caller's garbage is not this process's to finalise.
         _reopen_files()
+        connections.unshare({"arguments": subject}, keeps_bare_sockets=True)
     mailbox = Mailbox(Path(folder), is_caller=False)
     tool, caller_pid, prepare = mailbox.receive()
     prepare()
