@@ -27,7 +27,7 @@ class Faulty(Images):
         return super().__getitem__(index)
 
 
-@pytest.mark.parametrize("error", [(ValueError, "bad row"), (KeyError, "label"), (NeedsTwoArguments, 1, 2)])
+@pytest.mark.parametrize("error", [(ValueError, "bad row"), (KeyError, "label")])
 def test_a_workers_exception_has_stocks_type_and_the_workers_traceback(error):
     with pytest.raises(Exception) as stock:
         list(batches := iter(Stock(Faulty(error), num_workers=2)))
@@ -37,6 +37,16 @@ def test_a_workers_exception_has_stocks_type_and_the_workers_traceback(error):
     assert ours.type is stock.type
     assert str(ours.value).splitlines()[0] == str(stock.value).splitlines()[0]
     assert "in __getitem__" in str(ours.value) and __file__ in str(ours.value)
+
+
+@needs_fork
+def test_an_exception_that_stock_cannot_construct_keeps_its_type_and_fields():
+    class Local(NeedsTwoArguments):
+        pass
+
+    with pytest.raises(Local, match=r"(?s)Caught Local in DataLoader worker process 1.*in __getitem__") as caught:
+        list(SafeDataLoader(Faulty((Local, 1, 2)), num_workers=2))
+    assert caught.value.args == (1, 2)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
