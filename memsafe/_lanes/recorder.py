@@ -48,7 +48,7 @@ class Recorder:
 
     def after(self, batch: Any, bad_samples: Sequence[BadSample]) -> None:
         if bad_samples:  # Its indices do not give this batch.
-            self._index = ()
+            self._index, self._digest = (), None
         elif self.takes_digest and self._index:
             started_at = perf_counter()
             self._digest = whole_digest(batch)

@@ -1,18 +1,21 @@
 """Makes a lane's batches. The same code runs in the caller's process and in the workers."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
 from torch.utils.data import Subset, TensorDataset
 
+from memsafe._base.out_of_memory import is_out_of_memory
 from memsafe._core.model import BadSample, Check, Restored
 from memsafe._inspection import randomness
 from memsafe._inspection.dataset_generators import DatasetGenerators
-from memsafe._lanes import collation, gather
+from memsafe._lanes import collation, gather, late_failures, odd_samples
 from memsafe._lanes.carried import CarriedState
 from memsafe._lanes.concurrent_reader import ConcurrentReader, Upcoming
-from memsafe._lanes.concurrent_reads import ConcurrentReads
+from memsafe._lanes.concurrent_reads import ConcurrentReads, DrawOrderError
 from memsafe._lanes.fetch import Fetcher, OnSample, Read
 from memsafe._lanes.jobs import LaneRequest, samples_in
 from memsafe._lanes.progress import Progress
@@ -59,7 +62,8 @@ class LaneRunner:
     ) -> None:
         self.spec, self._stacker, self._in_worker = spec, stacker, progress is not None
         self._on_replayed, self._notify = on_replayed, notify
-        self._progress, self._fetcher = progress or Progress(), Fetcher(spec.dataset, spec.batched, progress)
+        self._progress = progress or Progress()
+        self._fetcher = Fetcher(spec.dataset, spec.batched, progress, spec.collate_fn, notify)
         self.concurrent = ConcurrentReader(self, self._progress, notify) if spec.fetch_concurrency else None
         self._collate: Callable[[Any], Any] = spec.collate_fn
         self._may_gather = False
@@ -122,6 +126,25 @@ class LaneRunner:
             self._recorder.after(batch, bad_samples)
         return batch, bad_samples
 
+    def make_sendable(self, request: LaneRequest, batch: Any, error: Exception) -> tuple[Any, Sequence[BadSample]]:
+        """Make a batch again without the samples that kept it from being packed, or raise `error` with their names."""
+        if self._stream or is_out_of_memory(error):
+            raise error
+        index, batched = gather.as_list(request.index), self.spec.batched
+        found, length = {}, samples_in(index) if batched else None
+        with contextlib.suppress(RecursionError):
+            found = odd_samples.unsendable(batch, length)
+        late_failures.name(error, index, found, batched, "could not be sent from the worker")
+        if not (found and request.substitution) or len(found) == (length or 0) > 1:
+            raise error
+        if self.concurrent:
+            self.concurrent.close()
+        self.rewind(self._fetcher.batch_start)
+        batch, bad_samples = self.fetch(index, None, request.substitution.also_bad(late_failures.as_bad(found, error)))
+        if self._records:
+            self._recorder.after(batch, bad_samples)
+        return batch, bad_samples
+
     def changes(self) -> Any:
         """Return the lane's changes since the last call or the last restored state, for `LaneState.updated`."""
         if self._setup_error:
@@ -162,11 +185,19 @@ class LaneRunner:
             samples, bad_samples = fetcher.fetch_replacing(index, substitution, on_sample, first_read)
         else:
             samples = fetcher.fetch_samples(index, on_sample, first_read)
-        if concurrent_reads:
-            with concurrent_reads.drawing():
-                batch = self._collate(samples)
-        else:
-            batch = self._collate(samples)
+        collate = functools.partial(self._collate_beside, concurrent_reads) if concurrent_reads else self._collate
+        try:
+            batch = collate(samples)
+        except Exception as error:
+            if isinstance(error, DrawOrderError) or is_out_of_memory(error):
+                raise
+            late_failures.name_in_collation(error, index, samples, self.spec.batched)
+            samples = None
+            mended = substitution and late_failures.collate_without_odd(fetcher, collate, index, substitution, error)
+            if not mended:
+                raise
+            batch, bad_samples = mended
+            del mended
         if self._batch_seed and self._carried and self._carried.has_set_itself_up():
             # What the dataset did on first use is no part of this position's batch, so start that again.
             del batch, samples
@@ -176,6 +207,10 @@ class LaneRunner:
             self._batch_seed = None
             return self.fetch(index, None, substitution)
         return batch, bad_samples
+
+    def _collate_beside(self, concurrent_reads: ConcurrentReads, samples: Any) -> Any:
+        with concurrent_reads.drawing():
+            return self._collate(samples)
 
     def gather(self, index: Any) -> list[torch.Tensor] | None:
         """Return the batch by a gather, or None if that cannot be done. It draws no numbers and runs no user code."""
@@ -212,8 +247,8 @@ class LaneRunner:
     def _make_for_check(self, index: Any) -> Any:
         """Make a batch for a check. A crash in it is not blamed on a sample of the request in hand."""
         self._progress.begin(samples_in(index))
-        samples = Fetcher(self.spec.dataset, self.spec.batched).fetch_samples(gather.as_list(index))
-        return self._collate(samples)
+        fetcher = Fetcher(self.spec.dataset, self.spec.batched, collate_fn=self.spec.collate_fn)
+        return self._collate(fetcher.fetch_samples(gather.as_list(index)))
 
     def calls(self, index: Any, skipped: Container[int]) -> dict[int, Callable[[], Any]]:
         return self._fetcher.calls(index, skipped)

@@ -20,6 +20,9 @@ class Substitution(NamedTuple):
     """Indices that the sampler gave near this batch. Their offsets continue after those of the batch's own."""
     known_bad: Mapping[int, BadSample]
     """Samples that must not be read, by offset, because they crashed, hung or ran a worker out of memory."""
+    outage_seconds: float = 0.0
+    witnesses: tuple[Any, ...] = ()
+    """Indices that this loader has read well. If they fail too, the storage is out."""
 
     def also_bad(self, more: Mapping[int, BadSample] | None) -> "Substitution":
         return self._replace(known_bad={**self.known_bad, **more}) if more else self

@@ -52,7 +52,7 @@ class BaseIterator(torch_private.BaseIterator):
         self._dataset, self._num_workers, self._options = loader.dataset, loader.num_workers, options
         self._index_sampler, self._iterable = settings.index_sampler, settings.is_iterable
         self._datapipe_group = torch_private.datapipe_group(loader.dataset) if settings.is_datapipe else None
-        self._replacer = Replacer(loader, options, state.reporter, window) if options.on_error == "replace" else None
+        self._replacer = Replacer(loader, options, state, window) if options.on_error == "replace" else None
         self._even_ranks = options.even_ranks
         self._is_gathered = is_gathered(loader)
         watch = self._replacer.watch if self._replacer else None

@@ -53,6 +53,8 @@ class LoaderState:
     reporter: Reporter = field(default_factory=Reporter)
     estimate: UsageEstimate = field(default_factory=UsageEstimate)
     audit: LoaderAudit = field(default_factory=LoaderAudit)
+    readable_indices: list[Any] = field(default_factory=list)
+    """A few indices that have been delivered, by which `on_error="replace"` recognises an outage."""
     tuner: Tuner | None = None
     checkpoint: Checkpoint | None = None
     """A checkpoint that has been loaded, until the first batch after it is requested."""

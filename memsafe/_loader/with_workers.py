@@ -432,8 +432,8 @@ class IteratorWithWorkers(BaseIterator):
             audit = self._state.audit
             for topic, text in audit.record(audit.epoch_number, job.lane, result.audit_sample if result else None):
                 self._reporter.warn_once(topic, text)
-        if result and result.bad_samples and self._replacer:
-            error = self._replacer.record(result.bad_samples) or error
+        if result and self._replacer:
+            error = self._replacer.record(None if error else job.index, result.bad_samples) or error
         if schedule.hand_over(job.position, delivery.state_after, result is not None):
             try:
                 draw = schedule.draw() if self._has_stock_sampler else self._handlers.undeferred(schedule.draw)

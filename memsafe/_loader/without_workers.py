@@ -128,7 +128,7 @@ class IteratorWithoutWorkers(BaseIterator):
             if not replacer.add_later_indices(position):
                 raise
             return self._fetch_replacing(index)
-        if bad_samples and (error := replacer.record(bad_samples)):
+        if error := replacer.record(index, bad_samples):
             raise error
         return batch
 

@@ -129,7 +129,13 @@ class BatchMaker:
             batch, bad_samples = self._make_group(lane_request), ()
         else:
             batch, bad_samples = self.runner.make(lane_request, self._observer(request, lane_request.index), upcoming)
-        packed = packer.pack(batch)
+        try:
+            packed = packer.pack(batch)
+        except Exception as error:
+            if lane_request.batches > 1:
+                raise
+            batch, bad_samples = self.runner.make_sendable(lane_request, batch, error)
+            packed = packer.pack(batch)
         del batch
         audit_sample = audit and audit.evidence(as_list(lane_request.index), packer.digest(packed))
         outcome = protocol.Ok(packed=tuple(packed), bad_samples=bad_samples, history_check=check and check[:2])

@@ -23,6 +23,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from memsafe._lanes import async_reads
 from memsafe._lanes.concurrent_reads import hooks
 from memsafe._lanes.concurrent_reads.threads import start_thread
 from memsafe._lanes.concurrent_reads.watch import DrawOrderError, GeneratorWatch
@@ -78,7 +79,8 @@ class _Attempt:
     def begin_draw(self, generator: Any) -> None:
         if not self.resumed:
             self.asked = time.perf_counter()
-            self._wait_for_turn(self)
+            with async_reads.releasing_loop():
+                self._wait_for_turn(self)
             self.resumed, self.resumed_cpu = time.perf_counter(), time.thread_time()
         self._watch.begin_draw(generator)
 
