@@ -73,6 +73,8 @@ def notes(sweep: Sweep, best: int) -> tuple[str, ...]:
         )
     elif best and costs.keeps_samples and setup.train and not setup.iterable:
         found.append("persistent_workers is left off: with it, each worker would come to hold every sample.")
+    if costs.is_async:
+        found.append("The samples must be awaited, which torch's own loader cannot do. The figures are memsafe's.")
     if best and costs.by_value:
         found.append(
             "torch's own loader cannot send lambdas or a notebook's classes to spawned workers. Use SafeDataLoader, "

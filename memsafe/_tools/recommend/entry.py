@@ -7,7 +7,7 @@ from torch.utils.data import Dataset
 from memsafe._system.resident import own_held_bytes
 from memsafe._tools.recommend import diagnosis
 from memsafe._tools.recommend.progress import Progress
-from memsafe._tools.recommend.result import ConcurrentReads, Recommendation, Trial
+from memsafe._tools.recommend.result import Recommendation, Trial
 from memsafe._tools.recommend.sweep import Sweep
 from memsafe._tools.shared.dataset_child import dataset_child
 from memsafe._tools.shared.loader_memory import Allowance
@@ -58,13 +58,12 @@ def recommend(
             status.show("reading samples")
             sweep = Sweep(setup, child, allowance, time_limit, step_seconds)
             sweep.run(status)
-            concurrent = sweep.try_concurrent_reads(status)
     finally:
         status.clear()
-    return _conclude(sweep, concurrent, caller_bytes)
+    return _conclude(sweep, caller_bytes)
 
 
-def _conclude(sweep: Sweep, concurrent: ConcurrentReads | None, caller_bytes: int) -> Recommendation:
+def _conclude(sweep: Sweep, caller_bytes: int) -> Recommendation:
     search, costs = sweep.search, sweep.costs
     best = search.best()
     need = sweep.need(best)
@@ -92,5 +91,5 @@ def _conclude(sweep: Sweep, concurrent: ConcurrentReads | None, caller_bytes: in
         advice=advice,
         notes=diagnosis.notes(sweep, best),
         trials=tuple(trials),
-        concurrent=concurrent,
+        concurrent=sweep.concurrent,
     )

@@ -33,10 +33,18 @@ class Search:
     problems: dict[int, str] = field(default_factory=dict)
     """Settings that are out, and why."""
 
+    @property
+    def needs_workers(self) -> bool:
+        """Whether the samples wait so much that workers are the likely answer. They are then measured first."""
+        costs, step_seconds = self.costs, self.step_seconds
+        return costs.mostly_waits and not (
+            step_seconds and costs.seconds * costs.batch_size <= step_seconds * (_TIE - 1)
+        )
+
     def next_workers(self) -> int | None:
         """None once more runs would not change the answer."""
         untried = [each for each in self.ladder if each not in self.readings and each not in self.problems]
-        if 0 in untried:
+        if 0 in untried and (self.readings or not self.needs_workers):
             return 0
         if 0 in self.readings and self.keeps_up(0):
             return None
@@ -47,7 +55,7 @@ class Search:
         untried = [each for each in untried if each < min(filter(None, self.problems), default=math.inf)]
         if not (with_workers := [each for each in self.readings if each]):
             if untried:
-                return min(untried, key=lambda each: abs(math.log(each / self._guess())))
+                return min(untried, key=lambda each: abs(math.log(each / self._guess())) if each else math.inf)
         else:
             leader = self._winner(with_workers)
             place = self.ladder.index(leader)

@@ -58,6 +58,7 @@ class Sweep:
         self.cut_short = False
         """Whether time ran out with a setting still to try."""
         self._may_overlap_reads = costs.mostly_waits and not (setup.iterable or costs.reads_many or fixed == 0)
+        self.concurrent: ConcurrentReads | None = None
 
     def run(self, progress: Progress) -> None:
         search = self.search
@@ -65,38 +66,55 @@ class Sweep:
             if not self._admit(num_workers):
                 continue
             seconds = self._trial_seconds(num_workers)
-            if seconds > self._seconds_left:
+            if seconds > self._child.seconds_left:
                 if num_workers in search.readings:
                     break
                 self._give_up_on(num_workers)
                 continue
             progress.show(f"trying {count(num_workers, 'worker')}")
             self._try(num_workers)
+            if any(
+                search.readings
+            ):  # The largest gain is measured as soon as there is an answer, before any finer one.
+                self._try_concurrent_reads(progress)
         if not search.readings:
             raise self._nothing_worked()
+        self._refuse_to_guess()
+        self._try_concurrent_reads(progress)
+        if search.keeps_up(search.best()):
+            self.concurrent = None
 
-    def try_concurrent_reads(self, progress: Progress) -> ConcurrentReads | None:
+    def _refuse_to_guess(self) -> None:
+        """With data that waits, "no workers" is no answer if it has won only because no worker could be measured."""
+        search = self.search
+        unmeasured = [each for each, problem in search.problems.items() if each and problem == _OUT_OF_TIME]
+        if unmeasured and search.needs_workers and not any(search.readings):
+            raise TimeoutError(
+                f"the samples mostly wait, so workers should help, but not even num_workers={min(unmeasured)} could be "
+                f"measured within time_limit={self._time_limit:g} s. A sample takes {self.costs.seconds:.3g} s, and a "
+                f"process needs {search.launch_seconds(1) + self.costs.setup_seconds:.3g} s to start. Raise time_limit."
+            )
+
+    def _try_concurrent_reads(self, progress: Progress) -> None:
         """Only memsafe's loader has them, so they are no rival to the settings for stock."""
-        if not self._may_overlap_reads or self.search.keeps_up(self.search.best()):
-            return None
+        if self.concurrent or not self._may_overlap_reads or self.search.keeps_up(self.search.best()):
+            return
         progress.show("trying fetch_concurrency")
         given, cpus, option = self.setup.given, self.search.cpus, {"fetch_concurrency": "auto"}
         num_workers = given.get("num_workers", min(cpus, self.costs.epoch_batches or cpus))
+        start_seconds = min(self.costs.setup_seconds, self._child.seconds_left)
+        most_seconds = start_seconds + 0.6 * (self._child.seconds_left - start_seconds)
         trial = replace(
-            self._settings(num_workers, given.get("prefetch_factor", 2), self._child.seconds_left * 0.6),
+            self._settings(num_workers, given.get("prefetch_factor", 2), most_seconds),
             seconds=self._time_limit * _CONCURRENT_SHARE / 2,  # It starts with one read at a time.
             memsafe_options=option | {"memory_budget": self.allowance.budget_bytes},
         )
         answer: Reading | Failure = self._child.run(functools.partial(run_trial, trial))
         kwargs = self.setup.kwargs(self.costs.batch_size, num_workers, trial.prefetch_factor, self.model.pin_memory)
         if isinstance(answer, Reading):
-            return ConcurrentReads(kwargs | option, self.search.epoch_rate([answer]), None)
-        return ConcurrentReads(kwargs | option, None, _problem(answer))
-
-    @property
-    def _seconds_left(self) -> float:
-        """For stock's trials."""
-        return self._child.seconds_left - self._time_limit * _CONCURRENT_SHARE * self._may_overlap_reads
+            self.concurrent = ConcurrentReads(kwargs | option, self.search.epoch_rate([answer]), None)
+        else:
+            self.concurrent = ConcurrentReads(kwargs | option, None, _problem(answer))
 
     def need(self, num_workers: int) -> Need:
         return self.model.need(num_workers, self.prefetch_factors[num_workers], self.observed(num_workers))
@@ -124,7 +142,7 @@ class Sweep:
         crowding = max(1.0, num_workers / search.cpus)
         round_seconds = self.trial_batch_size * (costs.waiting_seconds + costs.cpu_seconds * crowding)
         launch_seconds = max(search.launch_seconds(num_workers), num_workers * self._seconds_per_worker)
-        return launch_seconds + max(2 * round_seconds, self._time_limit * _TRIAL_SHARE)
+        return launch_seconds + costs.setup_seconds + max(2 * round_seconds, self._time_limit * _TRIAL_SHARE)
 
     def _settings(self, num_workers: int, prefetch_factor: int, most_seconds: float) -> TrialSettings:
         return TrialSettings(
@@ -135,16 +153,17 @@ class Sweep:
             seconds=self._time_limit * _TRIAL_SHARE,
             most_seconds=most_seconds,
             unbatched=self.turned_batching_off,
+            memsafe_options={"memory_budget": self.allowance.budget_bytes} if self.costs.is_async else {},
         )
 
     def _try(self, num_workers: int) -> None:
-        most_seconds = self._seconds_left * (0.75 if num_workers else 0.25)
+        most_seconds = self._child.seconds_left * (0.75 if num_workers else 0.25)
         trial = self._settings(num_workers, self.prefetch_factors[num_workers], most_seconds)
         answer: Reading | Failure = self._child.run(functools.partial(run_trial, trial))
         if isinstance(answer, Reading):
             self.search.readings.setdefault(num_workers, []).append(answer)
             if num_workers > self.search.cpus:
-                self._seconds_per_worker = 2 * answer.start_seconds / num_workers
+                self._seconds_per_worker = 2 * max(0, answer.start_seconds - self.costs.setup_seconds) / num_workers
             self._admit(num_workers)  # It may have proved larger than predicted.
         elif isinstance(answer, OutOfTime):
             if not num_workers and answer.stalled and answer.stalled.seconds > self._time_limit * _STALL_SHARE:

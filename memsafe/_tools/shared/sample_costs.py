@@ -52,6 +52,9 @@ class SampleCosts:
     """Whether a batch's samples come from one call of `__getitems__`."""
     prebatched: Prebatched = "no"
     """Whether the items that would be batched are batches already."""
+    setup_seconds: float = 0.0
+    """How much longer a process's first sample takes, as when it opens a client."""
+    is_async: bool = False
 
     @property
     def mostly_waits(self) -> bool:
@@ -122,7 +125,7 @@ def costs_of(reader: SampleReader, seconds: float, patience_seconds: float, allo
     most = samples_that_fit(min(batch_size, epoch_samples or batch_size), sample_bytes, allowance_bytes)
     first_totals, start = reader.restart_clock(), time.perf_counter()
     deadline = start + seconds
-    if first_totals.waiting_seconds + first_totals.transform_seconds < patience_seconds:
+    if first_totals.read_seconds < patience_seconds:
         more, more_taken = reader.take(most, deadline)
         if more_taken:
             samples, taken = more, more_taken
@@ -170,6 +173,8 @@ def costs_of(reader: SampleReader, seconds: float, patience_seconds: float, allo
         by_value=reader.context.by_value,
         reads_many=reader.reads_many,
         prebatched=items_are_batches,
+        setup_seconds=max(0.0, first_totals.read_seconds - totals.read_seconds / totals.samples),
+        is_async=reader.is_async,
     )
 
 

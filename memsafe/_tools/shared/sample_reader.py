@@ -2,12 +2,14 @@
 
 import itertools
 import time
+import types
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
+from memsafe._lanes import async_reads
 from memsafe._lanes.subsets import reads_whole_batches
 from memsafe._system import processes
 from memsafe._tools.shared.child_main import BadInput, TaskContext
@@ -31,6 +33,10 @@ class Totals:
     samples = collated = 0
     waiting_seconds = transform_seconds = collation_seconds = 0.0
 
+    @property
+    def read_seconds(self) -> float:
+        return self.waiting_seconds + self.transform_seconds
+
 
 class SampleReader:
     def __init__(self, setup: LoaderSetup, context: TaskContext) -> None:
@@ -44,6 +50,8 @@ class SampleReader:
         self.first_batch_size: int = setup.given.get("batch_size") or 1
         self._iterable = setup.iterable
         self._sample_seconds = 0.0
+        self.is_async = False
+        """Whether a sample had to be awaited, which torch's own loader does not do."""
         self._source = self._items()
 
     @property
@@ -94,7 +102,7 @@ class SampleReader:
             indices = list(itertools.islice(self._source, max(1, min(most, in_time))))
             self.exhausted, self.position = not indices, self.position + len(indices)
             self.context.activity = "`dataset.__getitems__({!r})`", indices
-            return self._dataset.__getitems__(indices) if indices else None, len(indices)
+            return self._awaited(self._dataset.__getitems__(indices)) if indices else None, len(indices)
         samples: list[Any] = []
         began = time.perf_counter()
         for item in self._source:
@@ -103,7 +111,7 @@ class SampleReader:
                 samples.append(item)
             else:
                 self.context.activity = "`dataset[{!r}]`", item
-                samples.append(self._dataset[item])
+                samples.append(self._awaited(self._dataset[item]))
             self.note_sample(self.position if self._iterable else item, time.perf_counter() - began)
             self.position, began = self.position + 1, time.perf_counter()
             if len(samples) == most or began > deadline:
@@ -111,6 +119,12 @@ class SampleReader:
         else:
             self.exhausted = True
         return samples, len(samples)
+
+    def _awaited(self, value: Any) -> Any:
+        if type(value) is not types.CoroutineType or async_reads.awaits_by_itself(self.loader.collate_fn):
+            return value
+        self.is_async = True
+        return async_reads.awaited(value)
 
     def _items(self) -> Iterator[Any]:
         """A stream's samples, or the sampler's indices."""

@@ -53,6 +53,11 @@ def test_one_disturbed_run_does_not_change_the_answer(run):
     assert search(COSTS, 4, slowed_runs={run}).best() == 4
 
 
+@pytest.mark.parametrize(("step_seconds", "first"), [(None, 16), (0.1, 2), (60.0, 0)])
+def test_for_data_that_waits_workers_are_tried_first_unless_the_step_hides_the_wait(step_seconds, first):
+    assert next(iter(search(WAITING, 2, step_seconds=step_seconds).readings)) == first
+
+
 def test_workers_that_start_slower_than_the_epoch_are_not_tried():
     assert list(search(replace(COSTS, epoch_samples=500), 8, start_seconds=3.0).readings) == [0]
 

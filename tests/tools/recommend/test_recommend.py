@@ -1,3 +1,4 @@
+import asyncio
 import dataclasses
 import os
 import random
@@ -105,6 +106,22 @@ def test_an_open_file_keeps_its_position(tmp_path):
 def test_slow_storage_gets_more_workers_and_is_named(one_cpu):
     found = recommend(Rows(100_000, fetch=lambda _: time.sleep(0.02)), 4, time_limit=10)
     assert found.kwargs["num_workers"] >= 4 and found.bottleneck == "storage"
+
+
+@forked
+def test_no_workers_is_not_advised_for_data_that_waits_when_none_could_be_measured():
+    with pytest.raises(TimeoutError, match=r"workers should help.*Raise time_limit"):
+        recommend(Rows(100_000, fetch=lambda index: time.sleep(0.5)), 4, time_limit=2)
+
+
+@forked
+def test_an_async_dataset_is_measured_with_memsafes_loader():
+    class Awaited(Rows):
+        async def __getitem__(self, index):
+            return await asyncio.sleep(0.02, index)
+
+    found = recommend(Awaited(100_000), 4, num_workers=1, time_limit=5)
+    assert 0 < found.samples_per_second <= 50 and "must be awaited" in str(found)
 
 
 @forked
