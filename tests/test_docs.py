@@ -45,8 +45,8 @@ def prose_of(path):
     return re.sub(r"^```.*?^```$", "", path.read_text(encoding="utf-8"), flags=re.MULTILINE | re.DOTALL)
 
 
-# The page on Ray needs a cluster, so `tests/executors/on_ray.py` runs it.
-WITH_CODE = [page for page in PAGES if blocks(page, "python") and page != "docs/ray.md"]
+# The pages on Ray and S3 need servers, so `tests/executors/on_ray.py` and `tests/test_s3.py` run them.
+WITH_CODE = [page for page in PAGES if blocks(page, "python") and page not in ("docs/ray.md", "docs/s3.md")]
 
 
 @pytest.fixture(scope="module")
