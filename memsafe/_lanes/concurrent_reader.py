@@ -3,6 +3,7 @@
 import functools
 import itertools
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -81,10 +82,18 @@ class ConcurrentReader:
                 return started.pop(offset).next_sample(start_followers if is_short else None)
             processes.forget_peak()
             before_bytes = processes.rough_own_usage().private_bytes
+            started_at, cpu_seconds, queued_seconds = (
+                time.perf_counter(),
+                time.thread_time(),
+                processes.queued_seconds(),
+            )
             sample = started.pop(offset).next_sample()
+            seconds = time.perf_counter() - started_at - (processes.queued_seconds() - queued_seconds)
+            cpu_seconds = time.thread_time() - cpu_seconds + processes.CPU_TICK_SECONDS
             peak_bytes = processes.rough_own_usage().private_bytes + processes.bytes_below_peak()
             self.read_bytes = _THREAD_BYTES + max(data_bytes(sample), peak_bytes - before_bytes)
             self._set_width(reads, request)
+            reads.start_wide(seconds, cpu_seconds)
             return sample
 
         self._progress.set_concurrent(True)

@@ -28,7 +28,8 @@ def check(runner: LaneRunner, request: LaneRequest, batches_to_come: int, discar
     """Call this between `ready` and `make`. `discard` frees the memory of a batch that has been made for the check."""
     spec, lane, index = runner.spec, runner.lanes.current, as_list(request.index)
     assert lane and request.batch_seed
-    few = index[:_SAMPLES] if spec.batched and type(index) is list else index
+    # With `fetch_concurrency` each sample waits, and here they would wait one after another.
+    few = index[: 1 if spec.fetch_concurrency else _SAMPLES] if spec.batched and type(index) is list else index
     seed, values = request.batch_seed, lane.carried.values
 
     def make() -> int:

@@ -147,6 +147,10 @@ class ConcurrentReads:
         """Whether `auto` has found the samples so quick that, for now, the caller should read them directly."""
         return self._tuner is not None and time.perf_counter() < self._tuner.paused_until
 
+    def start_wide(self, read_seconds: float, cpu_seconds: float) -> None:
+        if self._tuner:
+            self._tuner.start_wide(read_seconds, cpu_seconds, self.width, time.perf_counter(), time.process_time())
+
     def submit(self, call: Callable[[], Any], samples: int = 1) -> Read:
         """A call may read several `samples`, one after another, which then count as one in all but their timing."""
         read = Read(self, call, samples)

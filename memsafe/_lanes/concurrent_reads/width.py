@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 _MIN_READS, _MIN_SECONDS = 4, 0.03  # Windows counts CPU time in steps of 16 ms.
 _MAX_GROWTH = 8
+_FIRST_WIDTH, _SURELY_WAITING_SECONDS = 64, 0.002
 _MIN_GAIN = 1.2
 _HEADROOM = 1.5
 _SETTLED_TRIALS = 256
@@ -58,6 +59,13 @@ class WidthTuner:
             self._reads += samples
             self._read_seconds += read_seconds
         return self._reads >= max(_MIN_READS, self.width) and now - self._began >= _MIN_SECONDS
+
+    def start_wide(self, read_seconds: float, cpu_seconds: float, limit: int, now: float, cpu_now: float) -> None:
+        """Skip the narrow trials if the very first sample has spent nearly all of its time waiting."""
+        trial = Trial(1, read_seconds, cpu_seconds)
+        if read_seconds - cpu_seconds > max(_SURELY_WAITING_SECONDS, cpu_seconds):
+            self.width, self._narrower, self._limit = min(limit, _FIRST_WIDTH), trial, limit
+            self.begin_trial(now, cpu_now)
 
     def decide(self, limit: int, now: float, cpu_now: float) -> None:
         """End the present trial, set the width and begin the next trial."""
