@@ -263,7 +263,7 @@ class _Watched:
             if key in wanted:
                 self.counts[key] = 2 if kind == MOVING else 1
                 _put(self.places.slot(key), wanted[key])
-            elif not (is_later and key in known):
+            elif not is_later:
                 del self.counts[key]
                 _put(self.places.slot(key), start)
         self._rested = {key for key, _, _, is_counter in entries if not is_counter}

@@ -10,6 +10,8 @@ from memsafe._lanes.state import LaneState, Replay
 from memsafe._lanes.state_hooks import PickledState
 from memsafe._lanes.streams.position import Carried
 
+_MAX_FIRST_GENERATORS = 64
+
 
 class CarriedState:
     """Reads and loads that state. Create it when a lane starts, after `worker_init_fn`."""
@@ -47,6 +49,12 @@ class CarriedState:
     def has_set_itself_up(self) -> bool:
         """Return whether the last batch made a generator, or changed a value that had never changed before."""
         return self.values.observe() | self.generators.made_unseeded_generator()
+
+    def first_generators(self) -> dict[str, Any] | None:
+        """Return the generators as they were at the start, where one may be unseeded. Very many are left out."""
+        held, states, _ = self._generators_at_start
+        pairs = zip(held, states, strict=True) if len(held) <= _MAX_FIRST_GENERATORS else ()
+        return {each.path: (each.access.kind, state, each.addresses) for each, state in pairs} or None
 
     def report_against(self, known: LaneState) -> None:
         """Have the next call of `changes` return all that differs from a state which the pool knows."""

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from memsafe._base.text import KIB
+from memsafe._base.text import KIB, MIB
 from memsafe._inspection.leaves import data_bytes
 from memsafe._lanes.concurrent_reads import ConcurrentReads, DrawOrderError, Read
 from memsafe._lanes.fetch import OnSample
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 MAX_AUTO_READS = 128
 _THREAD_BYTES = 256 * KIB
+_FIRST_USE_BYTES = 3 * MIB  # Running any code for the first time after a fork copies about this much.
 _ENOUGH_FOLLOWERS = 3
 _MAX_CHUNK_SAMPLES = 8
 
@@ -80,21 +81,7 @@ class ConcurrentReader:
                 # The request that answers the last reply arrives in mid-batch. Only a short queue misses it.
                 is_short = len(self._started) < _ENOUGH_FOLLOWERS
                 return started.pop(offset).next_sample(start_followers if is_short else None)
-            processes.forget_peak()
-            before_bytes = processes.rough_own_usage().private_bytes
-            started_at, cpu_seconds, queued_seconds = (
-                time.perf_counter(),
-                time.thread_time(),
-                processes.queued_seconds(),
-            )
-            sample = started.pop(offset).next_sample()
-            seconds = time.perf_counter() - started_at - (processes.queued_seconds() - queued_seconds)
-            cpu_seconds = time.thread_time() - cpu_seconds + processes.CPU_TICK_SECONDS
-            peak_bytes = processes.rough_own_usage().private_bytes + processes.bytes_below_peak()
-            self.read_bytes = _THREAD_BYTES + max(data_bytes(sample), peak_bytes - before_bytes)
-            self._set_width(reads, request)
-            reads.start_wide(seconds, cpu_seconds)
-            return sample
+            return self._measure_first(started.pop(offset), reads, request)
 
         self._progress.set_concurrent(True)
         try:
@@ -139,6 +126,22 @@ class ConcurrentReader:
 
     def stuck_thread(self) -> int | None:
         return self._reads.blocking_thread if self._reads else None
+
+    def _measure_first(self, chunk: "_Chunk", reads: ConcurrentReads, request: LaneRequest) -> Any:
+        """Read the worker's first sample alone, and set the width from its memory and its time."""
+        processes.forget_peak()
+        before_bytes, faulted_bytes = processes.rough_own_usage().private_bytes, processes.activity()[0]
+        started_at, cpu_seconds = time.perf_counter() - processes.queued_seconds(), time.thread_time()
+        sample = chunk.next_sample()
+        seconds = time.perf_counter() - processes.queued_seconds() - started_at
+        cpu_seconds = time.thread_time() - cpu_seconds + processes.CPU_TICK_SECONDS
+        peak_bytes = processes.rough_own_usage().private_bytes + processes.bytes_below_peak()
+        # Free heap that came with the fork is copied as it is used, which only the page faults show.
+        faulted_bytes = processes.activity()[0] - faulted_bytes - _FIRST_USE_BYTES
+        self.read_bytes = _THREAD_BYTES + max(data_bytes(sample), peak_bytes - before_bytes, faulted_bytes)
+        self._set_width(reads, request)
+        reads.start_wide(seconds, cpu_seconds)
+        return sample
 
     def _set_width(self, reads: ConcurrentReads, request: LaneRequest) -> None:
         read_bytes = self.read_bytes

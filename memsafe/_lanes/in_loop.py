@@ -1,5 +1,6 @@
 """The lane of a loader with `num_workers=0`, which shares the dataset and the global generators with the loop."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,16 +28,27 @@ class DatasetRecord:
     """Follows the state of a dataset through all of a loader's epochs."""
 
     def __init__(self, spec: WorkerSpec) -> None:
-        self.dataset, self.collate_fn = dataset, collate_fn = spec.dataset, spec.collate_fn
-        has_hooks = not spec.iterable and state_hooks.has_hooks(dataset)
-        self._positions = PositionReader(dataset, is_stream=False) if has_hooks else None
-        self.carried, self.recorder = CarriedState(dataset, collate_fn, self._positions), Recorder()
+        self.dataset, self.collate_fn = spec.dataset, spec.collate_fn
+        has_hooks = not spec.iterable and state_hooks.has_hooks(spec.dataset)
+        self._positions = PositionReader(spec.dataset, is_stream=False) if has_hooks else None
+        self.recorder = Recorder()
         self.state = LaneState()
         """The state after the last batch. A signal handler may save it during the next, when nothing can be read."""
         self._is_used = False
         self.loaded: LaneState | None = None
         """A state that has been restored already, when it was loaded."""
         self._read()
+
+    @functools.cached_property
+    def carried(self) -> CarriedState:
+        carried = CarriedState(self.dataset, self.collate_fn, self._positions)
+        carried.report_against(self.state)
+        return carried
+
+    def release(self) -> None:
+        """Let go of the dataset's parts, which the loop may replace, unless they have values to carry."""
+        if "carried" in vars(self) and not (self._positions or self.carried.values.state()):
+            del self.carried
 
     def is_wanted(self) -> bool:
         return not self.carried.is_empty or self.recorder.is_digest_due()
@@ -104,6 +116,8 @@ class LaneInLoop:
 
     def open(self, last: LaneState) -> None:
         """Start the epoch that follows the one which ended in the state `last`."""
+        if self.record and self.record.carried.values.has_new_objects():
+            self.record.release()
         if self._spec.iterable:
             self.stream = StreamReader(self._opener(None), last.for_next_epoch().stream or StreamPosition())
         elif self.record and not self.record.state.has_earlier_epochs:

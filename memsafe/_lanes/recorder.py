@@ -37,7 +37,7 @@ class Recorder:
         self._listed = len(state.replay.indices) if state.replay and self._is_unread else 0
         # A lane's first batch cannot show whether earlier batches matter, so its second gets a digest too.
         self._digests_owed = 1 if state.replay else 2
-        self.takes_digest = False
+        self.takes_digest, self._is_first = False, not (state.random or state.replay)
 
     def is_digest_due(self) -> bool:
         return self._digests_owed > 0 or self._digests.has_time()
@@ -45,6 +45,12 @@ class Recorder:
     def before(self, index: Any) -> None:
         self.takes_digest = not self._is_unread and self.is_digest_due()
         self._index = plain_copy(index) if self.takes_digest or self._listed else ()
+
+    def note_new_values(self, index: Any, carried: CarriedState) -> None:
+        """A batch in which a value first changes gets a restore point, so that no restore has to jump over it."""
+        if not (self.takes_digest or self._listed or self._is_unread) and self._reads.has_time():
+            self.takes_digest = carried.values.observe()
+            self._index = plain_copy(index) if self.takes_digest else ()
 
     def after(self, batch: Any, bad_samples: Sequence[BadSample]) -> None:
         if bad_samples:  # Its indices do not give this batch.
@@ -75,4 +81,5 @@ class Recorder:
         needs_list = carried.has_values or not is_quick
         if carried.has_new_values or (needs_list and not self._listed) or self._listed >= _MAX_LISTED_BATCHES:
             self._digests_owed, carried.has_new_values = max(1, self._digests_owed), False
-        return *changes, (index, digest, self._is_unread) if was_listing or digest is not None else None
+        start, self._is_first = carried.first_generators() if self._is_first else None, False
+        return *changes, (index, digest, self._is_unread, start) if was_listing or digest is not None else None

@@ -41,7 +41,7 @@ _LATE_COPY = (
     "going on would lose some rows and repeat others. Change the dataset only between epochs."
 )
 _UNKNOWN = (
-    "the indices are right, but a batch came out differently when it was made again in this process. If the dataset "
+    "the indices are right, but a batch came out differently when it was made again. If the dataset "
     "keeps state that memsafe cannot carry, such as an iterator, the batches differ from those of an unbroken run."
 )
 _CHANGED = (
@@ -97,7 +97,7 @@ class Restore:
         if not self._is_repeatable():
             return self._go_on_with_other_bits()
         if check is Check.FIRST_BATCH and len(history or ()) not in (1, 2):  # So few cost no more than a check.
-            return self._give_up(_HIDDEN_STATE.format(_NO_MEMORY))
+            return self._give_up_on_state(_NO_MEMORY)
         return self._replay(history)
 
     def _run_in_caller(self, history: Sequence[bytes] | None, is_new: bool) -> Restored | None:
@@ -116,7 +116,7 @@ class Restore:
         is_stable = self._is_stable(point)  # Then the loop has changed its dataset, as it may at any time.
         if not (is_new or is_stable):
             self._context.notify("other bits", _UNKNOWN)
-        if is_stable and (is_repeatable or history is None):  # Such as its epoch, which the loop has yet to set.
+        if is_stable and (is_repeatable or not history):  # Such as its epoch, which the loop has yet to set.
             self._carry_unchecked()
             return None
         if not is_repeatable:
@@ -144,7 +144,11 @@ class Restore:
         for index in point.indices[1:]:
             self._make(index, was_made=False)
         if not point.is_only_way:
-            self._carried.load(self._state, selection, is_later=True)
+            self._load_later(selection)
+
+    def _load_later(self, selection: Selection) -> None:
+        """Nothing checks this load, so of the values it sets only counters. Others stay as the batches left them."""
+        self._carried.load(self._state, selection if selection is Selection.NONE else Selection.COUNTERS, is_later=True)
 
     def _carry_unchecked(self) -> None:
         """With no digest to check them, only counters are loaded. Other values may describe a cache or a file."""
@@ -173,7 +177,7 @@ class Restore:
         """Make the lane's batches after as many as have been made, and compare that of the restore point on the way."""
         point, first, made = self._point, self._state.first, self.made
         if not (point and first and history and self._leads_here(history)):
-            return self._give_up(_HIDDEN_STATE.format(_NO_HISTORY))
+            return self._give_up_on_state(_NO_HISTORY)
         in_caller = self._in_caller
         if not made:
             self._load(first)
@@ -193,11 +197,11 @@ class Restore:
                 print(f"memsafe: made {number + 1:,} of {len(history):,} batches again", file=sys.stderr, flush=True)
         if is_matched:
             if in_caller and not point.is_only_way:
-                self._carried.load(self._state, is_later=True)
+                self._load_later(Selection.USUAL)
             return None
         if not (in_caller and made):
             return self._go_on_with_other_bits()  # Only some of its batches are repeatable.
-        return self._give_up(_HIDDEN_STATE.format("making its batches again did not lead back to it"))
+        return self._give_up_on_state("making its batches again did not lead back to it")
 
     def _go_on_with_other_bits(self) -> Restored:
         first = self._state.first
@@ -207,6 +211,14 @@ class Restore:
             self._context.notify("changed", _CHANGED)
         self._carry_unchecked()
         return Restored.OTHER_BITS
+
+    def _give_up_on_state(self, why: str) -> Restored:
+        """If the first batch still comes out right after all that was made, some samples are just not repeatable."""
+        if self._point and not self._is_stable(self._point) and self._is_repeatable():
+            self._context.notify("other bits", _UNKNOWN)
+            self._carry_unchecked()
+            return Restored.OTHER_BITS
+        return self._give_up(_HIDDEN_STATE.format(why))
 
     def _give_up(self, why: str) -> Restored:
         if self._context.spec.exact is not False:

@@ -122,7 +122,8 @@ class LaneRunner:
             batch, bad_samples = self.concurrent.fetch(request, upcoming, on_sample)
         else:
             batch, bad_samples = self.fetch(request.index, on_sample, request.substitution)
-        if self._records:
+        if self._records and self._carried:
+            self._recorder.note_new_values(request.index, self._carried)
             self._recorder.after(batch, bad_samples)
         return batch, bad_samples
 

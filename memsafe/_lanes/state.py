@@ -35,8 +35,11 @@ class Changes(NamedTuple):
     dataset_generators: Any = None
     dataset_values: Any = None
     dataset_state: PickledState | None = None
-    made: tuple[tuple[Any, ...], int | None, bool] | None = None
-    """A tuple of the batch's index if it is recorded, its digest if it has one, and whether the state was not read."""
+    made: tuple[tuple[Any, ...], int | None, bool, Any] | None = None
+    """A tuple of the batch's index if it is recorded, its digest if it has one, and whether the state was not read.
+
+    Last come the generators as they were at the start, if this is the lane's first batch.
+    """
     opened_at: StreamPosition | None = None
     fetch: Fetch | None = None
 
@@ -88,9 +91,15 @@ class LaneState(NamedTuple):
             # No random state is recorded for an epoch's first fetch, since `iter(dataset)` may have drawn before it.
             stream = stream.after(fetch, self.random if stream.fetches and stream.dataset_state else None)
         if made:
-            indices, digest, is_unread = made
+            indices, digest, is_unread, first_generators = made
             if digest is not None:
-                before = self.random, self.dataset_generators, indices, self.dataset_values, self.dataset_state
+                before = (
+                    self.random,
+                    self.dataset_generators or first_generators,
+                    indices,
+                    self.dataset_values,
+                    self.dataset_state,
+                )
                 replay = Replay(*before, digest, is_unread)
                 first = first if self.random else replay
             elif replay:

@@ -26,16 +26,15 @@ class HistoryTest:
     def batches_to_check(self, batches_to_come: int | None) -> int:
         return batches_to_come or _UNKNOWN_BATCHES
 
-    def record(self, digest: int, differs: bool) -> bool:
-        """Take a worker's `HistoryCheck` of the first batch, and return whether a new worker must make that again.
+    def record(self, digest: int, differs: bool) -> None:
+        """Take a worker's check of the first batch.
 
         A batch that changes within one process is either not repeatable, or the same in every new process.
         """
         if differs and self._first_digest is None:
             self._first_digest = digest
-            return True
-        self.depends_on_history = differs and digest == self._first_digest
-        return self.depends_on_history
+        else:
+            self.depends_on_history = differs and digest == self._first_digest
 
 
 def with_one_worker(config: PoolConfig) -> PoolConfig:

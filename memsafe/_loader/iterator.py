@@ -29,6 +29,8 @@ from memsafe._worker.main_guard import MissingGuardError
 
 # These errors are not about memory, and the engine's own messages for them already give the fix.
 _KINDS_NOT_EXPLAINED = ("not_memory", "missing_main_guard", "unpicklable", "worker_timeout", "worker_exited")
+# After an epoch this long it costs little to walk the dataset again, so nothing is kept that refers to its parts.
+_LONG_EPOCH_SECONDS = 0.2
 
 
 class BaseIterator(torch_private.BaseIterator):
@@ -41,6 +43,7 @@ class BaseIterator(torch_private.BaseIterator):
     _pass: Pass | None = None
     _epoch: Epoch
     _returned_at: float
+    _began_at: float
     _lane_state = LaneState()
     _agreement: Agreement | None = None
     _watched: uneven_ranks.Loop | None = None
@@ -209,7 +212,7 @@ class BaseIterator(torch_private.BaseIterator):
 
     def _begin_pass(self, loader: DataLoader[Any], first_iter: bool) -> None:
         state, last = self._state, self._state.current()
-        self._returned_at = started_at = perf_counter()
+        self._returned_at = self._began_at = started_at = perf_counter()
         watch = self._settings.samplers
         if not first_iter and not watch.has_same_samplers(loader):
             watch = self._settings.samplers = SamplerWatch(loader)
@@ -257,6 +260,10 @@ class BaseIterator(torch_private.BaseIterator):
             self._reporter.warn_once("set_epoch", warning)
 
     def _end_pass(self) -> None:
+        if perf_counter() - self._began_at > _LONG_EPOCH_SECONDS:
+            self._settings.caller_runner = None
+            if self._state.dataset_record:
+                self._state.dataset_record.release()
         self._reporter.sum_up_bad_samples()
         self._reporter.flush_warnings()
 

@@ -13,6 +13,7 @@ from memsafe._base.text import GIB, count, format_bytes
 from memsafe._core.memory import MemoryController
 from memsafe._core.model import Plan, PoolConfig
 from memsafe._loader import history
+from memsafe._loader.auto_history import HistoryTest
 from memsafe._loader.config import budget_bytes, device_of, read_config
 from memsafe._loader.iterator import explain
 from memsafe._loader.options import Options
@@ -67,7 +68,10 @@ def make_iterator(loader: DataLoader[Any], state: LoaderState, options: Options)
         return torch_private.stock_iterator(loader)
     settings = state.settings
     if not (settings and settings.are_current(loader, options)):  # They may change at any time.
-        settings = state.settings = Settings(loader, options)
+        before, settings = settings, Settings(loader, options)
+        state.settings = settings
+        if before and not settings.reads_as(before):
+            state.tuner, state.history_test = None, HistoryTest()
         for notice in settings.unsupported:
             state.reporter.warn_once(notice, notice)
     loader, options = settings.view(loader), settings.options

@@ -16,7 +16,7 @@ from memsafe._sampling.samplers import SamplerWatch
 from memsafe._torch import torch_private
 
 _attributes_of = operator.attrgetter(
-    *("dataset", "sampler", "batch_sampler", "collate_fn", "drop_last", "generator", "num_workers", "prefetch_factor"),
+    *("dataset", "sampler", "batch_sampler", "collate_fn", "drop_last", "generator", "prefetch_factor"),
     *("persistent_workers", "timeout", "worker_init_fn", "multiprocessing_context"),
 )
 
@@ -26,6 +26,8 @@ class Settings:
 
     def __init__(self, loader: DataLoader[Any], given: Options) -> None:
         self._given, self._attributes = given, _attributes_of(loader)
+        self._workers = type(loader.num_workers), loader.num_workers
+        self._reading = loader.dataset, loader.collate_fn, loader.worker_init_fn, loader.timeout
         self._collation = dict(torch_private.collate_fn_map)
         self.options, self.unsupported = given.checked().supported_by(loader)
         view = with_options(loader, self.options)
@@ -44,9 +46,14 @@ class Settings:
     def are_current(self, loader: DataLoader[Any], given: Options) -> bool:
         return (
             all(map(operator.is_, _attributes_of(loader) + given, self._attributes + self._given))
+            and self._workers == (type(loader.num_workers), loader.num_workers)
             and torch_private.collate_fn_map == self._collation
             and self.samplers.has_same_samplers(loader)
         )
+
+    def reads_as(self, other: "Settings") -> bool:
+        """Return whether what `"auto"` has learnt under the other settings still holds."""
+        return self.options == other.options and all(map(operator.is_, self._reading, other._reading))
 
     def view(self, loader: DataLoader[Any]) -> Any:
         """Return the loader, or a view of it, in which each option's attribute has the value that is in effect."""

@@ -394,7 +394,7 @@ class IteratorWithWorkers(BaseIterator):
         self._open_caller(None if command.for_whole_epoch else self._tuner)
 
     def _starts_again(self, delivery: Delivery, epoch: Epoch, schedule: Schedule) -> bool:
-        """If this answer means that new workers must start the epoch again, arrange that and return True."""
+        """If this answer means that new workers must make the pending batches, arrange that and return True."""
         if type(delivery.error) is StartEpochAgain:
             self._close_pool()
             lane_resume.warn_of_new_start(delivery.error, self._reporter)
@@ -402,7 +402,12 @@ class IteratorWithWorkers(BaseIterator):
             epoch.batches = 0
             return True
         test, check = self._state.history_test, delivery.result and delivery.result.history_check
-        if not (check and delivery.job.batches_to_check and test.record(*check)):
+        if not check:
+            return False
+        digest, differs, has_spoiled_worker = check
+        if delivery.job.batches_to_check:
+            test.record(digest, differs)
+        if not has_spoiled_worker:
             return False
         self._close_pool()
         if test.depends_on_history:

@@ -153,9 +153,10 @@ def _permutations(sampler: Any, on_length: OnLength) -> Iterator[NDArray[Any]]:
 
 def _batched_in_order(sampler: Any, on_length: OnLength) -> Iterator[list[int]]:
     on_length(length := len(sampler.sampler.data_source))
-    size = sampler.batch_size
-    for start in range(0, length - length % size if sampler.drop_last else length, size):
-        yield list(range(start, min(start + size, length)))
+    start, size = 0, sampler.batch_size
+    while start + (size if sampler.drop_last else 1) <= length:
+        yield list(range(start, min(start := start + size, length)))
+        size = size if sampler.drop_last else sampler.batch_size
 
 
 def _singly(orders: Iterator[NDArray[Any]]) -> Iterator[int]:
@@ -166,21 +167,21 @@ def _singly(orders: Iterator[NDArray[Any]]) -> Iterator[int]:
 
 
 def _batched(sampler: BatchSampler, orders: Iterator[NDArray[Any]], as_arrays: bool) -> Iterator[Any]:
+    """Like stock, this reads `batch_size` again for each batch, except with `drop_last`."""
     size = sampler.batch_size
     partial: Any = None
-    batch: Any
     for order in orders:
-        start = 0
-        if partial is not None:
-            start = size - len(partial)
-            if len(partial := np.concatenate([partial, order[:start]])) < size:
-                continue
-            yield partial.view(Rows) if as_arrays else partial.tolist()
-        end = start + (len(order) - start) // size * size
-        for offset in range(start, end, size):
-            batch = order[offset : offset + size]
-            yield batch.copy().view(Rows) if as_arrays else batch.tolist()
-        partial, batch = order[end:].copy() if end < len(order) else None, None
+        start, length = 0, len(order)
+        while start < length:
+            batch = order[start : (start := start + size - (0 if partial is None else len(partial)))]
+            if partial is not None:
+                batch, partial = np.concatenate([partial, batch]), None
+            if start > length:
+                partial = batch.copy()
+            else:
+                yield batch.copy().view(Rows) if as_arrays else batch.tolist()
+                size = size if sampler.drop_last else sampler.batch_size
+            del batch
         del order
     if partial is not None and not sampler.drop_last:
         yield partial.view(Rows) if as_arrays else partial.tolist()

@@ -138,7 +138,7 @@ class BatchMaker:
             packed = packer.pack(batch)
         del batch
         audit_sample = audit and audit.evidence(as_list(lane_request.index), packer.digest(packed))
-        outcome = protocol.Ok(packed=tuple(packed), bad_samples=bad_samples, history_check=check and check[:2])
+        outcome = protocol.Ok(packed=tuple(packed), bad_samples=bad_samples, history_check=check and check[:3])
         suits_caller = bool(check and check.suits_caller) if request.checks_caller else None
         return outcome, packed.size_bytes, self._monitor.lap(), audit_sample, suits_caller
 
@@ -160,9 +160,8 @@ class BatchMaker:
             if self.runner.concurrent:
                 self.runner.concurrent.close()
             return auto_check.check(self.runner, lane_request, request.batches_to_check, self._note_replayed)
-        except Exception:  # If the error is the dataset's, the batch itself will raise it.
-            return None
         finally:
+            self._monitor.lap()  # The check's time is not the batch's.
             self._monitor.start(request.ceiling_bytes)
 
     def close(self) -> None:

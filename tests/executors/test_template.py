@@ -85,7 +85,7 @@ def test_locks_and_manager_proxies_work_in_late_workers(tmp_path):
         readers[-1] = os.getpid()  # This opens a connection, which a worker must not share.
         for _ in DataLoader(Rows(12, read), None, num_workers=1):
             assert readers[-1] == os.getpid()
-        assert len(set(readers.values())) == 4 and count.value == 12
+        assert len(set(readers.values())) == 4 and count.value == 12 + 2  # Each late worker checks one batch.
 
 
 @needs_fork

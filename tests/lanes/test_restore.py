@@ -1,6 +1,7 @@
 """Whatever state a dataset keeps, a kill, a resume or a shared process gives stock's batches or an error."""
 
 import functools
+import gc
 import itertools
 import multiprocessing
 import os
@@ -8,6 +9,7 @@ import queue
 import random
 import signal
 import types
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -18,10 +20,11 @@ from torch.utils.data import DataLoader as Stock
 
 from memsafe import DataLoader
 from memsafe._core import memory
+from memsafe._core.tuner import Tuner
 from memsafe._lanes.time_budget import TimeBudget
 from tests.datasets import Leaky, Rows, die, worker_identity
 from tests.lanes.test_positions import stored
-from tests.mishaps import Faults, said
+from tests.mishaps import Faults, fail, said
 from tests.oracle import MIB, freeze, needs_fork, noise, seed_all
 
 pytestmark = needs_fork
@@ -314,6 +317,74 @@ def test_a_resume_reads_only_the_batches_that_it_checks(workers):
     reads.value, loader = 0, DataLoader(Rows(2000, count), 4, num_workers=workers)
     loader.load_state_dict(state)
     assert len(list(loader)) == 10 and reads.value == 4 * (10 + 2)
+
+
+class Window(Data):
+    """Its first shard is loaded already, so its number first changes in mid-epoch."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.number, self.shard = 0, np.zeros(2000)
+
+    def step(self, index):
+        if self.number != index // 20:
+            self.number = self.shard[:] = index // 20
+        return self.shard[0]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("on_error", ["raise", "replace"])
+def test_a_shards_number_is_never_restored_without_the_shard(on_error, workers, rare_restore_points):
+    def make(_):
+        data = Window(Faults({19: fail, 21: fail} if on_error == "replace" else {}))
+        data.rng = random.Random(0)  # Its state is then read after every batch.
+        return data
+
+    for period in (1, 99):
+        rare_restore_points(period)
+        with said():
+            got = run(DataLoader, make, saves=[11, 13], num_workers=workers, on_error=on_error)
+        assert all(batch[1].tolist() == (batch[0] // 20).tolist() for batch in got) and len(got) == 24
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_data_that_is_random_only_here_and_there_resumes_in_a_later_epoch(workers):
+    class Partly(Data):
+        def step(self, index):
+            return index > 1 and random.Random().random()
+
+    with said():
+        got = run(DataLoader, Partly, saves=[34], epochs=2, num_workers=workers, persistent_workers=bool(workers))
+    assert indices_of(got) == 2 * [*range(48)]
+
+
+def test_an_unseeded_generator_is_carried_from_before_the_first_batch():
+    class Holds(Data):
+        def __init__(self):
+            super().__init__()
+            self.rng = random.Random()
+
+        def step(self, _):
+            return self.rng.random()
+
+    next(batches := iter(loader := DataLoader(Holds(), 2, num_workers=2)))
+    next(batches)
+    (resumed := DataLoader(Holds(), 2, num_workers=2)).load_state_dict(stored(loader.state_dict()))
+    with said() as texts:
+        assert freeze(list(resumed)) == freeze(list(batches))
+    assert not any("changed" in text and "unchanged" not in text for text in texts)
+
+
+@pytest.mark.parametrize("workers", [0, "auto"])
+def test_data_that_the_loop_replaces_is_freed(workers, monkeypatch):
+    monkeypatch.setattr(Tuner, "propose", lambda *_: 0)
+    (data := Rows(40, float)).parts = {"x": np.ones(10)}
+    old, loader = weakref.ref(data.parts["x"]), DataLoader(data, 2, num_workers=workers)
+    list(loader)
+    data.parts = {"x": np.ones(10)}
+    list(loader)
+    gc.collect()
+    assert old() is None
 
 
 def test_no_row_of_a_queue_is_spent_on_a_check():

@@ -150,6 +150,40 @@ def test_the_batch_that_is_checked_is_never_in_a_group(monkeypatch):
     assert "runs one worker" in texts[0]
 
 
+@needs_fork
+@pytest.mark.parametrize("is_unseeded", [False, True])
+def test_the_check_shows_in_no_batch_and_spares_the_users_data(is_unseeded, monkeypatch):
+    monkeypatch.setattr(Tuner, "propose", lambda tuner, *_: int(not tuner.may_use_caller))
+    table = np.ones((4000, 2))
+
+    def halve(index):
+        table[index] /= 2 if is_unseeded or index % 16 == 9 else 1
+        return table[index, 0], random.Random().random() * is_unseeded
+
+    first = torch.cat([batch[0] for batch in SafeDataLoader(Rows(320, halve), 16, num_workers="auto")])
+    assert table.min() == 1 and first.min() == 0.5
+
+
+@needs_fork
+def test_a_collate_fn_that_needs_whole_batches_is_checked_with_one():
+    def collate(samples):
+        return torch.tensor([sample[1] for sample in samples]).view(2, 4)
+
+    with mishaps.said() as texts:
+        got = list(SafeDataLoader(restore.Counter(), 8, num_workers="auto", collate_fn=collate))
+    assert torch.cat(got).view(-1).tolist() == [*range(1, 49)] and "runs one worker" in texts[0]
+
+
+@needs_fork
+def test_an_option_that_is_set_between_epochs_applies(monkeypatch):
+    monkeypatch.setattr(Tuner, "propose", lambda tuner, *_: int(not tuner.may_use_caller))
+    loader = SafeDataLoader(Samples(60, faults := mishaps.Faults()), 2, num_workers="auto")
+    list(loader)
+    loader.on_error, faults.by_key[31] = "replace", mishaps.fail
+    with mishaps.said():
+        assert len(list(loader)) == 30
+
+
 def blas_threads(_):
     return max(each["num_threads"] for each in threadpoolctl.threadpool_info() if each["user_api"] == "blas")
 

@@ -89,3 +89,16 @@ def test_the_count_of_batches_is_stocks_wherever_it_is_known(seed):
     ):
         batches = BatchSampler(sampler, rng.randint(1, 8), rng.random() < 0.5)
         assert [indices.batch_count(each, len(rows)) for each in (sampler, batches)] == [len(sampler), len(batches)]
+
+
+@pytest.mark.parametrize("kind", [SequentialSampler, RandomSampler])
+def test_a_batch_size_that_grows_in_mid_epoch_is_obeyed(kind):
+    def trace(iterate):
+        torch.manual_seed(0)
+        sampler, batches = BatchSampler(kind(range(50)), 2, False), []
+        for batch in iterate(sampler):
+            batches.append(batch)
+            sampler.batch_size += 3
+        return batches
+
+    assert trace(lambda sampler: indices.iterate(sampler, int)) == trace(iter)
