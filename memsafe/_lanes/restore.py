@@ -151,13 +151,13 @@ class Restore:
         self._carried.load(self._state, selection if selection is Selection.NONE else Selection.COUNTERS, is_later=True)
 
     def _carry_unchecked(self) -> None:
-        """With no digest to check them, only counters are loaded. Other values may describe a cache or a file."""
+        """Values may describe a cache or a file, so with no digest only counters are loaded, and then run forward."""
         point = self._point
         if point and point.indices and (point.is_only_way or point.dataset_values) and self._may_read_again():
             self._make_from(point, Selection.COUNTERS)
             self._catch_up(point, Selection.COUNTERS)
         else:
-            self._carried.load(self._state, Selection.COUNTERS)
+            self._carried.load(self._state, Selection.NONE)
 
     def _is_repeatable(self) -> bool:
         first = self._state.first
