@@ -19,7 +19,7 @@ class CarriedState:
     def __init__(self, dataset: Any, collate_fn: Any, positions: PositionReader | None = None) -> None:
         self.generators, self.values = DatasetGenerators(dataset, collate_fn), DatasetValues(dataset, collate_fn)
         self._positions, self._generators_at_start = positions, self.generators.snapshot()
-        self._state_at_start = positions.read_dataset() if positions else None
+        self.state_at_start = positions.read_dataset() if positions else None
         self._reported_values: Values | None = {}
         self._reported_state: PickledState | None = None
         self.has_new_values = False
@@ -71,7 +71,7 @@ class CarriedState:
     ) -> None:
         """Load a state, and put back what it lacks as it was at the start. See `DatasetValues.load` for `is_later`."""
         if self._positions:
-            self._positions.load(getattr(state, "dataset_state", None) or self._state_at_start)
+            self._positions.load(getattr(state, "dataset_state", None) or self.state_at_start)
         self.values.observe()
         if not (is_later or selection is Selection.MOVING_AFTER_SETUP):
             self.generators.rewind(self._generators_at_start)

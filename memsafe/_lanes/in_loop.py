@@ -37,6 +37,8 @@ class DatasetRecord:
         self._is_used = False
         self.loaded: LaneState | None = None
         """A state that has been restored already, when it was loaded."""
+        self.state = LaneState(dataset_state=self.carried.state_at_start)
+        self.carried.report_against(self.state)
         self._read()
 
     @functools.cached_property
@@ -58,7 +60,7 @@ class DatasetRecord:
         self.recorder.before(index)
         self._before = self.state
         if self.recorder.takes_digest:  # The loop may have drawn from the generators, or changed the dataset.
-            self._read(after_batch=False)
+            self._read()
             self._before = self.state._replace(random=randomness.capture())
 
     def record(self) -> None:
@@ -87,8 +89,8 @@ class DatasetRecord:
         self.carried.report_against(state)
         self.recorder.continue_from(state)
 
-    def _read(self, after_batch: bool = True) -> None:
-        self.state = self.state.updated((None, *self.carried.changes(after_batch), None, None, None))
+    def _read(self) -> None:
+        self.state = self.state.updated((None, *self.carried.changes(after_batch=False), None, None, None))
 
 
 class LaneInLoop:

@@ -190,7 +190,7 @@ def test_the_paths_of_a_long_chain_take_little_memory():
 def test_the_audit_counts_a_samplers_batches_without_asking_it(batches, is_reported):
     loader = Stock(range(20), 3, sampler=hostile(DistributedSampler)(range(20), 2, 0))
     CALLS.clear()
-    assert bool(LoaderAudit().start_epoch(loader, batches, finished=False)) == is_reported
+    assert bool(LoaderAudit().forgotten_set_epoch(loader, batches, finished=False)) == is_reported
     assert not CALLS
 
 
