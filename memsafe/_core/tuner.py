@@ -11,7 +11,7 @@ _HANDOVER_SECONDS = 120e-6
 _CHEAP_HANDOVERS = 2.5
 # Quick, small batches are passed on in groups, which leaves this much for each.
 _UNPACKING_SECONDS = 30e-6
-_MAX_GROUP_BATCHES, _GROUP_SECONDS, _GROUP_BYTES = 16, 0.004, 1 << 20
+_MAX_GROUP_BATCHES, _GROUP_SECONDS, _GROUP_BYTES = 16, 0.012, 1 << 20
 _FEW_CPUS = 2
 _WORKER_SLOWDOWN = 2.5
 _NEGLIGIBLE_SHARE_OF_STEP = 0.01
@@ -125,8 +125,8 @@ class Tuner:
         handover_seconds = _HANDOVER_SECONDS / group + _UNPACKING_SECONDS * (group > 1)
         self.is_quick = batch_seconds < QUICK_BATCH_SECONDS
         computes = self._to_fill_cpus() < 2 * self._cpus
-        cheap_seconds = _CHEAP_HANDOVERS * handover_seconds
-        cheap_seconds *= 2 if computes and self._cpus <= _FEW_CPUS and group == 1 else 1
+        shares_cpus = computes and self._cpus <= _FEW_CPUS
+        cheap_seconds = _CHEAP_HANDOVERS * (2 * _HANDOVER_SECONDS if shares_cpus else handover_seconds)
         # A worker's timing includes packing and cold caches, so a batch that may be cheap is tried in the caller.
         doubt = 1.0 if self._too_slow_in_caller or not computes else _WORKER_SLOWDOWN
         if self.workers == 0:
@@ -136,7 +136,8 @@ class Tuner:
             return 0
         # A new worker's first batches say little, and a short epoch is over before it has warmed up.
         is_untried = self.may_use_caller and computes and not (self.has_run_in_caller or self.has_settled)
-        if is_untried and batch_seconds < _WARM_UP_STARTS * _FORK_SECONDS and self.is_short(batches_left):
+        is_short = batch_seconds < _WARM_UP_STARTS * _FORK_SECONDS and self.is_short(batches_left)
+        if is_untried and (is_short or self.is_quick):
             return 0
         self._judge_growth(batch_seconds)
         to_keep_fed = math.ceil(_SPARE_CAPACITY * batch_seconds / (step_seconds + handover_seconds))

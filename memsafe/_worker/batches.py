@@ -187,9 +187,8 @@ class BatchMaker:
     @contextlib.contextmanager
     def _starting(self, lane: int) -> Iterator[None]:
         self._has_started, cpus = True, processes.affinity()
-        torch.manual_seed(
-            self._spec.base_seed + lane * (not self._spec.by_position)
-        )  # As in stock, this seeds the accelerators' generators too.
+        if not self._spec.by_position:  # As in stock, this seeds the accelerators' generators too.
+            torch.manual_seed(self._spec.base_seed + lane)
         yield
         if processes.affinity() != cpus and self._spec.by_position:
             processes.set_affinity(cpus)  # Every worker has the id 0, so all have chosen the same CPUs.
