@@ -25,7 +25,7 @@ MAX_AUTO_READS = 128
 _THREAD_BYTES = 256 * KIB
 _FIRST_USE_BYTES = 3 * MIB  # Running any code for the first time after a fork copies about this much.
 _ENOUGH_FOLLOWERS = 3
-_MAX_CHUNK_SAMPLES = 8
+_MAX_CHUNK_SAMPLES = 16
 
 Upcoming = Callable[[], Iterable[LaneRequest]]
 """Gives the requests that have arrived by now, after the one in hand."""
@@ -174,7 +174,8 @@ class ConcurrentReader:
         width = reads.useful_width
         if width == 1 or reads.has_drawn or request.substitution or self._runner.spec.times_samples:
             return 1
-        return max(1, min(_MAX_CHUNK_SAMPLES, samples * len(self._started) // width))
+        chunks = max(1, round(width / max(1, len(self._started))))
+        return max(1, min(_MAX_CHUNK_SAMPLES, -(-samples // chunks)))
 
     def _give_up(self, error: DrawOrderError) -> None:
         self.close()
