@@ -19,7 +19,7 @@ if _TYPE_CHECKING:
     from memsafe._tools.profile import profile
     from memsafe._tools.recommend import recommend
 
-__version__ = "0.4.0.dev0"
+__version__ = "0.4.0"
 __all__ = [
     "DataLoader",
     "MemoryLimitError",
