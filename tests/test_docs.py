@@ -1,5 +1,6 @@
 """The manual is true: its code runs, its commands parse and its links lead somewhere."""
 
+import inspect
 import json
 import re
 import shlex
@@ -28,8 +29,10 @@ for page, source in json.load(open("pages.json")).items():
         errors[page] = ""
     except BaseException:
         errors[page] = traceback.format_exc()
-    sys.modules["memsafe"].uninstall()
 json.dump(errors, open(os.path.join(top, "errors.json"), "w"))
+"""
+UNINSTALL = """
+__import__("memsafe").uninstall()
 """
 
 
@@ -52,7 +55,9 @@ WITH_CODE = [page for page in PAGES if blocks(page, "python") and page not in ("
 @pytest.fixture(scope="module")
 def errors(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
-    (folder / "pages.json").write_text(json.dumps({page: "\n".join(blocks(page, "python")) for page in WITH_CODE}))
+    # An `install()` in one block must not reach the next, which is a program of its own.
+    sources = {page: UNINSTALL.join([UNINSTALL, *blocks(page, "python")]) for page in WITH_CODE}
+    (folder / "pages.json").write_text(json.dumps(sources))
     launch(folder, "-c", RUNNER, imported=FRAMEWORKS)
     return json.loads((folder / "errors.json").read_text())
 
@@ -91,3 +96,22 @@ def test_every_public_name_and_every_page_is_listed():
     assert [name for name in memsafe.__all__ if f"`{name}" not in text_of("docs/api.md")] == []
     linked = text_of("README.md") + text_of("docs/benchmarks.md").replace("](", "](docs/")
     assert [page for page in PAGES if page != "README.md" and f"]({page}" not in linked] == []
+
+
+@pytest.mark.parametrize("name", ["DataLoader", "Monitor", "find_batch_size", "profile", "recommend", "tensor_budget"])
+def test_every_argument_is_listed(name):
+    page = text_of("docs/api.md")
+    listing = page if name == "DataLoader" else re.search(rf"`{name}\(.*?`", page)[0]
+    arguments = inspect.signature(getattr(memsafe, name)).parameters
+    assert [each for each in arguments if not re.search(rf"[`(* ]{each}[`=,)]", listing)] == []
+
+
+@pytest.mark.parametrize("command", _cli._SUBCOMMANDS)
+def test_every_flag_is_listed_under_its_command(command, capsys):
+    with pytest.raises(SystemExit):
+        _cli.parse([command, "--help"])
+    entries = "\n".join(re.findall(r"^  (-.*?)(?:  |$)", capsys.readouterr().out, re.MULTILINE))
+    flags = set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", entries)) - {"-h", "--help"}
+    section = text_of("docs/cli.md").split(f"## `memsafe {command}`\n")[1].split("\n## ")[0]
+    assert flags
+    assert [flag for flag in flags if f"`{flag}" not in section] == []
