@@ -12,7 +12,6 @@ Sockets that the dataset does not hold, such as those of a logger or a process g
 
 import errno
 import functools
-import multiprocessing.synchronize
 import os
 import socket
 import sys
@@ -88,7 +87,8 @@ def _is_pool(kind: type) -> bool:
 def _is_beside_process_lock(found: "Found") -> bool:
     """An object that keeps a lock for processes beside its socket shares that socket on purpose."""
     siblings = passive.attributes(found.parent.value).values() if found.parent else ()
-    return any(is_a(each, multiprocessing.synchronize.SemLock) for each in siblings)
+    locks = sys.modules.get("multiprocessing.synchronize")  # It cannot be imported on a system without semaphores.
+    return locks is not None and any(is_a(each, locks.SemLock) for each in siblings)
 
 
 def _reconnect_http_clients(inherited: dict[int, int]) -> None:
