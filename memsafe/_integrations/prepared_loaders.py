@@ -30,6 +30,7 @@ from memsafe._torch import torch_private
 
 RANKS = "the number of ranks"
 _AGREEMENT_SECONDS, _UNTRAINED_STEPS = 120.0, 4
+_CANNOT_RESUME = -1
 
 
 class AcceleratePrefetch(FrameworkPrefetch):
@@ -197,9 +198,10 @@ def agreed(found: Resume | None, prepared: Any, served: Served) -> Resume | None
     is_sent_batches = isinstance(prepared, DataLoaderDispatcher) and prepared.state.process_index
     agreement = Agreement(f"{rank_store.key_of(served.shown)}/resume", served.state.reporter)
     if found is None:
-        agreement.smallest(0, 0.0)  # A rank that gives up at once tells the others.
+        agreement.smallest(_CANNOT_RESUME, 0.0)
         return None
-    if (done := agreement.smallest(sys.maxsize if is_sent_batches else found.done, _AGREEMENT_SECONDS)) is None:
+    done = agreement.smallest(sys.maxsize if is_sent_batches else found.done, _AGREEMENT_SECONDS)
+    if done is None or done == _CANNOT_RESUME:
         notices.warn(
             "resuming without the loader's state, because not every rank could load one. Samples are lost or repeated "
             "unless the framework's own skipping of batches finds the same order."

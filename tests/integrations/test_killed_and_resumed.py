@@ -113,9 +113,13 @@ def test_a_save_on_rank_0_alone_is_written_with_a_warning(folder):
     assert torch.load(folder / "lightning-error/whole/on_exception.ckpt", weights_only=True)["global_step"] == 2
 
 
-def test_without_one_ranks_file_the_trainer_skips_by_itself_on_all(folder):
-    [warning] = seen(folder, "trainer-missing", 2, 1, "warnings")
+@pytest.mark.parametrize("step", [2, 3])
+def test_without_one_ranks_file_the_trainer_skips_by_itself_on_all(folder, step):
+    [warning] = seen(folder, "trainer-missing", step, 1, "warnings")
     assert "loader_state_1.pth: it is missing" in warning
     for rank in range(2):
-        whole, resumed = (seen(folder, "trainer-missing", run, rank, "batches") for run in ("whole", 2))
-        assert [[row[:2] for row in batch] for batch in resumed] == [[row[:2] for row in batch] for batch in whole[2:]]
+        whole, resumed = (
+            [[row[:2] for row in batch] for batch in seen(folder, "trainer-missing", run, rank, "batches")]
+            for run in ("whole", step)
+        )
+        assert resumed == whole[step:]

@@ -12,8 +12,10 @@ import os
 import random
 import signal
 import socket
+import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import datasets
 import lightning
@@ -24,6 +26,7 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 from transformers import Trainer, TrainingArguments
 
 import memsafe
+from memsafe._integrations import prepared_loaders
 
 RANKS, STEPS_IN_EPOCH, EPOCHS, KILLED_AFTER_STEP = 2, 4, 3, 6
 ROWS = 2 * RANKS * STEPS_IN_EPOCH
@@ -191,9 +194,17 @@ def on_trainer(run, dataset=Augmented, workers=2, accumulated=1, auto=None, **op
 
 
 def on_trainer_without_one_file(run):
+    """The rank that has no file looks for it first in one resume, and last in the other."""
+    read = prepared_loaders.read
+
+    def read_late(*arguments):
+        time.sleep(0.5 * (run.rank == run.resumes_at % 2))
+        return read(*arguments)
+
     if run.resumes_at:
         Path(f"{run.source}/checkpoint-{run.resumes_at}/loader_state_1.pth").unlink(missing_ok=True)
-    on_trainer(run, functools.partial(Stream, length=2 * ROWS), workers=0)
+    with mock.patch.object(prepared_loaders, "read", read_late):
+        on_trainer(run, functools.partial(Stream, length=2 * ROWS), workers=0)
 
 
 def shuffled_table(run):
@@ -231,7 +242,7 @@ CASES = {
     "trainer-auto": case(on_trainer, 6, workers=0, auto="auto"),
     "trainer-stream": case(on_trainer, 3, 4, 6, dataset=WHOLE_STREAM, workers=0),
     "trainer-datasets": case(on_trainer, 6, dataset=shuffled_table),
-    "trainer-missing": case(on_trainer_without_one_file, 2),
+    "trainer-missing": case(on_trainer_without_one_file, 2, 3),
 }
 
 
