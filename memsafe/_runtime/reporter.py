@@ -150,7 +150,7 @@ class Reporter:
         self.warn_once(
             "bad samples",
             f"replaced {count(len(samples), 'bad sample')} so far ({kinds}), each by another from the same stretch of "
-            f"the epoch. The first was {describe_index(samples[0].index)}: {samples[0].message}. "
+            f"the epoch. The first was {describe_index(samples[0].index)}: {samples[0].message.rstrip('.')}. "
             "`loader.stats().bad_samples` lists them all.",
         )
 

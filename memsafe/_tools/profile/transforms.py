@@ -1,7 +1,8 @@
 """Tells from a stack which transform of a pipeline is running.
 
 A pipeline is any object that holds a sequence of callables, so no library is known by name. One of those is running
-if a frame further in has it as `self`, or runs its code. Nothing is wrapped, and none of the user's code is called.
+if a frame further in has it as its first argument, or runs its code. Nothing is wrapped, and none of the user's code is
+called.
 """
 
 import functools
@@ -62,7 +63,7 @@ def _running(frames: list[types.FrameType]) -> Iterator[tuple[list[Any], int]]:
     """The pipelines that are at work, outermost first, each with the position that it has reached."""
     pipelines: list[list[Any]] = []
     for frame in frames:
-        owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+        owner = frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
         if found := _find(pipelines, [frame.f_code, owner]):
             yield found
             pipelines = []

@@ -19,8 +19,8 @@ class Compose:
     def __init__(self, *transforms):
         self.transforms = transforms
 
-    def __call__(self, value):
-        for transform in self.transforms:
+    def __call__(this, value):  # The name `self` is only a custom.
+        for transform in this.transforms:
             value = transform(value)
         return value
 
