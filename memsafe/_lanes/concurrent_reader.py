@@ -15,7 +15,7 @@ from memsafe._lanes.fetch import OnSample
 from memsafe._lanes.jobs import LaneRequest
 from memsafe._lanes.progress import Progress
 from memsafe._lanes.state import Changes
-from memsafe._system import processes
+from memsafe._system import processes, trim_heap
 from memsafe._torch import torch_private
 
 if TYPE_CHECKING:
@@ -129,6 +129,7 @@ class ConcurrentReader:
 
     def _measure_first(self, chunk: "_Chunk", reads: ConcurrentReads, request: LaneRequest) -> Any:
         """Read the worker's first sample alone, and set the width from its memory and its time."""
+        trim_heap()  # A check may have read samples already, and this one would fit unseen into what they freed.
         processes.forget_peak()
         before_bytes, faulted_bytes = processes.rough_own_usage().private_bytes, processes.activity()[0]
         started_at, cpu_seconds = time.perf_counter() - processes.queued_seconds(), time.thread_time()

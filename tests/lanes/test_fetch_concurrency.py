@@ -109,8 +109,15 @@ def test_a_request_that_arrives_during_a_read_starts_at_once():
 
 @needs_fork
 @pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
-def test_the_budget_limits_the_reads(still_heap):
-    loader = SafeDataLoader(Counting(64, 20 * MIB), 16, num_workers=1, fetch_concurrency=32, memory_budget="150MiB")
+@pytest.mark.parametrize(("workers", "killed_at"), [(1, None), (1, 40), ("auto", None)])
+def test_the_budget_limits_the_reads(still_heap, tmp_path, workers, killed_at):
+    """A new worker's check, and that of "auto", read samples before the one that is measured."""
+
+    class Dying(Counting):
+        def __getitem__(self, index):
+            return die() if index == killed_at and first_time(tmp_path, "kill") else super().__getitem__(index)
+
+    loader = SafeDataLoader(Dying(80, 20 * MIB), 16, num_workers=workers, fetch_concurrency=32, memory_budget="150MiB")
     assert 2 <= torch.cat(list(loader)).max() <= 7
 
 
