@@ -1,6 +1,7 @@
 """Runs the same program on the stock loader and on memsafe, and compares everything that it could observe."""
 
 import dataclasses
+import os
 import random
 import sys
 import warnings
@@ -16,6 +17,8 @@ from memsafe import SafeDataLoader
 MIB = 1 << 20
 HAS_FORK = sys.platform == "linux"
 """Whether workers are forked unless a test says otherwise. macOS has the call, but it is not safe there."""
+IS_SOAK = bool(os.environ.get("MEMSAFE_SOAK"))
+
 needs_fork = pytest.mark.skipif(not HAS_FORK, reason="needs fork, for workers that start at once or inherit memory")
 
 
@@ -89,3 +92,10 @@ def assert_same_epochs(dataset, *arguments, epochs=1, extra=None, **options):
             yield from loader
 
     return assert_same(program, **(extra or {}))[0]
+
+
+def seeds(usual, soak):
+    """The seeds of a property test that starts real workers."""
+    if not HAS_FORK:
+        return range(1 + usual // 10)  # A spawned worker takes seconds to start.
+    return range(soak if IS_SOAK else usual)

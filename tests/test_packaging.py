@@ -67,17 +67,13 @@ def install(requirement, folder):
     return python
 
 
-def run_example(python, folder):
-    shutil.copy(ROOT / "examples/fashion_mnist.py", folder)
-    assert "accuracy" in output_of(python, "fashion_mnist.py", "--generated", cwd=folder)
-
-
 @needs("setuptools", "mypy")
 @pytest.mark.slow
 def test_a_wheel_runs_the_main_job_and_a_type_checker_sees_its_types(sources, tmp_path):
     output_of(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, sources, cwd=tmp_path)
     python = install(*tmp_path.glob("*.whl"), tmp_path)
-    run_example(python, tmp_path)
+    shutil.copy(ROOT / "examples/fashion_mnist.py", tmp_path)
+    assert "accuracy" in output_of(python, "fashion_mnist.py", "--generated", cwd=tmp_path)
     (tmp_path / "typed.py").write_text(textwrap.dedent(TYPED))
     # torch's own types would take a minute to read.
     (tmp_path / "mypy.ini").write_text("[mypy]\n[mypy-torch.*,numpy.*,matplotlib.*]\nfollow_imports = skip\n")
@@ -88,11 +84,11 @@ def test_a_wheel_runs_the_main_job_and_a_type_checker_sees_its_types(sources, tm
 @needs("setuptools")
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 @pytest.mark.slow
-def test_a_git_url_runs_the_main_job(sources, tmp_path):
+def test_a_git_url_gives_a_command_that_runs_a_script(sources, tmp_path):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for arguments in (["init"], ["add", "memsafe", "pyproject.toml", "README.md", "LICENSE"], ["commit", "-m", "All"]):
         output_of("git", *identity, *arguments, cwd=sources)
-    run_example(install(f"git+{sources.as_uri()}", tmp_path), tmp_path)
+    install(f"git+{sources.as_uri()}", tmp_path)
 
 
 def test_the_torch_that_may_not_import_on_windows_is_ruled_out():

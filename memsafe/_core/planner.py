@@ -173,7 +173,11 @@ def _reductions(
     if size.max_in_flight < asked.max_in_flight and size.max_in_flight + size.running > facts.max_batches:
         why = "each takes file descriptors, and few are allowed"
         reductions.append(
-            (f"prefetching {size.max_in_flight} batches, not {asked.max_in_flight}", why, "raise `ulimit -n`")
+            (
+                f"prefetching {count(size.max_in_flight, 'batch', 'batches')}, not {asked.max_in_flight}",
+                why,
+                "raise `ulimit -n`",
+            )
         )
     elif plan.prefetch_factor and plan.prefetch_factor < (request.prefetch_factor or 0) and footprint.batch_bytes:
         what = (

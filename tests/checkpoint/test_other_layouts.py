@@ -15,7 +15,7 @@ from memsafe._sampling.samplers import samplers
 from tests.checkpoint import samplers as kinds
 from tests.checkpoint.test_resume import RELEASED, split, stored
 from tests.datasets import Shards
-from tests.oracle import HAS_FORK, needs_fork, seed_all
+from tests.oracle import HAS_FORK, needs_fork, seed_all, seeds
 
 pytestmark = pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
 
@@ -69,7 +69,7 @@ def lists(batches):
     return [batch.tolist() for batch in batches]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", seeds(3, 20))
 @pytest.mark.parametrize("name", ORDERS)
 def test_each_sample_arrives_once_through_any_changes_of_layout(name, seed):
     rng = random.Random(f"{name} {seed}")

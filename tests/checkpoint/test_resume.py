@@ -21,7 +21,7 @@ from tests.datasets import Decoder, Images, Rows, Shards, worker_identity
 from tests.lanes.test_positions import Visits
 from tests.lanes.test_restore import Counter
 from tests.loader.test_same_batches import Restless
-from tests.oracle import HAS_FORK, freeze, global_state, needs_fork, noise, seed_all
+from tests.oracle import IS_SOAK, freeze, global_state, needs_fork, noise, seed_all, seeds
 from tests.scripts import run_script
 from tests.streams import HoldsGenerator
 
@@ -116,13 +116,14 @@ def events(loader, epochs):
 
 
 @pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
-@pytest.mark.parametrize("seed", range(10 if HAS_FORK else 1))
+@pytest.mark.parametrize("seed", seeds(9, 40))
 @pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
 def test_resuming_anywhere_gives_the_same_remaining_batches_and_later_epochs(setup, seed):
     rng = random.Random(f"{seed} {setup()['dataset'].__class__}")
-    workers = {0: 2, 1: 3, 2: 1}.get(seed, 0)  # Starting workers is most of the cost, so each count runs once.
+    # Starting workers is most of the cost, so few seeds have any.
+    workers = seed % 4 if IS_SOAK else {0: rng.choice([1, 2]), 1: rng.choice([2, 3])}.get(seed, 0)
     options = {"batch_size": rng.choice([2, 3]), "num_workers": workers}
-    options["persistent_workers"] = seed == 1 or (seed == 2 and rng.random() < 0.5)
+    options["persistent_workers"] = bool(workers) and (rng.random() < 0.5 if IS_SOAK else seed == 1)
     seed_all(seed)
     expected = list(events(SafeDataLoader(**setup(), **options), 3))
 

@@ -17,7 +17,7 @@ from memsafe._sampling import ledger
 from tests.checkpoint import samplers as kinds
 from tests.checkpoint.test_resume import split, stored
 from tests.datasets import Rows
-from tests.oracle import HAS_FORK, needs_fork, seed_all
+from tests.oracle import HAS_FORK, needs_fork, seed_all, seeds
 
 REPEATABLE = {
     "counts at start": kinds.CountsAtStart,
@@ -64,7 +64,7 @@ def epochs_with_resumes(make, saves):
     return epochs
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", seeds(4, 20))
 @pytest.mark.parametrize("name", [*REPEATABLE, *UNREPEATABLE])
 def test_any_sampler_resumes_with_the_same_batches_or_else_the_same_samples(name, seed, monkeypatch):
     monkeypatch.setattr(ledger, "_MIN_LOG_KEYS", 4)

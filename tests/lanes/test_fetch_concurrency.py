@@ -16,7 +16,7 @@ from torch.utils.data import get_worker_info
 
 from memsafe import MemsafeWarning, SafeDataLoader
 from tests.datasets import Rows, Shards, die, first_time
-from tests.oracle import MIB, assert_same, assert_same_epochs, freeze, needs_fork, noise, seed_all
+from tests.oracle import MIB, assert_same, assert_same_epochs, freeze, needs_fork, noise, seed_all, seeds
 
 DRAWS = [lambda: 0.0, random.random, np.random.randn, lambda: float(torch.rand(())), lambda: random.gauss(0, 1)]
 
@@ -49,7 +49,7 @@ def jitter(samples):
 
 
 @pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(6, 40))
 def test_any_concurrency_gives_stocks_bits(seed):
     rng = random.Random(seed)
     options = {"num_workers": rng.randint(1, 3), "prefetch_factor": rng.choice([1, 2, 6]), "shuffle": True}

@@ -3,7 +3,6 @@
 import collections
 import itertools
 import multiprocessing
-import os
 import random
 from dataclasses import replace
 
@@ -15,7 +14,7 @@ from torch.utils import data
 from memsafe._core import memory
 from memsafe._core.planner import decide
 from tests.datasets import Box, Images, Point, Rows, Shards, worker_identity
-from tests.oracle import HAS_FORK, assert_same, assert_same_epochs, noise
+from tests.oracle import assert_same, assert_same_epochs, noise, seeds
 
 DTYPES = [
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint16, torch.uint32),
@@ -159,19 +158,13 @@ def draw_program(seed):
     return program
 
 
-def seeds(number):
-    if not HAS_FORK:
-        return range(1 + number // 40)  # A spawned worker takes seconds to start.
-    return range(number if os.environ.get("MEMSAFE_SOAK") else number // 2)
-
-
-@pytest.mark.parametrize("seed", seeds(150))
+@pytest.mark.parametrize("seed", seeds(30, 150))
 def test_any_loader_gives_stocks_batches(seed):
     assert_same(draw_program(seed), seed)
 
 
 @pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
-@pytest.mark.parametrize("seed", seeds(80))
+@pytest.mark.parametrize("seed", seeds(16, 80))
 def test_any_loader_gives_stocks_batches_under_a_plan_that_keeps_changing(seed, monkeypatch):
     """Steps 1 to 3 of giving way, and the way back, at moments that the planner would seldom choose."""
     rng = random.Random(seed)
@@ -198,7 +191,7 @@ def test_any_loader_gives_stocks_batches_under_a_plan_that_keeps_changing(seed, 
 
 
 @pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
-@pytest.mark.parametrize("seed", seeds(40))
+@pytest.mark.parametrize("seed", seeds(10, 40))
 def test_any_map_style_loader_gives_stocks_batches_in_the_callers_process(seed, monkeypatch):
     program = draw_program(2000 + seed)
 

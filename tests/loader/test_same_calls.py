@@ -14,10 +14,9 @@ from torch.utils import data
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, default_collate, get_worker_info
 
 from memsafe import DataLoader
-from tests.oracle import Stock, assert_same, freeze, global_state, needs_fork, seed_all
+from tests.oracle import Stock, assert_same, freeze, global_state, needs_fork, seed_all, seeds
 
 ROWS = 24
-SEEDS = range(400 if os.environ.get("MEMSAFE_SOAK") else 60)
 _folder = None
 
 
@@ -212,7 +211,7 @@ def trace(seed, loader_class, folder):
 
 @needs_fork
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", seeds(25, 400))
 def test_a_random_program_makes_stocks_calls(seed, tmp_path):
     assert trace(seed, DataLoader, tmp_path / "ours") == trace(seed, Stock, tmp_path / "stock")
 

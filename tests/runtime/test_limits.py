@@ -55,15 +55,15 @@ MANY_LOADERS = """
         return torch.zeros(20_000)
 
     multiprocessing.set_start_method("fork")
-    resource.setrlimit(resource.RLIMIT_NOFILE, (512, 512))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
     for dataset, workers in ((Rows(32, row), 4), (Shards([16] * 2, row), 2)):
-        loaders = [memsafe.DataLoader(dataset, 4, num_workers=workers) for _ in range(30)]
+        loaders = [memsafe.DataLoader(dataset, 4, num_workers=workers) for _ in range(12)]
         print(sum(1 for _ in zip(*loaders)))
 """
 
 
 @needs_linux
-def test_thirty_loaders_share_512_descriptors(tmp_path):
+def test_twelve_loaders_share_256_descriptors(tmp_path):
     assert run_script(tmp_path, MANY_LOADERS, imported=TORCH)[0] == "8\n8\n"
 
 

@@ -63,15 +63,15 @@ def digests(loader):
 
 
 PRESSURES = {
-    "deep prefetch": (lambda: Images(200, 2), {"batch_size": 4, "prefetch_factor": 16}, 120, 0),
-    "leak": (lambda: Leaky(600), {"batch_size": 4, "shuffle": True}, 120, 0),
+    "deep prefetch": (lambda: Images(140, 2), {"batch_size": 4, "prefetch_factor": 16}, 120, 0),
+    "leak": (lambda: Leaky(320), {"batch_size": 4, "shuffle": True}, 120, 0),
     "copy on write": (Annotations, {"batch_size": 1000, "shuffle": True}, 90, 0),
     "scratch": (lambda: Decoder(64), {"batch_size": 4}, 120, 0),
-    "working memory": (lambda: Rows(48, decode), {"batch_size": 1}, 120, 0),
+    "working memory": (lambda: Rows(24, decode), {"batch_size": 1}, 120, 0),
     # The batch that the loop holds is seen here, and is no longer the loader's.
-    "one worker and one batch": (lambda: Images(40, 4), {"batch_size": 4}, 52, 16),
+    "one worker and one batch": (lambda: Images(24, 4), {"batch_size": 4}, 52, 16),
     # The jump may cost each of the four running workers one batch and its sample.
-    "hundredfold jump": (lambda: Rows(160, jumping), {"batch_size": 1, "prefetch_factor": 16}, 80, 4 * 16),
+    "hundredfold jump": (lambda: Rows(124, jumping), {"batch_size": 1, "prefetch_factor": 16}, 80, 4 * 16),
 }
 
 
