@@ -245,11 +245,14 @@ class _EarlyEstimator:
     def __init__(self, monitor: SelfMonitor, length: int, send: Send) -> None:
         self._monitor, self._length, self._send = monitor, length, send
         self._growths_bytes: list[int] = []
+        self._timing = 0.0, 0.0
 
     def __call__(self, sample: Any) -> None:
         if len(self._growths_bytes) >= _EARLY_SAMPLES:
             return
-        seconds, waited_seconds = self._monitor.lap() or (0.0, 0.0)
+        # The first sample's time includes the worker's set-up, which would hide how much a sample waits.
+        before, self._timing = self._timing, self._monitor.lap() or (0.0, 0.0)
+        seconds, waited_seconds = (max(0.0, now - then) for now, then in zip(self._timing, before, strict=True))
         self._growths_bytes.append(self._monitor.possible_growth_bytes)
         if len(self._growths_bytes) == _EARLY_SAMPLES:
             first_bytes, both_bytes = self._growths_bytes
