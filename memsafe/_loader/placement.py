@@ -25,6 +25,7 @@ from memsafe._loader.grouping import Grouper
 from memsafe._loader.iterator import BaseIterator
 from memsafe._loader.settings import Settings
 from memsafe._loader.state import LoaderState
+from memsafe._loader.view import LoaderView
 from memsafe._runtime.caller import CallerLane, has_threads_that_may_draw
 from memsafe._runtime.caller_runner import CallerRunner
 from memsafe._runtime.caller_stages import CallerStages
@@ -86,6 +87,14 @@ class PlacingIterator(BaseIterator):
             if config.in_order and not options.needs_worker and not loader.timeout and is_stacked(loader):
                 state.tuner.most_group_batches = self._window // _GROUPS_IN_WINDOW
         self._tuner = state.tuner if config.by_position else None
+        self._overrides = loader.overrides if isinstance(loader, LoaderView) else {}
+        self._reset(loader, first_iter=True)
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        """Start an epoch. With persistent workers, stock's `__iter__` passes the bare loader, so wrap it again."""
+        if self._overrides and not isinstance(loader, LoaderView):
+            loader = LoaderView(loader, self._overrides)
+        super()._reset(loader, first_iter)
 
     def _open_epoch(
         self, loader: DataLoader[Any], schedule: Schedule, base_seed: int, datapipe_seed: int | None

@@ -9,7 +9,6 @@ from torch.utils.data import DataLoader
 
 from memsafe._checkpoint import lane_resume, resume
 from memsafe._core.commands import LoadInCaller
-from memsafe._core.model import PoolConfig
 from memsafe._lanes.index_history import IndexHistory
 from memsafe._lanes.jobs import Job
 from memsafe._lanes.streams.rebuild import StartEpochAgain
@@ -18,9 +17,6 @@ from memsafe._loader import auto_history
 from memsafe._loader.grouping import Grouper
 from memsafe._loader.iterator import draw_base_seed
 from memsafe._loader.placement import INTERRUPTED_GRACE_SECONDS, PlacingIterator
-from memsafe._loader.settings import Settings
-from memsafe._loader.state import LoaderState
-from memsafe._loader.view import LoaderView
 from memsafe._runtime.caller import CallerLane
 from memsafe._runtime.driver import Delivery, Pool
 from memsafe._sampling import indices
@@ -37,25 +33,7 @@ class IteratorWithWorkers(PlacingIterator):
     and the pending batches given to a new one.
     """
 
-    def __init__(
-        self,
-        loader: DataLoader[Any],
-        state: LoaderState,
-        settings: Settings,
-        config: PoolConfig,
-        *,
-        is_config_old: bool = False,
-    ) -> None:
-        super().__init__(loader, state, settings, config, is_config_old=is_config_old)
-        self._unfinished: Schedule | None = None
-        self._overrides = loader.overrides if isinstance(loader, LoaderView) else {}
-        self._reset(loader, first_iter=True)
-
-    def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        """Start an epoch. With persistent workers, stock's `__iter__` passes the bare loader, so wrap it again."""
-        if self._overrides and not isinstance(loader, LoaderView):
-            loader = LoaderView(loader, self._overrides)
-        super()._reset(loader, first_iter)
+    _unfinished: Schedule | None = None
 
     def _start_epoch(self, loader: DataLoader[Any], first_iter: bool) -> Epoch:
         saved, config = self._checkpoint if first_iter else None, self._config
