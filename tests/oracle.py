@@ -4,6 +4,7 @@ import dataclasses
 import os
 import random
 import sys
+import traceback
 import warnings
 from collections.abc import Mapping
 
@@ -99,3 +100,10 @@ def seeds(usual, soak):
     if not HAS_FORK:
         return range(1 + usual // 10)  # A spawned worker takes seconds to start.
     return range(soak if IS_SOAK else usual)
+
+
+def printed_error(batches, kind=Exception):
+    """The traceback of the error that ends them. Python 3.10 shows a note above the error, and later ones below."""
+    with pytest.raises(kind) as caught:
+        list(batches)
+    return "".join(traceback.format_exception(caught.value))

@@ -9,6 +9,7 @@ from types import FrameType
 
 logger = logging.getLogger("memsafe")
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NOT_THE_USERS = "memsafe.", "torch.utils.data.", "torch._dynamo.", "torch._compile", "contextlib"
 _EXPLANATION_HEAD = "memsafe:\n"
 _CHAINED_EXPLANATION_HEAD = "on the error below:\n"
 
@@ -30,7 +31,7 @@ def warn(message: str, category: type[Warning] = MemsafeWarning) -> None:
         return  # The parent has said this.
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame and frame.f_globals.get("__name__", "").startswith(("memsafe.", "torch.utils.data.", "contextlib")):
+    while frame and frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 

@@ -51,6 +51,10 @@ class Counts(streams.Seeks):
         return row, self.epoch
 
 
+@pytest.mark.skipif(
+    not hasattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback"),
+    reason="on this torch, `next` returns through Dynamo's wrapper, where a handler finds the batch delivered",
+)
 @pytest.mark.parametrize("workers", WORKERS)
 @pytest.mark.parametrize("kind", LOADERS)
 def test_a_state_saved_wherever_a_signal_handler_could_run_resumes_at_the_next_batch(kind, workers):

@@ -99,7 +99,7 @@ DDP = """
         torch.manual_seed(rank)
         loaders = {"shared": shared, "own": DataLoader(range(32), 4, shuffle=True)}  # No other rank's state fits this.
         if run != "first":
-            dcp.load(loaders if ranks == 2 else {"shared": shared}, checkpoint_id=f"{folder}/saved")
+            dcp.load(dict(loaders) if ranks == 2 else {"shared": shared}, checkpoint_id=f"{folder}/saved")
         seen, own = {"before": [], "after": []}, iter(loaders["own"])
         for step, batch in enumerate(shared, 1):
             model(batch.float()[:, None]).sum().backward()  # It would hang if a rank had more batches.

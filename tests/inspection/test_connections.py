@@ -3,6 +3,7 @@
 import asyncio
 import http.client
 import multiprocessing
+import re
 import socket
 import threading
 
@@ -11,7 +12,7 @@ import pytest
 from memsafe import DataLoader
 from memsafe._inspection.dataset_contents import holds_live_source
 from tests import servers
-from tests.oracle import needs_fork
+from tests.oracle import needs_fork, printed_error
 
 pytestmark = [needs_fork, pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")]
 
@@ -99,8 +100,8 @@ def test_a_response_that_is_being_read_is_a_live_source(url):
 def test_a_bare_socket_is_an_error_that_names_it(on_error, url):
     dataset = by_socket(url)
     with dataset.client:
-        with pytest.raises(Exception, match=r"`dataset\.client` was connected before the fork.*spawn"):
-            list(DataLoader(dataset, 2, num_workers=2, on_error=on_error))
+        text = printed_error(DataLoader(dataset, 2, num_workers=2, on_error=on_error))
+        assert re.search(r"`dataset\.client` was connected before the fork.*spawn", text)
         assert dataset[5] == (5, dataset.first_port)
 
 

@@ -170,7 +170,8 @@ def test_an_unknown_option_is_refused_with_the_list_of_options(protect):
 def options_in_messages():
     """Each of memsafe's own options that a message shows with a value. Docstrings are not messages."""
     ours = inspect.signature(memsafe.DataLoader).parameters.keys() - inspect.signature(Stock).parameters.keys()
-    pattern = re.compile(rf"""\b({"|".join(ours - {"device"})})=("\w+"|True|False|\d+)""")
+    ours -= {"device", "in_order"}  # An older torch lacks the second.
+    pattern = re.compile(rf"""\b({"|".join(ours)})=("\w+"|True|False|\d+)""")
     for path in (ROOT / "memsafe").rglob("*.py"):
         if pattern.search(source := path.read_text(encoding="utf-8")):
             nodes = list(ast.walk(ast.parse(source)))

@@ -13,7 +13,7 @@ from memsafe import DataLoader
 from memsafe._lanes import async_reads
 from tests.datasets import die
 from tests.mishaps import Faults, Samples, assert_undisturbed, fail, said
-from tests.oracle import assert_same, needs_fork, noise
+from tests.oracle import assert_same, needs_fork, noise, printed_error
 
 pytestmark = [needs_fork, pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")]
 
@@ -109,8 +109,8 @@ def test_a_killed_worker_is_restored_and_checked(tmp_path):
 @pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")
 def test_an_error_names_its_index_or_is_replaced():
     dataset = Awaited(8, Faults({5: fail}))
-    with pytest.raises(OSError, match=r"(?s)truncated.*index 5"):
-        list(DataLoader(dataset, 4, num_workers=1, fetch_concurrency=4))
+    text = printed_error(DataLoader(dataset, 4, num_workers=1, fetch_concurrency=4), OSError)
+    assert "truncated" in text and "index 5" in text
     loader = DataLoader(dataset, 4, on_error="replace")
     assert len(list(loader)) == 2 and [each.index for each in loader.stats().bad_samples] == [5]
 

@@ -3,7 +3,6 @@
 import functools
 import re
 import threading
-import traceback
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from memsafe import DataLoader
 from tests.datasets import Rows
-from tests.oracle import needs_fork
+from tests.oracle import needs_fork, printed_error
 
 pytestmark = [needs_fork, pytest.mark.filterwarnings("ignore::memsafe.MemsafeWarning")]
 
@@ -34,12 +33,6 @@ def with_odd(changes, at, index):
     return usual(index) | (changes if index in at else {})
 
 
-def printed(loader):
-    with pytest.raises(Exception) as caught:
-        list(loader)
-    return "".join(traceback.format_exception(caught.value))
-
-
 def assert_replaces(loader, bad):
     got = [int(index) for batch in loader for index in batch["index"]]
     assert sorted(each.index for each in loader.stats().bad_samples) == bad
@@ -50,7 +43,7 @@ def assert_replaces(loader, bad):
 def test_the_error_gives_the_index_and_the_difference(kind, workers):
     changes, text = ODD[kind]
     dataset = Rows(16, functools.partial(with_odd, changes, [9]))
-    assert re.search(f"At index 9, .*{text}", printed(DataLoader(dataset, 4, num_workers=workers)))
+    assert re.search(f"At index 9, .*{text}", printed_error(DataLoader(dataset, 4, num_workers=workers)))
 
 
 @pytest.mark.parametrize(
@@ -71,7 +64,7 @@ def test_odd_samples_are_replaced(kind, options):
 def test_in_a_batch_of_two_the_neighbours_show_which_is_odd():
     dataset = Rows(16, functools.partial(with_odd, ODD["shape"][0], [8]))
     assert_replaces(DataLoader(dataset, 2, on_error="replace"), [8])
-    assert re.search(r"indices \[8, 9\].*has shape \(3, 2\).*first has \(1, 2\)", printed(DataLoader(dataset, 2)))
+    assert re.search(r"indices \[8, 9\].*has shape \(3, 2\).*first has \(1, 2\)", printed_error(DataLoader(dataset, 2)))
 
 
 def padded(samples):
@@ -91,5 +84,6 @@ def test_a_fault_of_collate_fn_itself_is_raised():
 
     loader = DataLoader(Rows(16, functools.partial(with_odd, {"image": None}, [1])), 4, collate_fn=broken)
     loader.on_error = "replace"
-    assert re.search(r"(?s)LookupError: a bug.*indices \[0, 1, 2, 3\]", printed(loader))
+    text = printed_error(loader)
+    assert "LookupError: a bug" in text and "indices [0, 1, 2, 3]" in text
     assert not loader.stats().bad_samples

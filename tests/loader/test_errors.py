@@ -1,4 +1,5 @@
 import inspect
+import re
 import time
 import traceback
 
@@ -44,8 +45,10 @@ def test_an_exception_that_stock_cannot_construct_keeps_its_type_and_fields():
     class Local(NeedsTwoArguments):
         pass
 
-    with pytest.raises(Local, match=r"(?s)Caught Local in DataLoader worker process 1.*in __getitem__") as caught:
+    with pytest.raises(Local) as caught:
         list(SafeDataLoader(Faulty((Local, 1, 2)), num_workers=2))
+    text = "".join(traceback.format_exception(caught.value))
+    assert re.search(r"(?s)Caught Local in DataLoader worker process 1.*in __getitem__", text)
     assert caught.value.args == (1, 2)
 
 
