@@ -19,6 +19,7 @@ from memsafe import SafeDataLoader
 from memsafe._core.tuner import Tuner
 from memsafe._loader import config
 from memsafe._loader.grouping import Grouper
+from memsafe._runtime import caller
 from memsafe._runtime.driver import Pool
 from memsafe._system import processes
 from tests import mishaps
@@ -27,6 +28,13 @@ from tests.lanes import test_restore as restore
 from tests.loader.test_same_batches import Restless, keep_as_list
 from tests.mishaps import Samples, leak
 from tests.oracle import HAS_FORK, MIB, assert_same, freeze, global_state, needs_fork, noise, seed_all
+
+
+@pytest.fixture(autouse=True)
+def earlier_threads_do_not_count(monkeypatch):
+    """A thread of the test runner's, or one from another file's tests, would keep every batch in workers."""
+    earlier, may_draw = set(threading.enumerate()), caller._may_draw
+    monkeypatch.setattr(caller, "_may_draw", lambda thread: thread not in earlier and may_draw(thread))
 
 
 def sample(index):
