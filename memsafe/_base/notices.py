@@ -9,7 +9,7 @@ from types import FrameType
 
 logger = logging.getLogger("memsafe")
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_NOT_THE_USERS = "memsafe.", "torch.utils.data.", "torch._dynamo.", "torch._compile", "contextlib"
+_NOT_THE_USERS = "memsafe.", "torch.", "contextlib"
 _EXPLANATION_HEAD = "memsafe:\n"
 _CHAINED_EXPLANATION_HEAD = "on the error below:\n"
 
@@ -39,7 +39,7 @@ def warn(message: str, category: type[Warning] = MemsafeWarning) -> None:
 def warn_in_thread(message: str, thread_id: int) -> None:
     """Warn at the user's line in another thread, which cannot do so itself because it is blocked."""
     frame = sys._current_frames().get(thread_id) or sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("memsafe.", "torch.")):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS):
         frame = frame.f_back
     try:
         warnings.warn_explicit(message, MemsafeWarning, frame.f_code.co_filename, frame.f_lineno)
