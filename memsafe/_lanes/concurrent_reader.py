@@ -87,7 +87,7 @@ class ConcurrentReader:
         try:
             made = runner.fetch(request.index, on_sample, request.substitution, first_read, reads)
             self.concurrent_bytes = (reads.useful_width - 1) * self.read_bytes
-            self._checked = runner.snapshot()
+            self._checked = None if request.batch_seed else runner.snapshot()
             reads.check()
         except DrawOrderError as error:
             self._give_up(error)

@@ -585,6 +585,20 @@ def test_auto_follows_a_change_of_storage():
     assert widths[400] == widths[-1] == 1 and widths[1900] >= 16
 
 
+def test_auto_widens_when_samples_become_cheaper_but_not_for_one_burst_of_them():
+    def width_after(cpu_seconds_by_trial):
+        tuner, cpu_now = WidthTuner(0, 0), 0
+        tuner.start_wide(0.005, 1e-4, 128, 0, 0)
+        for now, cpu_seconds in enumerate(cpu_seconds_by_trial, 1):
+            for _ in range(200):
+                tuner.note(tuner.width, 0.005, now)
+            tuner.decide(128, now, cpu_now := cpu_now + 200 * cpu_seconds)
+        return tuner.width
+
+    assert width_after([1e-3, 1.2e-4, 1.2e-4, 5e-5, 1.9e-4, 1.2e-4]) == 64
+    assert width_after([1e-3, 5e-5, 5e-5, 5e-5]) == 128
+
+
 def test_auto_asks_to_be_bypassed_for_quick_samples_and_looks_again_later():
     tuner = WidthTuner(0, 0)
     assert [tuner.note(1, 1e-5, 0.1) for _ in range(4)][-1]

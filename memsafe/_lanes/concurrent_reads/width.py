@@ -1,6 +1,8 @@
 """Choose the width, which is the number of samples that are read at once, for `fetch_concurrency="auto"`."""
 
 import math
+import statistics
+from collections import deque
 from typing import NamedTuple
 
 _MIN_READS, _MIN_SECONDS = 4, 0.03  # Windows counts CPU time in steps of 16 ms.
@@ -8,7 +10,7 @@ _MAX_GROWTH = 8
 _FIRST_WIDTH, _SURELY_WAITING_SECONDS = 64, 0.002
 _MIN_GAIN = 1.2
 _HEADROOM = 1.5
-_SETTLED_TRIALS = 256
+_SETTLED_TRIALS, _RECENT_TRIALS = 256, 7
 _QUICK_SECONDS, _PAUSE_SECONDS = 0.0005, 1.0
 
 
@@ -48,6 +50,7 @@ class WidthTuner:
         self._trials_to_skip = 0
         self._unloaded_seconds: float | None = None
         """How long a read took at a lower width, if a lack of CPU time stopped the width from rising."""
+        self._recent_cpu_seconds: deque[float] = deque(maxlen=_RECENT_TRIALS)
         self.begin_trial(now, cpu_now)
 
     def note(self, width: int, read_seconds: float, now: float, samples: int = 1) -> bool:
@@ -74,6 +77,10 @@ class WidthTuner:
         self._limit = limit
         read_seconds = max(self._read_seconds / max(1, self._reads), 1e-9)
         trial = Trial(min(self.width, limit), read_seconds, (cpu_now - self._cpu_began) / max(1, self._finished))
+        # Samples are collected in bursts, so one trial may count many whose CPU time was spent in the one before.
+        self._recent_cpu_seconds.append(trial.cpu_seconds)
+        if self._trials_to_skip:
+            trial = trial._replace(cpu_seconds=statistics.median_high(self._recent_cpu_seconds))
         if self.paused_until:
             self.paused_until = 0.0
         elif self._trials_to_skip and not self._has_cpu_again(trial, limit):
