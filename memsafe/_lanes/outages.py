@@ -30,7 +30,10 @@ class Outage:
         seconds = time.monotonic() - self._began
         if seconds >= self._timeout_seconds:
             return False
-        if seconds >= _WARNING_SECONDS and not self._has_warned:
+        # Workers must not all come back at once. The global generators belong to the batches.
+        jitter = 0.5 + os.urandom(1)[0] / 510
+        pause_seconds = min(jitter * self._pause_seconds, self._timeout_seconds - seconds)
+        if seconds + pause_seconds >= _WARNING_SECONDS and not self._has_warned:
             self._has_warned = True
             self._notify(
                 "outage",
@@ -38,8 +41,6 @@ class Outage:
                 f"is replaced, since samples that could be read earlier fail too. The error is: {cause}",
             )
         self._progress.begin(0)  # `sample_timeout` does not count the pause.
-        # Workers must not all come back at once. The global generators belong to the batches.
-        jitter = 0.5 + os.urandom(1)[0] / 510
-        time.sleep(min(jitter * self._pause_seconds, self._timeout_seconds - seconds))
+        time.sleep(pause_seconds)
         self._pause_seconds = min(2 * self._pause_seconds, _LONGEST_PAUSE_SECONDS)
         return True

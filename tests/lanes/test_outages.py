@@ -1,7 +1,9 @@
 """With `on_error="replace"`, storage that is out for a while costs no sample, and a wrong path costs no wait."""
 
+import functools
 import multiprocessing
 import time
+import types
 
 import pytest
 import torch
@@ -92,6 +94,17 @@ def test_pauses_grow_and_are_jittered(monkeypatch):
     assert all(outage.pause("") for _ in range(20))
     assert pauses[:7] == sorted(pauses[:7]) and pauses[0] <= 0.1
     assert 4 <= min(pauses[7:]) < max(pauses[7:]) <= 8
+
+
+def test_no_pause_passes_the_first_second_without_the_warning(monkeypatch):
+    for _ in range(50):
+        pauses, warnings = [], []
+        clock = types.SimpleNamespace(monotonic=functools.partial(sum, pauses), sleep=pauses.append)
+        monkeypatch.setattr(outages, "time", clock)
+        outage = outages.Outage(600, Progress(), lambda _, text, warnings=warnings: warnings.append(text))
+        while sum(pauses) < 3:
+            outage.pause("")
+            assert len(warnings) == (sum(pauses) >= 1)
 
 
 @pytest.mark.parametrize("bad", [-1, float("nan"), "1", True])
