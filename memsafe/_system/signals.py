@@ -48,27 +48,31 @@ class DeferredHandlers:
                 number for number, each in pairs if callable(each) and each is not signal.default_int_handler
             ]
         if self._handled and threading.current_thread() is threading.main_thread():
-            for number in self._handled:
-                if (handler := _signal.getsignal(number)) is not self._replaced.get(number):
-                    wrapper = self._replaced[number] = _Deferring(self, handler, _native_action(number))
-                    _set_handler(number, wrapper, wrapper.action)
-            self._is_deferring = True
+            try:
+                self._is_deferring = True
+                for number in self._handled:
+                    if (handler := _signal.getsignal(number)) is not self._replaced.get(number):
+                        wrapper = self._replaced[number] = _Deferring(self, handler, _native_action(number))
+                        _set_handler(number, wrapper, wrapper.action)
+            except BaseException:  # From a handler that has not been replaced yet.
+                self.end()
+                raise
 
     def end(self) -> None:
         """Put the handlers back, and run those whose signals have come."""
-        self._is_deferring = False
-        if self._replaced:
-            self._put_back()
-        while self._pending:
-            number = next(iter(self._pending))
-            frame, handler = self._pending.pop(number), _signal.getsignal(number)
-            if callable(handler):
-                try:
+        try:
+            if self._replaced:
+                self._put_back()
+            self._is_deferring = False
+            while self._pending:
+                number = next(iter(self._pending))
+                frame, handler = self._pending.pop(number), _signal.getsignal(number)
+                if callable(handler):
                     handler(number, frame)
-                except BaseException as error:
-                    self.raised_id = id(error)
-                    self.end()
-                    raise
+        except BaseException as error:  # A handler may raise as soon as it is back.
+            self.raised_id = id(error)
+            self.end()
+            raise
 
     def run_pending(self) -> None:
         if self._pending:
@@ -123,6 +127,8 @@ def _native_action(number: int) -> Any:
 
 def _set_handler(number: int, handler: Any, action: Any) -> None:
     """Python would also reset the flags, and drop a native handler that a library has put in front of its own."""
-    _signal.signal(number, handler)
-    if _libc and action is not None:
-        _libc.sigaction(number, action, None)
+    try:
+        _signal.signal(number, handler)
+    finally:
+        if _libc and action is not None:
+            _libc.sigaction(number, action, None)

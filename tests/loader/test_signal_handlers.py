@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import itertools
 import os
 import random
 import signal
@@ -12,6 +13,7 @@ import time
 import pytest
 
 from memsafe import DataLoader
+from memsafe._system.signals import DeferredHandlers
 from tests.datasets import Rows, first_time
 from tests.mishaps import said
 from tests.oracle import needs_fork
@@ -36,13 +38,13 @@ class Alarm(Exception):
 
 
 @contextlib.contextmanager
-def handling(handler):
-    usual = signal.signal(signal.SIGUSR1, handler)
+def handling(handler, number=None):
+    usual = signal.signal(number := number or signal.SIGUSR1, handler)
     try:
         yield
     finally:
         sys.setprofile(None)
-        signal.signal(signal.SIGUSR1, usual)
+        signal.signal(number, usual)
 
 
 @pytest.mark.parametrize("error", [Alarm, KeyboardInterrupt])
@@ -74,6 +76,32 @@ def test_a_handler_may_raise_anywhere_in_next(seed, error):
     assert [each[:2] for each in got] == [[index, index // 2 + 1] for index in range(120)]
     assert len({each[2] for each in got}) == 2 and {each[3] for each in got} == {id(ring)}
     assert len(raised) > 20 and not texts and loader.stats().restarts == 0
+
+
+def test_every_handler_is_back_wherever_a_signal_came_while_they_were_exchanged():
+    numbers, countdown = (signal.SIGUSR1, signal.SIGUSR2), 0
+
+    def ring(*_):
+        raise Alarm
+
+    def signal_once(frame, event, _):
+        nonlocal countdown
+        countdown -= frame.f_globals["__name__"] == DeferredHandlers.__module__ and event in ("call", "c_return")
+        if not countdown:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGUSR1)
+
+    with handling(ring, numbers[0]), handling(ring, numbers[1]):
+        for point in itertools.count(1):
+            handlers, countdown = DeferredHandlers(), point
+            with contextlib.suppress(Alarm):
+                sys.setprofile(signal_once)
+                handlers.begin()
+                handlers.end()
+                sys.setprofile(None)
+                break
+            assert [*map(signal.getsignal, numbers)] == [ring, ring], point
+    assert point > 20 and countdown > 0  # The loop ended because the points ran out, and no signal was lost.
 
 
 class Slow(Counting):
