@@ -56,7 +56,7 @@ def read_config(loader, scenario, loader_id=0):
         accelerator=loader.pins,
         ram_bytes=64 * GIB,
         max_batches=scenario.descriptors // 8,
-        parent=parent,
+        parent=NOTHING if loader.is_remote else parent,
         new_worker=NOTHING if loader.is_remote else expected_worker(loader.forks, False, parent),
     )
 

@@ -40,6 +40,12 @@ def test_a_batch_that_leaks_and_then_raises_does_not_end_the_run(workers):
         assert [bool(batch.error) for batch in train.batches] == [at == position for at in range(12)]
 
 
+def test_a_local_budget_does_not_keep_remote_workers_from_starting_together():
+    loader = Loader(workers=6, batches=4, is_remote=True, forks=False, estimates_early=False, worker_init="plain")
+    loader.budget_bytes = 20 * MIB
+    assert len(simulate(0, Scenario(train=loader)).train.checks.executor.initialized_lanes) == 6
+
+
 def test_workers_that_must_be_kept_are_not_refused_for_memory_that_the_template_does_not_use():
     def run(budget_bytes):
         return simulate(0, Scenario(train=Loader(exact=True, scratch_bytes=40 * MIB, budget_bytes=budget_bytes))).train
