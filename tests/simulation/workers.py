@@ -127,7 +127,8 @@ class Process:
 
     @property
     def private_bytes(self):
-        return self.kept_bytes + self.heap_bytes + self.made_buffer_bytes
+        """A process that is killed as it allocates still runs to the end of that step."""
+        return self.kept_bytes + self.heap_bytes + self.made_buffer_bytes if self.is_alive else 0
 
     @property
     def pid(self):
