@@ -2,16 +2,18 @@
 
 import functools
 import itertools
+from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
 from memsafe._base.text import GIB, MIB
 from memsafe._core import machine as core
 from memsafe._core.commands import LoadInCaller
-from memsafe._core.estimate import NOTHING, UsageEstimate, expected_worker
+from memsafe._core.estimate import UsageEstimate, expected_worker
 from memsafe._core.model import PoolConfig, Request
 from memsafe._core.tuner import MAX_WORKERS, Tuner
 from memsafe._lanes.jobs import EpochInfo, Job
+from memsafe._loader.config import _on_ray
 from memsafe._runtime.driver import Delivery, Pool
 from memsafe._runtime.reporter import Reporter
 from memsafe._sampling.schedule import Lane, Schedule
@@ -38,7 +40,7 @@ class GaveUpError(Exception):
 def read_config(loader, scenario, loader_id=0):
     is_auto, parent = loader.workers == "auto", ProcessUsage(170 * MIB, 300 * MIB)
     sharing = {"may_restart": loader.may_share, "may_share": loader.may_share}
-    return PoolConfig(
+    config = PoolConfig(
         request=Request(loader.lanes, loader.prefetch_factor, loader.pins, loader.persistent, **sharing),
         lanes=MAX_WORKERS if is_auto else loader.workers,
         loader_id=loader_id,
@@ -52,13 +54,14 @@ def read_config(loader, scenario, loader_id=0):
         sample_timeout_seconds=loader.sample_timeout_seconds,
         stall_seconds=loader.timeout_seconds / 2 or STALL_SECONDS,
         forks=loader.forks,
-        cpus=REMOTE_CPUS if loader.is_remote else scenario.cpus,
+        cpus=scenario.cpus,
         accelerator=loader.pins,
         ram_bytes=64 * GIB,
         max_batches=scenario.descriptors // 8,
-        parent=NOTHING if loader.is_remote else parent,
-        new_worker=NOTHING if loader.is_remote else expected_worker(loader.forks, False, parent),
+        parent=parent,
+        new_worker=expected_worker(loader.forks, False, parent),
     )
+    return replace(_on_ray(config, {}, starting=False), cpus=REMOTE_CPUS) if loader.is_remote else config
 
 
 class Loop:
